@@ -1,0 +1,1 @@
+"""Find out why a GPU training job hung or died, and who still holds the GPUs."""

@@ -1,0 +1,1 @@
+"""Reaping and supervising. Yields events and prints nothing."""

@@ -1,0 +1,5 @@
+"""Why a job ended."""
+
+from gpudoctor.causes.entry import Cause
+
+CAUSES: tuple[Cause, ...] = ()

@@ -1,0 +1,5 @@
+"""Why a live process stands still."""
+
+from gpudoctor.causes.entry import Cause
+
+CAUSES: tuple[Cause, ...] = ()

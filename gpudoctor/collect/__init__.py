@@ -1,0 +1,1 @@
+"""Decide what to look at, and return evidence."""

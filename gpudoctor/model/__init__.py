@@ -1,0 +1,1 @@
+"""Evidence, findings and reports, as plain data."""

@@ -1,0 +1,57 @@
+"""How far each rank has come in each process group, whichever source says so."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpudoctor.model.findings import Citation
+from gpudoctor.model.stacks import Frame
+
+
+class Call(Struct, gc=False, omit_defaults=True):
+    """One collective, send or receive, as one rank issued it."""
+
+    seq: int
+    op: str | None = None  # In torch.distributed's spelling: all_reduce, barrier, send.
+    shape: str | None = None  # What must be equal on all ranks; None where ranks may differ.
+    done: bool = False
+    peer: int | None = None  # The global rank at the other end of a send or receive.
+    age: float | None = None  # Seconds from its start to the moment of the evidence.
+    timeout: float | None = None
+    frame: Frame | None = None  # The user's line that issued it.
+
+
+class Track(Struct, kw_only=True, omit_defaults=True):
+    """One rank's progress in one group. Sequence numbers compare only within a group and a source."""
+
+    source: Literal["recorder", "log", "ras"]
+    rank: int
+    group: str  # The name that all members share; "0" is the default group.
+    description: str | None = None
+    enqueued: int  # The last collective that it entered; 0 for none.
+    calls: list[Call] = []  # Oldest first. Those not done are what the rank waits in.
+    advanced: bool = False  # It entered or finished a call while we watched.
+    usual_pause: float | None = None  # A gap between its collectives that recurs.
+    citation: Citation | None = None
+
+
+class RasRank(Struct, gc=False, omit_defaults=True):
+    """One member of an NCCL communicator."""
+
+    rank: int  # Within the communicator.
+    address: str | None = None
+    pid: int | None = None  # In the process's own namespace.
+    counts: dict[str, int] = {}  # Collectives launched, by torch.distributed's name for them.
+    responsive: bool = True
+
+
+class Communicator(Struct, omit_defaults=True):
+    hash: str
+    size: int | None = None
+    ranks: list[RasRank] = []  # A text reply names only the odd ones.
+    usual_counts: dict[str, int] = {}  # The counts of the members that a text reply leaves unnamed.
+
+
+class RasReply(Struct, omit_defaults=True):
+    communicators: list[Communicator] = []
+    citation: Citation | None = None

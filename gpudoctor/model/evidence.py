@@ -1,0 +1,62 @@
+"""Everything known about one attempt of one job. This is what `--save` writes and nodes exchange."""
+
+from msgspec import Struct
+
+from gpudoctor.model.collectives import RasReply, Track
+from gpudoctor.model.findings import Citation, Gap
+from gpudoctor.model.logs import LogFacts
+from gpudoctor.model.process import Role
+from gpudoctor.model.stacks import Thread
+
+FORMAT = "gpudoctor-evidence"
+VERSION = 1
+
+
+class Member(Struct, kw_only=True, omit_defaults=True):
+    """A process of the job, or an outsider that it waits for."""
+
+    role: Role = "rank"
+    rank: int | None = None  # Global. A worker or child carries its rank's number.
+    host: str | None = None
+    pid: int | None = None
+    inner_pid: int | None = None
+    parent: int | None = None
+    name: str | None = None
+    command: str | None = None
+    state: str | None = None
+    tracer: int | None = None
+    forked: bool = False
+    outsider: bool = False
+    uses_gpu: bool = False
+    threads: list[Thread] = []
+    citation: Citation | None = None
+
+
+class Node(Struct, kw_only=True, omit_defaults=True):
+    host: str
+    addresses: list[str] = []  # RAS names nodes by address.
+    answered: bool = True
+    gpu_memory_busy: bool | None = None  # A spinning kernel keeps a GPU at 100% but moves no memory.
+
+
+class Evidence(Struct, kw_only=True, omit_defaults=True):
+    job: str | None = None  # A label for people.
+    job_key: str | None = None  # Equal on all nodes of one job.
+    slurm_job: str | None = None
+    taken_at: float | None = None
+    window: float | None = None  # How long we watched the live job; None for logs and dumps.
+    stalled_before: float = 0.0  # How long earlier looks had already found it standing still.
+    world_size: int | None = None
+    nodes: list[Node] = []
+    members: list[Member] = []
+    tracks: list[Track] = []
+    groups: dict[str, list[int]] = {}  # The global ranks of each group, where a source lists them.
+    ras: list[RasReply] = []  # Oldest first.
+    log: LogFacts | None = None
+    gaps: list[Gap] = []
+
+
+class SavedEvidence(Struct):
+    format: str
+    version: int
+    jobs: list[Evidence]

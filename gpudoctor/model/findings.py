@@ -1,0 +1,55 @@
+"""What every command reports: things found, and things that could not be looked at."""
+
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Exit(IntEnum):
+    OK = 0
+    PROBLEM = 1
+    FAILED = 2
+    UNCLEAR = 3
+
+
+class Gap(Struct, frozen=True):
+    """Something we could not look at. It never counts as fine."""
+
+    what: str
+    why: str
+    fix: str
+
+
+class Citation(Struct, frozen=True):
+    """The place in an input that proves a statement."""
+
+    file: str
+    line: int | None = None
+    text: str = ""
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}:{self.line}"
+        return f"{place}: {self.text}" if self.text else place
+
+
+class Finding(Struct, kw_only=True):
+    code: str
+    severity: Severity
+    summary: str
+    evidence: list[str] = []  # Only what was seen.
+    inferred: list[str] = []  # What we concluded without seeing it.
+    remedy: str
+    commands: list[str] = []  # Quoted for a shell; printed, never run.
+    restart_helps: bool | None = None
+    host: str | None = None
+
+
+class Result(Struct, kw_only=True):
+    """The keys that every `--json` object has."""
+
+    schema: int = 1
+    findings: list[Finding] = []
+    gaps: list[Gap] = []

@@ -1,0 +1,70 @@
+"""The verdict on a job, from `why-hang` and `explain` alike."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpudoctor.model.findings import Exit, Result
+
+Verdict = Literal["hung", "failed", "unclear", "progressing", "healthy"]
+
+
+class Link(Struct, kw_only=True):
+    """One step on the way from the victims to the end of their wait."""
+
+    ranks: list[int] = []
+    pid: int | None = None
+    host: str | None = None
+    code: str | None = None
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    resource: str | None = None
+    who: str
+    doing: str
+    source: str | None = None
+    victim: bool = False
+    depth: int = 0
+    waits_for: list[int] = []  # Positions in the chain.
+
+
+class RankGroup(Struct, kw_only=True):
+    """Ranks of one host that are in the same state."""
+
+    host: str | None
+    ranks: list[int]
+    state: Literal["culprit", "victim", "moving", "other", "unseen"]
+    code: str | None = None
+
+
+class Attempt(Struct, kw_only=True):
+    number: int
+    verdict: Verdict
+    cause: str | None
+    culprit_ranks: list[int]
+    headline: str
+
+
+class Report(Result, kw_only=True):
+    verdict: Verdict
+    headline: str
+    cause: str | None = None
+    culprit_ranks: list[int] = []
+    stalled_seconds: float | None = None
+    timeout_seconds: float | None = None  # The job's own collective timeout.
+    watchdog_seconds: float | None = None  # How long until that timeout fires.
+    restart_helps: bool | None = None
+    suspended: bool = False  # Every rank is stopped, as by Ctrl-Z or `scontrol suspend`.
+    job: str | None = None
+    ranks_seen: int = 0
+    world_size: int | None = None
+    chain: list[Link] = []
+    rank_groups: list[RankGroup] = []
+    attempts: list[Attempt] = []  # Every attempt, where the input holds several.
+    other_jobs: "list[Report]" = []  # The node's other jobs, when no pid was given.
+
+    @property
+    def exit_status(self) -> Exit:
+        if self.verdict in ("hung", "failed"):
+            return Exit.PROBLEM
+        return Exit.UNCLEAR if self.verdict == "unclear" else Exit.OK

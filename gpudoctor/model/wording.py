@@ -1,0 +1,58 @@
+"""Numbers and lists as people read them."""
+
+from collections.abc import Iterable
+
+
+def size(byte_count: int | None) -> str:
+    if byte_count is None:
+        return "unknown"
+    mebibytes = byte_count / 2**20
+    return f"{mebibytes / 1024:.1f} GiB" if mebibytes >= 1024 else f"{mebibytes:.0f} MiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 2 * 3600:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.0f} h" if seconds < 2 * 86400 else f"{seconds / 86400:.0f} days"
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def listing(items: Iterable[object], most: int = 6) -> str:
+    """`a, b and c`, cut to `most` items."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and last number of each stretch of consecutive ones."""
+    found: list[tuple[int, int]] = []
+    for number in sorted(set(numbers)):
+        if found and found[-1][1] == number - 1:
+            found[-1] = (found[-1][0], number)
+        else:
+            found.append((number, number))
+    return found
+
+
+def ranges(numbers: Iterable[int], most: int = 5) -> str:
+    """`0-2, 5-511`, with the middle left out where it would not fit on a line."""
+    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs(numbers)]
+    if len(parts) > most:
+        parts[most - 2 : -1] = ["..."]
+    return ", ".join(parts)
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """`rank 1`, `ranks 0, 2` or `ranks 0-2, 5-511 (510 ranks)`."""
+    unique = set(ranks)
+    total = f" ({len(unique):,} ranks)" if len(unique) > 8 else ""
+    return f"rank{'' if len(unique) == 1 else 's'} {ranges(unique)}{total}"

@@ -1,0 +1,1 @@
+"""Ways to look at a live machine without disturbing it."""

@@ -1,0 +1,179 @@
+"""Run anything that can block in a child that we can abandon.
+
+A thread would not do: one stuck on a dead mount keeps its whole process from exiting. Nor would
+`subprocess.run(timeout=)`, which waits without limit for the child that it has killed.
+"""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import select
+import signal
+import struct
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, NoReturn, TypeVar
+
+from gpudoctor.model.findings import Gap
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+_PR_SET_PDEATHSIG = 1
+_LENGTH = struct.Struct("=Q")
+_SECONDS_TO_DIE = 0.25
+_libc = ctypes.CDLL(None)
+_unkillable: set[int] = set()
+
+
+class NoAnswer(Exception):
+    """The child overran its deadline, or died."""
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def abandon(pid: int) -> None:
+    """Kill a child of ours, and wait for it only as long as a healthy one would need."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+    give_up = time.monotonic() + _SECONDS_TO_DIE
+    while not _collected(pid):
+        if time.monotonic() > give_up:
+            _unkillable.add(pid)
+            return
+        time.sleep(0.0005)
+
+
+def leftover_gaps() -> list[Gap]:
+    """Own up to helpers that the kernel will not let die."""
+    _unkillable.difference_update([pid for pid in _unkillable if _collected(pid)])
+    if not _unkillable:
+        return []
+    pids = ", ".join(map(str, sorted(_unkillable)))
+    why = "it was killed, but is stuck inside the kernel"
+    return [Gap(f"what our helper (pid {pids}) was reading", why, "it ends when the mount or driver answers")]
+
+
+def in_child(work: Callable[[], Answer], seconds: float) -> Answer:
+    """Return `work()`, or raise what it raised, or `NoAnswer`."""
+    [answer] = map_in_children(lambda _: work(), [None], seconds)
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def map_in_children(
+    work: Callable[[Item], Answer],
+    items: Sequence[Item],
+    seconds: float,
+    *,
+    width: int = 1,
+    total_seconds: float | None = None,
+) -> list[Answer | Exception]:
+    """Apply `work` to each item in `width` forked children, allowing `seconds` an item.
+
+    An item that raises gives its exception, and one that overruns gives `NoAnswer`. Neither costs the
+    other items anything. Answers must pickle. The children's standard streams are /dev/null.
+    """
+    answers: dict[int, Answer | Exception] = {}
+    shares = deque(deque(range(start, len(items), width)) for start in range(min(width, len(items))))
+    stop = time.monotonic() + (total_seconds or float("inf"))
+    children: list[_Child[Answer]] = []
+    try:
+        while (shares or children) and time.monotonic() < stop:
+            while shares:
+                children.append(_Child(lambda index: work(items[index]), shares.popleft(), seconds))
+            _wait_for_any(children, stop)
+            for child in list(children):
+                answers.update(child.answers())
+                if child.todo and (failure := child.failure()):
+                    answers[child.todo.popleft()] = failure
+                elif child.todo:
+                    continue
+                children.remove(child)
+                child.close()
+                if child.todo:
+                    shares.append(child.todo)
+    finally:
+        for child in children:
+            child.close()
+    return [answers.get(index, NoAnswer("there was no time left")) for index in range(len(items))]
+
+
+class _Child(Generic[Answer]):
+    def __init__(self, work: Callable[[int], Answer], todo: deque[int], seconds: float) -> None:
+        self.todo = todo
+        self.pipe, write_end = os.pipe()
+        self._pid = os.fork()
+        if self._pid == 0:
+            _serve(work, todo, write_end)
+        os.close(write_end)
+        os.set_blocking(self.pipe, False)
+        self._seconds = seconds
+        self._buffer = bytearray()
+        self._ended = False
+        self.deadline = time.monotonic() + seconds
+
+    def answers(self) -> Iterator[tuple[int, Answer | Exception]]:
+        with contextlib.suppress(BlockingIOError):
+            while chunk := os.read(self.pipe, 1 << 16):
+                self._buffer += chunk
+            self._ended = True
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
+            if len(self._buffer) < end:
+                break
+            yield self.todo.popleft(), pickle.loads(self._buffer[_LENGTH.size : end])
+            del self._buffer[:end]
+            self.deadline = time.monotonic() + self._seconds
+
+    def failure(self) -> NoAnswer | None:
+        if self._ended:
+            return NoAnswer("the helper process died")
+        if time.monotonic() > self.deadline:
+            return NoAnswer(f"no answer within {self._seconds:g} s")
+        return None
+
+    def close(self) -> None:
+        os.close(self.pipe)
+        abandon(self._pid)
+
+
+def _serve(work: Callable[[int], object], todo: deque[int], pipe: int) -> NoReturn:
+    try:
+        die_with_parent()
+        signal.set_wakeup_fd(-1)
+        _unkillable.clear()
+        # A child that cannot die must not hold our caller's pipeline open.
+        null = os.open(os.devnull, os.O_RDWR)
+        for stream in (0, 1, 2):
+            os.dup2(null, stream)
+        with open(pipe, "wb") as out:
+            for index in todo:
+                try:
+                    payload = pickle.dumps(work(index))
+                except Exception as error:
+                    payload = pickle.dumps(error)
+                out.write(_LENGTH.pack(len(payload)) + payload)
+                out.flush()
+    finally:
+        os._exit(0)
+
+
+def _wait_for_any(children: Sequence[_Child[Answer]], stop: float) -> None:
+    poller = select.poll()
+    for child in children:
+        poller.register(child.pipe, select.POLLIN)
+    soonest = min(stop, *(child.deadline for child in children))
+    poller.poll(max(0.0, soonest - time.monotonic()) * 1000)
+
+
+def _collected(pid: int) -> bool:
+    try:
+        return os.waitpid(pid, os.WNOHANG)[0] == pid
+    except ChildProcessError:
+        return True

@@ -1,0 +1,1 @@
+"""Text or bytes in, model out. Every input is untrusted."""

@@ -1,0 +1,1 @@
+"""Reports and events to terminal, JSON and HTML."""
