@@ -1,11 +1,13 @@
 """One row of a node's process table."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
 
 Role = Literal["rank", "dataloader-worker", "compile-worker", "launcher", "system-daemon", "monitor", "other"]
 
+_PYTHON = re.compile(r"(?:.*/)?(?:python|pypy|platform-python)[\d.]*[dmt]?(?: \(deleted\))?")
 _PF_EXITING = 0x4
 _PF_FORKNOEXEC = 0x40
 _PF_KTHREAD = 0x200000
@@ -34,6 +36,12 @@ class Process(Struct, kw_only=True):
     environment: dict[str, str] | None = None  # Allow-listed keys; None when denied or wiped.
     cgroup: str | None = None
     pid_namespace: str | None = None
+    has_framework: bool = False  # A Python that has loaded torch, JAX, TensorFlow or CUDA.
+    communicates: bool = False  # It runs the threads of a process group. Forked children do not.
+
+    @property
+    def python(self) -> bool:
+        return any(_PYTHON.fullmatch(name) for name in (self.executable or "", self.name, *self.command[:1]))
 
     @property
     def forked(self) -> bool:

@@ -14,6 +14,8 @@ from gpudoctor.readers.procfs import parse_cmdline, parse_environ, parse_stat, p
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _SECONDS_PER_PROCESS = 1.0
 _SECONDS_IN_ALL = 6.0
+_FRAMEWORKS = (b"/libtorch", b"/libcuda.so", b"/jaxlib/", b"/libtensorflow")
+_GROUP_THREADS = (b"pt_gloo", b"gloo_tcp", b"pt_nccl")
 
 
 class ProcFs:
@@ -77,7 +79,8 @@ class ProcFs:
             if isinstance(answer, Exception):
                 stuck.append(process.pid)
             else:
-                process.command, process.environment, process.executable = answer
+                for field in Process.__struct_fields__:
+                    setattr(process, field, getattr(answer, field))
         if not stuck:
             return []
         why = "reading it blocks, as when a process holds its memory lock on a stalled mount"
@@ -100,7 +103,15 @@ class ProcFs:
         process.cgroup = text(self.read(process.pid, "cgroup") or b"").strip() or None
         process.pid_namespace = self.link(self.live_task(process), "ns", "pid")
 
-    def _read_memory_backed(self, process: Process) -> tuple[list[str], dict[str, str] | None, str | None]:
+    def _read_memory_backed(self, process: Process) -> Process:
         task = self.live_task(process)
-        command = parse_cmdline(self.read(task, "cmdline") or b"")
-        return command, parse_environ(self.read(task, "environ") or b""), self.link(task, "exe")
+        process.command = parse_cmdline(self.read(task, "cmdline") or b"")
+        process.environment = parse_environ(self.read(task, "environ") or b"")
+        process.executable = self.link(task, "exe")
+        if process.python:
+            maps = self.read(task, "maps") or b""
+            process.has_framework = any(library in maps for library in _FRAMEWORKS)
+        if process.has_framework:
+            names = (self.read(process.pid, "task", tid, "comm") for tid in self.numbers(process.pid, "task"))
+            process.communicates = any(name and name.startswith(_GROUP_THREADS) for name in names)
+        return process
