@@ -1,0 +1,99 @@
+"""`py-spy dump --json`."""
+
+import re
+
+import msgspec
+from msgspec import Struct
+
+from gpudoctor.model.evidence import Member
+from gpudoctor.model.stacks import Frame, Thread
+
+# Locals hold tokens and training text, so only these are kept: (the file's ending, the names).
+_KEPT_LOCALS = (
+    ("torch/distributed/distributed_c10d.py", {"dst", "src", "group_dst", "group_src", "rank", "world_size"}),
+    ("torch/multiprocessing/spawn.py", {"i"}),
+    ("torch/utils/cpp_extension.py", {"build_directory"}),
+    ("torch/utils/data/_utils/fetch.py", {"idx"}),
+    ("torch/utils/data/_utils/worker.py", {"idx", "worker_id"}),
+    ("torch/utils/data/dataloader.py", {"worker_id"}),
+    ("filelock/_api.py", {"lock_filename"}),
+)
+_PATH_LOCALS = {"build_directory", "lock_filename"}
+# Kept from any frame, as whole numbers only.
+_KEPT_NUMBERS = {"step", "global_step", "iteration", "batch_idx", "global_rank", "rank", "world_size"}
+_NUMBER = re.compile(r"[0-9]{1,18}")
+
+
+class _Local(Struct):
+    name: str
+    repr: str | None = None
+
+
+class _Frame(Struct):
+    name: str
+    filename: str
+    line: int = 0
+    module: str | None = None
+    locals: list[_Local] | None = None
+
+
+class _Thread(Struct):
+    pid: int
+    frames: list[_Frame]
+    os_thread_id: int | None = None
+    thread_name: str | None = None
+    active: bool | None = None
+    owns_gil: bool | None = None
+
+
+_DECODER = msgspec.json.Decoder(list[_Thread])
+
+
+def read_pyspy_json(data: bytes) -> Member:
+    """Raises ValueError for anything else."""
+    try:
+        dumped = _DECODER.decode(data.decode(errors="replace"))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"not a py-spy dump: {error}") from error
+    if not dumped:
+        raise ValueError("the dump holds no thread")
+    threads = [_thread(thread) for thread in reversed(dumped)]
+    pid = dumped[0].pid
+    # A forked child's main thread keeps the name of the thread that forked it.
+    named = (thread for thread in threads if thread.tid == pid or thread.name == "MainThread")
+    next(named, threads[0]).main = True
+    return Member(pid=pid, threads=threads)
+
+
+def _thread(dumped: _Thread) -> Thread:
+    return Thread(
+        tid=dumped.os_thread_id,
+        name=dumped.thread_name,
+        active=dumped.active,
+        holds_gil=dumped.owns_gil,
+        frames=[
+            Frame(frame.name, frame.filename, frame.line or None, bool(frame.module))
+            for frame in dumped.frames
+        ],
+        facts=_facts(dumped.frames),
+    )
+
+
+def _facts(frames: list[_Frame]) -> dict[str, str]:
+    facts: dict[str, str] = {}
+    for frame in frames:
+        allowed = next(
+            (names for ending, names in _KEPT_LOCALS if frame.filename.endswith(ending)), _KEPT_NUMBERS
+        )
+        for local in frame.locals or ():
+            value = local.repr or ""
+            if local.name not in allowed:
+                continue
+            if local.name in _PATH_LOCALS and len(value) > 2 and value[0] == value[-1] == '"':
+                facts.setdefault(local.name, value[1:-1])
+            elif _NUMBER.fullmatch(value):
+                # Both the fetcher and the worker loop have an `idx`: the sample's and the batch's.
+                facts.setdefault("sample" if frame.filename.endswith("fetch.py") else local.name, value)
+        if frame.name.endswith("_worker_loop"):
+            break  # The frames beyond are the parent's, frozen at the fork.
+    return facts
