@@ -1,0 +1,97 @@
+"""Prepare a process of a supervised job for diagnosis. `boot/sitecustomize.py` calls this at start-up.
+
+Whatever fails here is left undone in silence: the job matters more than the diagnosis.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import sys
+
+from . import kernel
+from .stack_dumps import enable_stack_dumps
+
+SUPERVISOR = "GPUDOCTOR_SUPERVISOR"  # Its pid and start time.
+CRASH_FOLDER = "GPUDOCTOR_CRASH_FOLDER"
+TRIGGER_FOLDER = "GPUDOCTOR_TRIGGER_FOLDER"
+GUARD_FORKS = "GPUDOCTOR_GUARD_FORKS"
+
+# torch 2.8 renamed these, and since then warns in every rank about the old names.
+OLD_NAMES = {
+    "TORCH_FR_BUFFER_SIZE": "TORCH_NCCL_TRACE_BUFFER_SIZE",
+    "TORCH_FR_DUMP_TEMP_FILE": "TORCH_NCCL_DEBUG_INFO_TEMP_FILE",
+}
+
+
+def arm() -> None:
+    if SUPERVISOR not in os.environ:
+        return
+    if os.environ.get(GUARD_FORKS):
+        from .gpu_fds import guard_forks
+
+        guard_forks()
+    enable_stack_dumps()
+    _prepare_recorder()
+    if os.path.exists("/proc/sys/kernel/yama"):
+        _allow_ptrace()
+        os.register_at_fork(after_in_child=_allow_ptrace)
+    # If faulthandler is on already, the user asked for crashes on stderr.
+    if CRASH_FOLDER in os.environ and not faulthandler.is_enabled():
+        _CrashFile(os.environ[CRASH_FOLDER])
+
+
+def _allow_ptrace() -> None:
+    """Under Yama, let the supervisor's descendants, and nobody else, read our memory."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        pid, ticks = map(int, os.environ[SUPERVISOR].split())
+        if kernel.start_ticks(pid) == ticks:  # On another node, that pid is a stranger's.
+            kernel.prctl(kernel.PR_SET_PTRACER, pid)
+
+
+class _CrashFile:
+    """Where faulthandler writes this process's stacks if it dies of a fatal signal."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        with contextlib.suppress(OSError):
+            self._fd = self._create()
+            self._identity = os.fstat(self._fd)
+            faulthandler.enable(self._fd)
+            os.register_at_fork(after_in_child=self._renew)
+
+    def _renew(self) -> None:
+        """Put our own file behind the same number. If the job has redirected faulthandler, that stands."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(self._fd), self._identity):
+                fd = self._create()
+                os.dup2(fd, self._fd, inheritable=False)
+                os.close(fd)
+                self._identity = os.fstat(self._fd)
+
+    def _create(self) -> int:
+        rank = os.environ.get("RANK", "")
+        name = f"{f'rank{rank}.' if rank.isdigit() else ''}{os.uname().nodename}.pid{os.getpid()}.txt"
+        return os.open(
+            f"{self._folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600
+        )
+
+
+def _prepare_recorder() -> None:
+    # torch aborts if it cannot make the pipe, so ask for one only where the folder exists.
+    triggers = os.environ.get(TRIGGER_FOLDER)
+    if triggers and os.access(triggers, os.W_OK | os.X_OK):
+        os.environ.setdefault("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", f"{triggers}/rank_")
+    if _torch_is_older_than(2, 8):
+        for name, old_name in OLD_NAMES.items():
+            if name in os.environ:
+                os.environ.setdefault(old_name, os.environ[name])
+
+
+def _torch_is_older_than(*version: int) -> bool:
+    for folder in sys.path:
+        with contextlib.suppress(OSError, ValueError), open(f"{folder}/torch/version.py", "rb") as file:
+            found = file.read().partition(b"__version__ = ")[2].strip(b"'\"").split(b".")[:2]
+            return tuple(map(int, found)) < version
+    return False

@@ -1,0 +1,24 @@
+"""`gpudoctor run` puts this folder on PYTHONPATH, so every Python of the job imports this file first.
+
+It arms the process without needing gpudoctor installed there, then steps aside for the sitecustomize
+that it hides. The syntax suits any Python: a job's scripts may call a very old one.
+"""
+
+import os
+import sys
+
+_boot = os.path.dirname(os.path.abspath(__file__))
+sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _boot]
+
+if sys.hexversion >= 0x03080000:
+    _package = sys.modules["_gpudoctor_injob"] = type(sys)("_gpudoctor_injob")
+    _package.__path__ = [os.path.dirname(_boot)]
+    __import__("_gpudoctor_injob.arming").arming.arm()
+
+_ours = sys.modules.pop("sitecustomize")
+try:
+    __import__("sitecustomize")
+except ImportError as error:
+    if getattr(error, "name", "sitecustomize") != "sitecustomize":
+        raise
+    sys.modules["sitecustomize"] = _ours  # The import in progress expects to find one.

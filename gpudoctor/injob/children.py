@@ -1,0 +1,90 @@
+"""End everything that a job started, whatever session it moved to.
+
+We are a subreaper and signal only our own children. Their children become ours as they die. A child's pid
+cannot be reused before we collect it, so no signal can reach a stranger.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+
+from .kernel import PR_SET_CHILD_SUBREAPER, prctl
+
+_SECONDS_BETWEEN_ROUNDS = 0.02
+
+
+class Children:
+    def __init__(self) -> None:
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
+        self.spared = set(_our_children())  # Not the job's: those we had before, and our helpers.
+        self.job: int | None = None  # The job's first process, until it is collected.
+        self.returncode: int | None = None  # How it ended, in the manner of `subprocess`.
+
+    def started(self, job: int) -> None:
+        self.job, self.returncode = job, None
+
+    def collect(self) -> None:
+        """Collect whichever children have ended, adopted ones included."""
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG):
+                self.spared.discard(ended.si_pid)
+                if ended.si_pid == self.job:
+                    self.job = None
+                    self.returncode = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+    def left(self) -> list[int]:
+        self.collect()
+        return [pid for pid in _our_children() if pid not in self.spared]
+
+    def signal_until_gone(self, signum: int, seconds: float) -> list[int]:
+        """Send each child `signum` once, for at most `seconds`. Returns those that are left."""
+        until = time.monotonic() + seconds
+        told: set[int] = set()
+        while (left := self.left()) and time.monotonic() < until:
+            for pid in set(left) - told:
+                with contextlib.suppress(PermissionError):
+                    os.kill(pid, signum)
+                    if signum == signal.SIGTERM:
+                        os.kill(pid, signal.SIGCONT)  # A stopped process acts on nothing else.
+            told = set(left)
+            time.sleep(_SECONDS_BETWEEN_ROUNDS)
+        return left
+
+
+def exit_status(returncode: int) -> int:
+    """As a shell reports it."""
+    return 128 - returncode if returncode < 0 else returncode
+
+
+def describe_end(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    return f"was killed by {describe_signal(-returncode)}"
+
+
+def describe_signal(signum: int) -> str:
+    try:
+        return f"signal {signum:d} ({signal.Signals(signum).name})"
+    except ValueError:  # Real-time signals have no names.
+        return f"signal {signum}"
+
+
+def back_off(first: float, restarts: int) -> float:
+    """The pause before restart number `restarts`, counted from 0: it doubles, up to a minute."""
+    return min(first * 2.0 ** min(restarts, 16), max(first, 60.0))
+
+
+def _our_children() -> list[int]:
+    # /proc/PID/task/TID/children is missing from many kernels.
+    return [int(name) for name in os.listdir("/proc") if name.isdigit() and _is_child(int(name))]
+
+
+def _is_child(pid: int) -> bool:
+    try:
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
