@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ _SECONDS = 5.0
 
 
 def prepare_environment(toolkit: Toolkit, environment: Mapping[str, str]) -> BuildEnvironment:
-    """For a toolkit that lacks libcudart.so, this makes a directory of links in the user's cache."""
+    """For a wheel, or a toolkit without libcudart.so, this makes a directory of links in the user's cache."""
     assert toolkit.compiler and toolkit.headers
     bin_directory = Path(toolkit.compiler).parent
     # torch runs $CUDA_HOME/bin/nvcc. Below conda's root that is a symlink through which nvcc cannot
@@ -28,9 +29,10 @@ def prepare_environment(toolkit: Toolkit, environment: Mapping[str, str]) -> Bui
     searches = {}
     if Path(toolkit.headers).parent != home:
         searches["CPATH"] = toolkit.headers
-    libraries = toolkit.link_libraries or (toolkit.runtime and _links_to(Path(toolkit.runtime), environment))
-    if libraries and toolkit.layout != "distribution" and Path(libraries).parent != home:
-        searches["LIBRARY_PATH"] = searches["CMAKE_LIBRARY_PATH"] = libraries
+    if toolkit.runtime and (toolkit.layout == "wheel" or not toolkit.link_libraries):
+        searches["LIBRARY_PATH"] = searches["CMAKE_LIBRARY_PATH"] = _links_to(toolkit.runtime, environment)
+        # CMake gives a program no run path for a directory that is on LIBRARY_PATH.
+        searches["LD_RUN_PATH"] = os.path.dirname(toolkit.runtime)
     for name, first in searches.items():
         # An empty entry would mean the current directory.
         variables[name] = ":".join(
@@ -42,13 +44,14 @@ def prepare_environment(toolkit: Toolkit, environment: Mapping[str, str]) -> Bui
     return BuildEnvironment(variables, None if in_place else str(bin_directory))
 
 
-def _links_to(runtime: Path, environment: Mapping[str, str]) -> str:
-    """Wheels have libcudart.so.13 but no libcudart.so, which `-lcudart` and CMake look for."""
+def _links_to(runtime: str, environment: Mapping[str, str]) -> str:
+    """Wheels have no libcudart.so, and some have an nvcc that looks for libraries in a missing lib64."""
+    libraries = Path(runtime).parent
     cache = environment.get("XDG_CACHE_HOME", "")
     base = Path(cache) if os.path.isabs(cache) else Path(environment.get("HOME") or Path.home(), ".cache")
-    directory = base / "gpudoctor/cuda-links" / hashlib.sha256(bytes(runtime.parent)).hexdigest()[:16]
+    directory = base / "gpudoctor/cuda-links" / hashlib.sha256(bytes(libraries)).hexdigest()[:16]
     try:
-        in_child(lambda: _link(runtime.parent, directory), _SECONDS)
+        in_child(lambda: _link(libraries, directory), _SECONDS)
     except (OSError, NoAnswer) as error:
         problem = f"cannot make the links that this toolkit needs in {directory}: {error}"
         raise UserError(problem, "set XDG_CACHE_HOME to a directory of your own") from error
@@ -61,9 +64,8 @@ def _link(libraries: Path, directory: Path) -> None:
         if os.path.lexists(step) and step.lstat().st_uid not in (0, os.geteuid()):
             raise PermissionError(f"{step} belongs to another user")
     directory.mkdir(mode=0o755, parents=True, exist_ok=True)
-    for library in sorted(libraries.glob("lib*.so.*")):
-        # The versioned name too: CMake makes this directory the program's run path.
-        for name in (library.name, library.name.partition(".so.")[0] + ".so"):
+    for library in sorted(libraries.glob("lib*")):
+        for name in {library.name, re.sub(r"\.so\..*", ".so", library.name)}:
             # Several ranks may be here at once, and one may already be linking.
             draft = directory / f".{name}.{os.urandom(4).hex()}"
             draft.symlink_to(library)

@@ -48,10 +48,10 @@ CAUSES: tuple[Cause, ...] = (
         kind="node",
         title="nvcc is installed but cannot compile",
         explanation=(
-            "nvcc needs a host C++ compiler, and finds its own files beside the name that it was called by. "
-            "It fails without gcc, and when it is called through a symlink in another directory."
+            "nvcc hands all host code to a C++ compiler, and gives up at once if it cannot run one. Slim "
+            "images and conda environments that were not activated often have none."
         ),
-        remedies=("Install gcc and g++, and put the toolkit's own bin directory first on PATH.",),
+        remedies=("Install a gcc and g++ that this version of CUDA supports, and put them on PATH.",),
         restart_helps=False,
     ),
     Cause(

@@ -59,7 +59,7 @@ def survey_cuda(
     A caller that has already asked NVML passes its answer as `driver`.
     """
     paths = screen_search_paths(environment, ["nvcc", "python", "python3", *filter(None, [python])])
-    survey = CudaSurvey(gaps=list(paths.gaps), complete=not paths.gaps)
+    survey = CudaSurvey(gaps=list(paths.gaps), complete=not paths.gaps, python_option=python)
     survey.python = _python(survey, python, paths, python_seconds, import_torch=not toolkits_only)
     _inspect(survey, _places(survey, paths, system), paths.environment)
     if not toolkits_only:
@@ -186,11 +186,14 @@ def _add_driver(survey: CudaSurvey, driver: Driver, system: Path) -> None:
 
 
 def _add_libcuda(survey: CudaSurvey, environment: Mapping[str, str], system: Path) -> None:
-    [libcuda] = _apart(lambda _: find_libcuda(environment, system), [None], _LISTING_SECONDS)
-    if isinstance(libcuda, Exception):
-        survey.gaps.append(Gap("which libcuda programs load", str(libcuda), "check LD_LIBRARY_PATH"))
+    names = ("libcuda.so.1", "libcuda.so")
+    [found] = _apart(
+        lambda _: [find_libcuda(name, environment, system) for name in names], [None], _LISTING_SECONDS
+    )
+    if isinstance(found, Exception):
+        survey.gaps.append(Gap("which libcuda programs load", str(found), "check LD_LIBRARY_PATH"))
     else:
-        survey.libcuda = libcuda
+        survey.libcuda, survey.unversioned_libcuda = found
 
 
 def _note_unseen(survey: CudaSurvey, what: str, error: Exception) -> None:

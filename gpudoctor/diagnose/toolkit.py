@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from gpudoctor.causes.catalogue import CATALOGUE
-from gpudoctor.diagnose.toolkit_fit import fit_findings, same_major
+from gpudoctor.diagnose.toolkit_fit import export_command, fit_findings, same_major
 from gpudoctor.diagnose.toolkit_picks import picks
 from gpudoctor.model.findings import Finding, Severity
 from gpudoctor.model.toolkit import VARIABLES, CudaReport, CudaSurvey, Pick, Source, Toolkit, version_key
 
-_EXPORT = 'eval "$(gpudoctor cuda-root --export)"'
 _REASONS: dict[Source, str] = {
     **{name: f"{name} leads to it" for name in VARIABLES},
     "PATH": "the nvcc on PATH belongs to it",
@@ -58,20 +57,21 @@ def _choose(survey: CudaSurvey) -> tuple[Toolkit | None, str | None]:
 
 
 def _missing(survey: CudaSurvey) -> Finding:
-    wanted = survey.cuda_torch.cuda if survey.cuda_torch else survey.driver and survey.driver.cuda
-    version = version_key(wanted or None)
-    commands = [f"conda install -c conda-forge cuda-nvcc{f'={wanted}' if wanted else ''}"]
-    # The nvcc wheel of CUDA 12 has no nvcc in it.
-    if not version or version >= (13,):
-        extras = "cuda-toolkit[nvcc,cudart,cccl]"
-        commands.append(f"pip install '{extras}{f'=={wanted}.*' if wanted else ''}'")
+    builds = [survey.cuda_torch, survey.driver]
+    wanted = next((build.cuda for build in builds if build and build.cuda), None)
+    installers = {
+        12: "conda install -c conda-forge cuda-nvcc" + (f"={wanted}" if wanted else ""),
+        13: "pip install 'cuda-toolkit[nvcc,cudart,cccl]" + (f"=={wanted}.*'" if wanted else "'"),
+    }  # By the first major version for which each has an nvcc.
     return Finding(
         code="cuda-root-missing",
         severity="error",
         summary="no CUDA toolkit with a compiler and headers was found",
         evidence=[*(_lacks(toolkit) for toolkit in survey.toolkits), f"tried {', '.join(survey.tried)}"],
-        remedy="Set CUDA_HOME if you have one elsewhere, load your cluster's CUDA module, or install one:",
-        commands=commands,
+        remedy="Set CUDA_HOME if you have one elsewhere, load your cluster's CUDA module, or install one.",
+        commands=[
+            line for since, line in installers.items() if not wanted or version_key(wanted) >= (since,)
+        ],
     )
 
 
@@ -87,47 +87,43 @@ def _bad_variables(survey: CudaSurvey, chosen: Toolkit | None) -> Iterator[Findi
         # Runtime images set CUDA_HOME to a tree without a compiler, and are right to.
         severity: Severity = "warning" if toolkit and not chosen else "error"
         summary = f"{lead.source} points at no usable toolkit"
-        yield _finding("cuda-variable-invalid", severity, summary, [fault], export=bool(chosen))
+        cure = export_command(survey) if chosen else f"unset {lead.source}"
+        yield _finding("cuda-variable-invalid", severity, summary, [fault], cure)
 
 
 def _build_findings(survey: CudaSurvey, toolkit: Toolkit, tool_picks: list[Pick]) -> Iterator[Finding]:
     if toolkit.complaint:
         summary = f"{toolkit.compiler} cannot compile anything"
-        yield _finding("nvcc-broken", "error", summary, [f"it says: {toolkit.complaint}"], export=False)
-    has_cupy = survey.python and survey.python.cupy
-    relevant = [pick for pick in tool_picks if pick.tool != "CuPy" or has_cupy]
+        yield _finding("nvcc-broken", "error", summary, [f"it says: {toolkit.complaint}"])
+    relevant = [pick for pick in tool_picks if pick.matters]
     for pick in relevant:
         # A variable that leads nowhere has its own finding.
         if pick.problem and not (pick.via in VARIABLES and pick.root is None):
-            yield _broken(pick, "error" if pick.tool == "torch" and survey.cuda_torch else "warning")
+            yield _broken(survey, pick, pick.problem)
     roots = {"gpudoctor": toolkit.root} | {pick.tool: pick.root for pick in relevant if pick.root}
+    # This is also CMake's choice in a project that enables the CUDA language, unless CUDACXX is set.
+    if on_path := next((lead.root for lead in survey.leads if lead.source == "PATH"), None):
+        roots["a plain nvcc"] = on_path
     if len(set(roots.values())) > 1:
-        evidence = [f"{tool} picks {_named(survey, root)}" for tool, root in roots.items()]
-        yield _finding("cuda-picks-differ", "warning", "build tools would use different toolkits", evidence)
+        summary = "build tools would use different toolkits"
+        evidence = [f"{tool} uses {_named(survey, root)}" for tool, root in roots.items()]
+        yield _finding("cuda-picks-differ", "warning", summary, evidence, export_command(survey))
 
 
-def _broken(pick: Pick, severity: Severity) -> Finding:
-    summary = f"{pick.tool} would pick {pick.path}, which cannot work"
-    if not pick.path:
-        summary = f"{pick.tool} would not find the toolkit"
-    finding = _finding(
-        "cuda-pick-broken", severity, summary, [pick.problem] if pick.path and pick.problem else []
-    )
+def _broken(survey: CudaSurvey, pick: Pick, problem: str) -> Finding:
+    severity: Severity = "error" if pick.tool == "torch" and survey.cuda_torch else "warning"
+    outcome = f"pick {pick.path}, which cannot work" if pick.path else "not find the toolkit"
+    summary = f"{pick.tool} would {outcome}"
+    finding = _finding("cuda-pick-broken", severity, summary, [problem], export_command(survey))
     if pick.tool == "CuPy":
         finding.remedy, finding.commands = "Install NVRTC for CuPy's version of CUDA.", []
     return finding
 
 
-def _finding(
-    code: str, severity: Severity, summary: str, evidence: list[str], export: bool = True
-) -> Finding:
+def _finding(code: str, severity: Severity, summary: str, evidence: list[str], *commands: str) -> Finding:
+    remedy = CATALOGUE[code].remedies[0]
     return Finding(
-        code=code,
-        severity=severity,
-        summary=summary,
-        evidence=evidence,
-        remedy=CATALOGUE[code].remedies[0],
-        commands=[_EXPORT] if export else [],
+        code=code, severity=severity, summary=summary, evidence=evidence, remedy=remedy, commands=[*commands]
     )
 
 

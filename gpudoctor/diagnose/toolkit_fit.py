@@ -21,6 +21,7 @@ def fit_findings(survey: CudaSurvey, toolkit: Toolkit | None) -> Iterator[Findin
         yield from _toolkit_against_torch(survey, toolkit, torch)
     if survey.libcuda:
         yield from _shadowed(survey.libcuda, driver)
+    yield from _unversioned_stub(survey)
     if driver and driver.state == "mismatch":
         yield Finding(
             code="driver-mismatch",
@@ -34,6 +35,12 @@ def fit_findings(survey: CudaSurvey, toolkit: Toolkit | None) -> Iterator[Findin
     if driver and toolkit:
         yield from _against_driver("the toolkit", toolkit.version, driver, survey.libcuda)
         yield from _against_gpus("the toolkit's nvcc", toolkit.architectures, driver, "warning")
+
+
+def export_command(survey: CudaSurvey, root: str | None = None) -> str:
+    choice = f"CUDA_HOME={shlex.quote(root)} " if root else ""
+    python = f" --python {shlex.quote(survey.python_option)}" if survey.python_option else ""
+    return f'eval "$({choice}gpudoctor cuda-root --export{python})"'
 
 
 def same_major(one: str | None, other: str | None) -> bool:
@@ -70,10 +77,7 @@ def _toolkit_against_torch(survey: CudaSurvey, toolkit: Toolkit, torch: Torch) -
         evidence=[f"{each.root} is CUDA {each.version}" for each in [toolkit, *fitting[:1]]],
         inferred=["torch will refuse to build extensions"],
         remedy=CATALOGUE[code].remedies[0],
-        commands=[
-            f'eval "$(CUDA_HOME={shlex.quote(other.root)} gpudoctor cuda-root --export)"'
-            for other in fitting[:1]
-        ],
+        commands=[export_command(survey, other.root) for other in fitting[:1]],
     )
 
 
@@ -141,6 +145,23 @@ def _shadowed(libcuda: Libcuda, driver: CudaDriver | None) -> Iterator[Finding]:
         evidence=[f"{libcuda.path} comes first, through {libcuda.via}"],
         remedy=remedies[0] if libcuda.stub or libcuda.via.startswith("LD_") else " ".join(remedies),
     )
+
+
+def _unversioned_stub(survey: CudaSurvey) -> Iterator[Finding]:
+    found = survey.unversioned_libcuda
+    if (
+        found
+        and found.stub
+        and found.via == "LD_LIBRARY_PATH"
+        and not (survey.libcuda and survey.libcuda.stub)
+    ):
+        yield Finding(
+            code="libcuda-shadowed",
+            severity="warning",
+            summary="programs that open libcuda.so, without the .1, would get a stub",
+            evidence=[f"{found.path} comes first, through LD_LIBRARY_PATH"],
+            remedy="Move that directory from LD_LIBRARY_PATH to LIBRARY_PATH: stubs are only for linking.",
+        )
 
 
 def _is_forward_compatible(libcuda: Libcuda, driver: CudaDriver) -> bool:

@@ -7,14 +7,16 @@ from gpudoctor.model.wording import listing
 
 
 def picks(survey: CudaSurvey) -> list[Pick]:
-    return [_torch(survey), _cmake(survey), _cupy(survey)]
+    cupy = _cupy(survey)
+    cupy.matters = bool(survey.python and survey.python.cupy)
+    return [_torch(survey), _cmake(survey), cupy]
 
 
 def _torch(survey: CudaSurvey) -> Pick:
     """`torch.utils.cpp_extension._find_cuda_home`, which checks no variable and resolves no link."""
     leads = _leads(survey, "CUDA_HOME", "CUDA_PATH", "PATH") + _existing(survey, "default")
     if not leads:
-        return Pick(tool="torch", problem="it finds no toolkit")
+        return Pick(tool="torch", problem="none of the places where it looks has one")
     lead = leads[0]
     needs = {
         "a working bin/nvcc": lead.has_nvcc and not lead.stranded,
@@ -37,7 +39,7 @@ def _cmake(survey: CudaSurvey) -> Pick:
     if not leads or leads[0].source in ("default", "system"):
         leads = _leads(survey, "CUDAToolkit_ROOT") or leads
     if not leads:
-        return Pick(tool="CMake", problem="it finds no toolkit")
+        return Pick(tool="CMake", problem="none of the places where it looks has one")
     lead = leads[0]
     problem = _absent(lead) or _cmake_problem(survey, lead)
     return Pick(tool="CMake", path=lead.root or lead.path, via=lead.source, root=lead.root, problem=problem)
@@ -69,7 +71,7 @@ def _cupy(survey: CudaSurvey) -> Pick:
         leads = [lead for lead in searched if lead.root in with_nvrtc]
     leads += _existing(survey, "default")
     if not leads:
-        return Pick(tool="CuPy", problem="it finds no toolkit")
+        return Pick(tool="CuPy", problem="none of the places where it looks has one")
     lead = leads[0]
     toolkit = survey.toolkit_at(lead.root)
     # CuPy compiles with NVRTC, not nvcc, and the loader may supply that from anywhere.

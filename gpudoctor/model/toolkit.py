@@ -100,8 +100,10 @@ class CudaSurvey(Struct, kw_only=True):
     toolkits: list[Toolkit] = []
     tried: list[str] = []
     python: Python | None = None
+    python_option: str | None = None  # The commands that we suggest must repeat it.
     driver: CudaDriver | None = None
     libcuda: Libcuda | None = None
+    unversioned_libcuda: Libcuda | None = None  # What `dlopen("libcuda.so")` gets.
     gaps: list[Gap] = []
     complete: bool = True  # Every place where a toolkit may be has answered.
 
@@ -122,6 +124,7 @@ class Pick(Struct, kw_only=True):
     via: Source | None = None
     root: str | None = None  # Of the toolkit behind `path`.
     problem: str | None = None
+    matters: bool = True  # False for a CuPy that is not installed.
 
 
 class CudaReport(Result, kw_only=True):

@@ -15,8 +15,8 @@ from gpudoctor.probes.programs import run_program
 _LARGEST_STUB = 128 * 1024
 
 
-def find_libcuda(environment: Mapping[str, str], system: Path) -> Libcuda | None:
-    for path, via in find_library("libcuda.so.1", environment, system):
+def find_libcuda(name: str, environment: Mapping[str, str], system: Path) -> Libcuda | None:
+    for path, via in find_library(name, environment, system):
         real = path.resolve()
         version = re.fullmatch(r"libcuda\.so\.(\d{3,}[\d.]+)", real.name)
         return Libcuda(

@@ -23,7 +23,9 @@ def print_cuda_report(screen: Screen, report: CudaReport) -> None:
         screen.labelled("Chosen" if candidate is toolkit else "Found", _describe(candidate))
     screen.print()
     for pick in report.picks:
-        screen.labelled(pick.tool, [_pick(pick, report.python)], "yellow" if pick.problem else "")
+        screen.labelled(
+            pick.tool, [_pick(pick, report.python)], "yellow" if pick.problem and pick.matters else ""
+        )
     screen.print()
     screen.labelled("Python", [_python(report.python)])
     screen.labelled("Driver", [_driver(report)])
@@ -67,10 +69,13 @@ def _describe(toolkit: Toolkit) -> list[str]:
 
 
 def _pick(pick: Pick, python: Python | None) -> str:
-    absent = python and pick.tool == "CuPy" and not python.cupy
-    notes = [_SOURCES.get(pick.via, pick.via) if pick.via else "", "not installed" if absent else ""]
+    absent = not pick.matters
+    notes = [
+        _SOURCES.get(pick.via, pick.via) if pick.via else "",
+        "CuPy is not installed" if absent and python else "",
+    ]
     detail = "; ".join(filter(None, notes))
-    verdict = ", which cannot work" if pick.path and pick.problem else ""
+    verdict = ", which cannot work" if pick.path and pick.problem and not absent else ""
     return f"would pick {pick.path or 'nothing'}{verdict}" + (f" ({detail})" if detail else "")
 
 

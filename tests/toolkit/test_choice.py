@@ -92,3 +92,12 @@ def test_with_no_toolkit_it_says_what_it_tried_and_how_to_get_torchs(machine, bu
     assert "CUDA_HOME" in finding.evidence[0] and "usr/local/cuda*" in finding.evidence[0]
     assert [command.split()[0] for command in finding.commands] == installers
     assert all(built_for in command for command in finding.commands)
+
+
+def test_an_nvcc_on_path_that_every_variable_overrules_is_still_flagged(machine, cuda):
+    machine.set(CUDA_HOME=(root := cuda("12.4")), CUDAToolkit_ROOT=root)
+    machine.first_on_path(cuda("11.8") / "bin")
+    machine.python()
+    [finding] = machine.report(python="python3").findings
+    assert "11.8" in finding.evidence[-1]
+    assert finding.commands == ['eval "$(gpudoctor cuda-root --export --python python3)"']

@@ -1,11 +1,13 @@
 import os
+import shlex
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
-from tests.support.cli import gpudoctor, gpudoctor_json
+from tests.support.cli import GPUDOCTOR, gpudoctor, gpudoctor_json
 from tests.support.toolkits import conda, installer, nvcc, runtime
 
 AWKWARD = 'it\'s \\\\ "a" $(exit) `x` *{a,b} #! [bold]é'
@@ -80,8 +82,6 @@ def test_print_answers_despite_a_bad_variable_which_fails_the_report(on_path):
 
 
 def test_json_names_the_real_torch(on_path):
-    from importlib.metadata import version
-
     root, env = on_path
     answer = gpudoctor_json("cuda-root", "--python", sys.executable, env=env)
     assert (answer["schema"], answer["root"], answer["candidates"][0]["version"]) == (1, str(root), "12.4")
@@ -95,3 +95,17 @@ def test_json_names_the_real_torch(on_path):
 def test_wrong_usage_is_one_sentence(on_path, arguments):
     done = gpudoctor("cuda-root", *arguments, env=on_path[1])
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+def test_with_no_toolkit_a_script_gets_nothing_and_status_1():
+    private = [shutil.which("unshare") or "unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"]).returncode:
+        pytest.skip("cannot make a mount namespace")
+    installed = gpudoctor_json("cuda-root", env={"PATH": ""})["candidates"]
+    hide = "".join(
+        f"mount -t tmpfs none {shlex.quote(each['headers'])} && " for each in installed if each["headers"]
+    )
+    program = f"{hide}PATH= {shlex.quote(GPUDOCTOR)} cuda-root --print"
+    done = subprocess.run([*private, "sh", "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "tried CUDA_HOME" in done.stderr and "conda install" in done.stderr

@@ -86,6 +86,7 @@ def test_a_stub_or_stale_libcuda_ahead_of_the_drivers(machine, directory, name, 
 def test_a_stub_behind_the_drivers_library_matters_only_when_preloaded(machine):
     set_up(machine)
     real, stubs = libcuda(machine, "driver", "libcuda.so.550.54.15"), libcuda(machine, "stubs", "libcuda.so")
+    link(real / "libcuda.so", "libcuda.so.1")
     machine.set(LD_LIBRARY_PATH=f"{real}:{stubs}")
     assert machine.report().findings == []
     machine.set(LD_PRELOAD=stubs / "libcuda.so")
@@ -114,3 +115,10 @@ def test_a_driver_upgraded_while_loaded_is_an_error(machine):
     set_up(machine)
     machine.driver = Driver(state="mismatch")
     assert findings(machine.report()) == [("driver-mismatch", "error")]
+
+
+def test_a_stubs_directory_as_installed_is_a_warning(machine):
+    set_up(machine)
+    libcuda(machine, "usr/lib64", "libcuda.so.550.54.15")
+    machine.set(LD_LIBRARY_PATH=write(machine.root / "cuda/lib64/stubs/libcuda.so").parent)
+    assert findings(machine.report()) == [("libcuda-shadowed", "warning")]

@@ -1,6 +1,7 @@
 """Prove the answer by building with it, in real shells."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -39,7 +40,7 @@ subprocess.run(["c++", *includes, "main.cpp", "kernel.o", *libraries, "-lcudart"
 """
 BUILDS = {
     "nvcc": "nvcc kernel.cu main.cpp -o proof && ./proof",
-    "cmake": "cmake -S . -B build && cmake --build build && build/proof",
+    "cmake": "cmake -S . -B build && cmake --build build && ldd build/proof && build/proof",
     # A real extension finds libcudart already loaded by torch.
     "torch": f"{shlex.quote(sys.executable)} build.py && env LD_PRELOAD=$RUNTIME ./proof",
 }
@@ -74,6 +75,8 @@ def prove(directory, shell, build, env):
     )
     major, minor = map(int, toolkit["version"].split("."))
     assert done.stdout.endswith(f"built with {major * 1000 + minor * 10}\n"), done.stdout + done.stderr
+    for loaded in re.findall(r"libcudart\S* => (\S+)", done.stdout):
+        assert os.path.samefile(loaded, toolkit["runtime"])
     return toolkit
 
 
