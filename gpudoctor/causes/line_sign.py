@@ -2,6 +2,19 @@
 
 from msgspec import Struct
 
+from gpudoctor.model.logs import Weight
+
 
 class LineSign(Struct, frozen=True):
+    """A line that holds `literal`. Of several signs on a line, the heaviest wins, then the first listed."""
+
     literal: str
+    pattern: str = ""  # A regular expression that the line must match too. Its group `ranks` names culprits.
+    weight: Weight = "cause"
+    inside: str = ""  # The line must be an exception with a frame whose `file:function` matches this.
+    remedy: str | None = None  # Where this line calls for other advice than its cause does.
+    restart_helps: bool | None = None
+
+
+def signs(weight: Weight, *literals: str) -> tuple[LineSign, ...]:
+    return tuple(LineSign(literal, weight=weight) for literal in literals)

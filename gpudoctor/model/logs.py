@@ -1,7 +1,56 @@
 """What one attempt's logs say."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+from gpudoctor.model.findings import Citation
+from gpudoctor.model.stacks import Frame
+
+Weight = Literal[
+    "cause",  # A failure that explains itself.
+    "vague",  # A failure of the process's own that a better line may explain.
+    "outside",  # The scheduler or a person ended the job.
+    "timeout",  # The process gave up waiting for others.
+    "echo",  # What a process says when another one has failed.
+    "wait",  # A wait that was still going on.
+    "fallback",  # The job went on without its GPU.
+    "hint",  # No failure, but it may explain one.
+    "noise",
+]
+
+
+class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """A line that matters. What a process repeats is kept once."""
+
+    code: str | None  # None for a failure that does not say why.
+    weight: Weight
+    citation: Citation
+    detail: str = ""
+    rank: int | None = None  # Global.
+    host: str | None = None
+    pid: int | None = None
+    time: float | None = None  # Seconds into the year by the log's own clock; most logs omit year and zone.
+    fatal: bool = False  # An uncaught exception or an exit, as opposed to a line that was merely logged.
+    raised: bool = False  # A Python exception.
+    kernel: bool = False  # From the kernel's log, which also covers other jobs.
+    status: int | None = None  # The exit status that a launcher saw; minus the signal's number.
+    named: list[int] = []  # Ranks that the line itself accuses.
+    frame: Frame | None = None
+    progress_after: int = 0  # Lines of ordinary progress between its last repeat and the end of its file.
+    finish_after: bool = False
+    finish_before: bool = False
+    remedy: str | None = None
+    restart_helps: bool | None = None
 
 
 class LogFacts(Struct, kw_only=True, omit_defaults=True):
-    pass
+    events: list[Event] = []  # File by file, each in its own order.
+    ranks: list[int] = []  # The ranks whose output the logs cover.
+    waiting: list[int] = []  # Ranks whose counters show an unfinished collective.
+    world_size: int | None = None
+    launcher_blames: int | None = None
+    finished: bool = False
+    working: bool = False
+    dumped: bool = False  # Stacks were dumped, and no progress followed.
+    used_gpu: bool = False

@@ -1,0 +1,144 @@
+"""Lines that look like a failure and are none, or that report one without explaining it."""
+
+from gpudoctor.causes.entry import Cause
+from gpudoctor.causes.line_sign import LineSign, signs
+
+
+def _harmless(literal: str, why: str, pattern: str = "") -> LineSign:
+    return LineSign(literal, pattern, "noise", remedy=why)
+
+
+CAUSES = (
+    Cause(
+        code="ended-from-outside",
+        kind="death",
+        title="Something outside the job ended it",
+        doing="was told to stop",
+        explanation="The job was cancelled or got SIGTERM, SIGHUP or SIGINT, and its log does not say from "
+        "whom or why.",
+        remedies=(
+            "ask the scheduler who ended it: `sacct -j JOB -o State%30,Reason` or `kubectl get events`",
+        ),
+        restart_helps=True,
+        lines=(
+            LineSign(
+                "got signal: 1",
+                r"got signal: 1\b",
+                "outside",
+                remedy="its terminal closed, and torchrun handles SIGHUP even under nohup: use tmux or "
+                "setsid",
+            ),
+            LineSign("CANCELLED AT", r"CANCELLED AT \S+ \*\*\*", "outside"),
+            *signs(
+                "outside",
+                "SignalException: Process",
+                "death signal, shutting down workers",
+                "the job was told to stop by",
+            ),
+        ),
+    ),
+    Cause(
+        code="harmless-noise",
+        kind="death",
+        title="Alarming lines that did no harm",
+        explanation="Libraries log errors that they go on to handle, and warnings that do not bear on a "
+        "failure. They are listed so that nobody chases them.",
+        remedies=("nothing",),
+        lines=(
+            _harmless(
+                "NCCL INFO",
+                "NCCL's diagnostics port was taken, which does not affect training",
+                r"Address already in use|RAS failed",
+            ),
+            _harmless(
+                "NCCL WARN",
+                "NCCL's diagnostics port was taken, which does not affect training",
+                r"ras/.*in use|28028",
+            ),
+            _harmless(
+                "NCCL INFO",
+                "NCCL looked for an optional plugin or transport",
+                r"cannot open shared|Could not find|No device found|Failed to open libibverbs",
+            ),
+            _harmless("destroy_process_group() was not called", "a reminder at exit"),
+            _harmless("has NOT been destroyed before we destruct", "a reminder at exit"),
+            _harmless(
+                "main process destroyed cuda before watchdog", "the watchdog noticed the process exiting"
+            ),
+            _harmless("OVERFLOW!", "loss scaling skips steps by design"),
+            _harmless("allocator cache flushes", "memory is tight, which only costs speed"),
+            _harmless(
+                "ran out of memory trying to allocate",
+                "the allocator fell back to a smaller workspace",
+                "not a failure",
+            ),
+            _harmless("hostname of the client socket cannot be retrieved", "a reverse DNS lookup failed"),
+            _harmless("Address family not supported", "the node has no IPv6, so IPv4 is used"),
+            _harmless("Unable to register cu", "two libraries register the same XLA plugin", "factory"),
+            _harmless("Could not find TensorRT", "TensorRT is optional"),
+            _harmless(
+                "Unable to initialize backend", "JAX probed a backend that is not in use", r"'(?:tpu|rocm)"
+            ),
+            _harmless("leaked semaphore objects", "clean-up after processes that ended abruptly"),
+            _harmless("leaked shared_memory objects", "clean-up after processes that ended abruptly"),
+            _harmless("current process just got forked", "tokenizers turned its threads off"),
+            _harmless("barrier(): using the device under current context", "a hint to pass device_id"),
+            _harmless(
+                "to perform barrier as devices used by this process are currently unknown",
+                "a hint to pass device_id",
+            ),
+            _harmless(
+                "Producer process has been terminated before all shared CUDA tensors", "a reminder at exit"
+            ),
+        ),
+    ),
+)
+
+# A failure of the process's own, whose reason is in another line or nowhere.
+UNEXPLAINED = (
+    *signs(
+        "vague",
+        "unhandled system error",
+        "ncclSystemError",
+        "unhandled cuda error",
+        "ncclUnhandledCudaError",
+        "ncclInternalError",
+        "CUDA error: unknown error",
+        "CUDA unknown error",
+        "ncclInvalidUsage",
+    ),
+    LineSign("NCCL error", "internal error|invalid usage", "vague"),
+    # Launchers and servers that pass a child's failure on.
+    *signs(
+        "echo",
+        "ChildFailedError",
+        "ProcessRaisedException",
+        "ProcessExitedException",
+        "EngineDeadError",
+        "Engine core initialization failed",
+        "WorkerProc initialization failed",
+        "Engine process failed to start",
+        "RayTaskError",
+        "TrainingFailedError",
+        "NCCL communicator was aborted",
+        "Some NCCL operations have failed or timed out",
+        "taking the entire process down",
+        "Horovod detected that one or more processes exited",
+        "a non-zero exit code. Per user-direction",
+        "MPI_ABORT was invoked",
+        "BAD TERMINATION OF ONE",
+        "Received sigquit from a child",
+        "DUE TO TASK FAILURE",
+        "srun: Job step aborted",
+        "BrokenProcessPool",
+        "Error waiting on exit barrier",
+    ),
+    LineSign("CalledProcessError", weight="echo", inside=r"accelerate/commands/|distributed/launch\.py"),
+    LineSign("DataLoader worker (pid", "signal: (?:Terminated|Hangup|Interrupt)", "echo"),
+    LineSign(
+        "Error",
+        r"BrokenPipeError|EOFError|Connection\w+Error|FileNotFoundError",
+        "echo",
+        inside=r"resource_sharer\.py|rebuild_storage_fd|multiprocessing/(?:connection|managers)\.py",
+    ),
+)
