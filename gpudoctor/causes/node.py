@@ -2,4 +2,104 @@
 
 from gpudoctor.causes.entry import Cause
 
-CAUSES: tuple[Cause, ...] = ()
+CAUSES: tuple[Cause, ...] = (
+    Cause(
+        code="orphan-holder",
+        kind="node",
+        title="Workers of a dead rank still hold a GPU",
+        explanation="A forked DataLoader or compile worker inherits its rank's /dev/nvidia* descriptors. "
+        "If the rank dies while the worker is busy, the worker never notices, and keeps the GPU open.",
+        remedies=(
+            "Run `gpudoctor reap`.",
+            "Start workers with multiprocessing_context='spawn', or run the job under `gpudoctor run`.",
+        ),
+        restart_helps=False,
+    ),
+    Cause(
+        code="leaked-memory",
+        kind="node",
+        title="GPU memory has outlived its owner",
+        explanation="The driver frees a process's memory only when the last copy of its descriptors is "
+        "closed. Until then nvidia-smi shows memory in use and no process, and the next job finds no room.",
+        remedies=(
+            "Run `gpudoctor fds` to see who pins it, and `gpudoctor reap` to end them.",
+            "If nothing pins it, reset the GPU with `nvidia-smi --gpu-reset`.",
+        ),
+        restart_helps=False,
+    ),
+    Cause(
+        code="unaccounted-memory",
+        kind="node",
+        title="GPU memory is in use, and nothing visible accounts for it",
+        explanation="Its owner may be in another container, hidden by hidepid, or stuck in exit.",
+        remedies=("Run `gpudoctor fds` as root on the host.",),
+    ),
+    Cause(
+        code="doubtful-holder",
+        kind="node",
+        title="A GPU holder may be left over",
+        explanation="The process that created it is gone, but it is not a worker that is known to be useless "
+        "alone. It may be a detached job, a checkpoint writer, or an engine of vLLM or SGLang.",
+        remedies=("If its work is not needed, end it with `gpudoctor reap PID`.",),
+    ),
+    Cause(
+        code="unkillable-holder",
+        kind="node",
+        title="A process outlived SIGKILL",
+        explanation="It is inside a system call that cannot be interrupted, usually on a stalled mount or a "
+        "wedged driver. It keeps its GPU until the call returns, and then dies.",
+        remedies=("Revive or force-unmount what it waits for; failing that, reboot the node.",),
+        restart_helps=False,
+    ),
+    Cause(
+        code="stray-context",
+        kind="node",
+        title="A rank has a context on a GPU that is not its own",
+        explanation="A CUDA call that names no device falls back to device 0, and leaves a context of about "
+        "0.5 GB there for each rank. That GPU runs out of memory first. In exclusive-process mode the call "
+        "fails with 'busy or unavailable'.",
+        remedies=(
+            "Call torch.cuda.set_device(local_rank) before barrier(), empty_cache() or mem_get_info(), and "
+            "again in each new thread.",
+            "Give torch.load a map_location, and put no tensor on plain 'cuda' before that.",
+            "Or show each rank only its own GPU, with CUDA_VISIBLE_DEVICES.",
+        ),
+        restart_helps=False,
+    ),
+    Cause(
+        code="ranks-share-gpu",
+        kind="node",
+        title="All ranks of a job are on one GPU",
+        explanation="No rank chose a device, so each took device 0. The other GPUs idle, and NCCL refuses "
+        "two ranks on one GPU.",
+        remedies=(
+            "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) first in each rank.",
+            "See that CUDA_VISIBLE_DEVICES lists a GPU for every rank.",
+        ),
+        restart_helps=False,
+    ),
+    Cause(
+        code="driver-unavailable",
+        kind="node",
+        title="The NVIDIA driver does not answer",
+        explanation="NVML could not start or never returned: the kernel module is not loaded, or is wedged.",
+        remedies=("Look for NVRM lines in `sudo dmesg`; reload the driver or reboot.",),
+        restart_helps=False,
+    ),
+    Cause(
+        code="shm-pressure",
+        kind="node",
+        title="/dev/shm is nearly full, or very small",
+        explanation="DataLoader workers pass batches through it, and NCCL keeps buffers there. When it "
+        "fills, workers die of a bus error.",
+        remedies=("Remove what dead jobs left there, or enlarge it (docker run --shm-size).",),
+    ),
+    Cause(
+        code="descriptor-pressure",
+        kind="node",
+        title="A process is close to its limit of open files",
+        explanation="Each tensor that a worker shares takes a descriptor. At the limit the DataLoader fails "
+        "with 'Too many open files' or 'received 0 items of ancdata'.",
+        remedies=("Raise `ulimit -n`, or copy batches instead of keeping them.",),
+    ),
+)

@@ -9,6 +9,12 @@ from gpudoctor.model.findings import Gap
 DriverState = Literal["ok", "absent", "not-loaded", "mismatch", "no-answer", "failed"]
 GpuFault = Literal["lost", "reset-required", "no-answer", "unreadable"]
 
+NO_NVML = Gap(
+    "GPU memory and health",
+    "NVML (libnvidia-ml.so.1) was not found",
+    "install the driver's libraries, or start the container with NVIDIA's runtime",
+)
+
 _FIRST_TO_TRANSLATE_PIDS = (535, 113)
 
 
@@ -63,4 +69,4 @@ class Driver(Struct, kw_only=True):
     def reports_host_pids(self) -> bool:
         """Older drivers do not translate pids into the caller's namespace."""
         numbers = [int(part) for part in (self.version or "").split(".") if part.isdigit()]
-        return tuple(numbers[:2]) < _FIRST_TO_TRANSLATE_PIDS
+        return bool(numbers) and tuple(numbers[:2]) < _FIRST_TO_TRANSLATE_PIDS

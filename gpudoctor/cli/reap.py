@@ -1,0 +1,72 @@
+"""`gpudoctor reap`"""
+
+import math
+import sys
+from typing import Annotated
+
+import typer
+
+from gpudoctor.act.reap import carry_out, plan_reaping
+from gpudoctor.cli.holder_options import Gpus, User
+from gpudoctor.cli.options import Json
+from gpudoctor.collect.selection import uid_of
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.holders import Selection
+from gpudoctor.render.json import print_json
+from gpudoctor.render.reaping import print_outcome, print_plan
+from gpudoctor.render.terminal import Screen
+
+EXAMPLES = ["gpudoctor reap --dry-run", "gpudoctor reap --yes --job 4242", "gpudoctor reap 31337"]
+
+
+def command(
+    pids: Annotated[
+        list[int] | None,
+        typer.Argument(
+            metavar="[PID]...", min=1, max=1 << 22, help="End these holders instead, even doubtful ones."
+        ),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and signal nothing.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    gpus: Gpus = None,
+    user: User = None,
+    job: Annotated[
+        int | None, typer.Option("--job", metavar="SLURM_ID", min=0, help="Only this Slurm job's processes.")
+    ] = None,
+    grace: Annotated[
+        float, typer.Option("--grace", metavar="SECONDS", min=0, help="Time between SIGTERM and SIGKILL.")
+    ] = 5.0,
+    json: Json = False,
+) -> None:
+    """End the orphans that pin GPU memory.
+
+    Only DataLoader and compile workers whose creator is proven gone are ended, unless you name a pid.
+    A live rank's worker, a system daemon and a process that holds no GPU are never ended.
+    """
+    if not math.isfinite(grace):
+        raise UserError(f"--grace cannot be {grace}", "give a number of seconds")
+    selection = Selection(
+        pids=tuple(pids or ()),
+        gpus=tuple(gpus or ()),
+        uid=uid_of(user),
+        slurm_job=None if job is None else str(job),
+    )
+    result = plan = plan_reaping(selection)
+    acting = bool(plan.targets) and not dry_run
+    screen = Screen(sys.stderr if json else None)
+    if not json or (acting and not yes):
+        print_plan(screen, plan)
+    if acting and (yes or _agreed()):
+        result = carry_out(plan, grace)
+        if not json:
+            print_outcome(screen, plan, result)
+    if json:
+        print_json(result)
+    raise typer.Exit(result.exit_status)
+
+
+def _agreed() -> bool:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise UserError("there is no terminal to ask on, so nothing was signalled", "pass --yes to go ahead")
+    print("End them? [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")

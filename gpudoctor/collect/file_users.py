@@ -1,0 +1,39 @@
+"""Find the users of files exactly as fuser does: by inode, and only in each process's main thread."""
+
+from collections.abc import Sequence
+
+from gpudoctor.collect.holders import scan_gaps, user_names
+from gpudoctor.collect.selection import resolve
+from gpudoctor.model.file_users import FileUser, UsedFile
+from gpudoctor.model.findings import Gap
+from gpudoctor.probes.deadline import leftover_gaps
+from gpudoctor.probes.devices import Files
+from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.probes.scan import Scan, scan
+from gpudoctor.readers.procfs import parse_status
+
+
+def find_file_users(names: Sequence[str]) -> tuple[list[UsedFile], list[Gap]]:
+    proc = ProcFs()
+    files = resolve(names)
+    wanted = Files({path: file for path, file in files if file})
+    found = scan(proc, wanted, threads=False) if wanted.files else Scan()
+    # fuser names the effective user, as the owner of /proc/PID does.
+    uids = {
+        pid: int(parse_status(proc.read(pid, "status") or b"").get("Uid", [0, -1])[1]) for pid in found.holds
+    }
+    users = user_names(uids.values())
+    used = [
+        UsedFile(
+            path,
+            file is not None,
+            [
+                FileUser(found.processes[pid], users.get(uids[pid], str(uids[pid])), hold)
+                for pid in sorted(found.holds)
+                for hold in found.holds[pid]
+                if file and hold.device == wanted.names[file.inode]
+            ],
+        )
+        for path, file in files
+    ]
+    return used, scan_gaps(found, proc.hides_processes()) + leftover_gaps()

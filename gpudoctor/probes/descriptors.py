@@ -1,0 +1,58 @@
+"""Ask the kernel about another process's descriptors, without touching the files behind them."""
+
+import ctypes
+import os
+import stat
+import struct
+
+from gpudoctor.probes.devices import FileId, Inode
+from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.readers.procfs import parse_status
+
+_AT_STATX_DONT_SYNC = 0x4000
+_STATX_TYPE_AND_INODE = 0x101
+_STATX = struct.Struct("=28xH2xQ88xIIII112x")
+_KCMP_FILE, _KCMP_FILES = 0, 2
+_SYS_STATX, _SYS_KCMP = {"x86_64": (332, 312), "aarch64": (291, 272)}.get(os.uname().machine, (-1, -1))
+_syscall = ctypes.CDLL(None).syscall
+
+
+def file_behind(name: bytes, folder: int) -> FileId | None:
+    """What a link in an open /proc folder points at. Unlike `stat`, this asks no file server."""
+    answer = ctypes.create_string_buffer(_STATX.size)
+    if _syscall(_SYS_STATX, folder, name, _AT_STATX_DONT_SYNC, _STATX_TYPE_AND_INODE, answer) == 0:
+        mode, number, major, minor, filesystem_major, filesystem_minor = _STATX.unpack(answer.raw)
+        inode = Inode(os.makedev(filesystem_major, filesystem_minor), number)
+        return FileId(inode, os.makedev(major, minor) if stat.S_ISCHR(mode) else None)
+    # Old kernels and some sandboxes have no statx, and /dev is on no file server.
+    try:
+        if os.readlink(name, dir_fd=folder).startswith(b"/dev/"):
+            return FileId.of(os.stat(name, dir_fd=folder))
+    except OSError:
+        pass
+    return None
+
+
+def open_flags(proc: ProcFs, task: int, fd: int) -> int:
+    return int(parse_status(proc.read(task, "fdinfo", fd) or b"").get("flags", ["0"])[0], 8)
+
+
+def private_pipes(proc: ProcFs, task: int) -> set[str] | None:
+    """Its pipes, but for the standard streams, which it shares with whoever collects its output."""
+    links = {fd: proc.link(task, "fd", fd) for fd in proc.numbers(task, "fd")}
+    if not any(links.values()):
+        return None
+    pipes = {link for link in links.values() if link and link.startswith("pipe:")}
+    return pipes - {links.get(stream) for stream in (0, 1, 2)}
+
+
+def same_open_file(task: int, fd: int, other_task: int, other_fd: int) -> bool:
+    """Whether both come from one `open`. False where the kernel will not say."""
+    return bool(
+        _syscall(_SYS_KCMP, task, other_task, _KCMP_FILE, ctypes.c_long(fd), ctypes.c_long(other_fd)) == 0
+    )
+
+
+def has_own_descriptors(pid: int, tid: int) -> bool:
+    """Whether a thread has unshared its descriptor table from its process's."""
+    return bool(_syscall(_SYS_KCMP, pid, tid, _KCMP_FILES, 0, 0) > 0)

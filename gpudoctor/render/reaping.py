@@ -1,0 +1,70 @@
+"""`reap` on a terminal: the plan, and then what came of it."""
+
+from collections import defaultdict
+
+from gpudoctor.model.reaping import Reaping, Spared
+from gpudoctor.model.wording import count, listing, size
+from gpudoctor.render.holders import NO_GPU
+from gpudoctor.render.terminal import Screen
+
+_OUTCOMES = {
+    "terminated": "ended on SIGTERM",
+    "killed": "ended on SIGKILL",
+    "gone": "had already ended",
+    "denied": "could not be signalled",
+    "survived": "survived SIGKILL",
+}
+
+
+def print_plan(screen: Screen, plan: Reaping) -> None:
+    if plan.no_gpu and not plan.spared:
+        screen.print(NO_GPU)
+        return
+    if not plan.targets:
+        screen.print("Nothing to end: no proven orphan was seen holding a GPU.", style="bold")
+    else:
+        memory = "" if plan.expected_memory is None else f", which should free {size(plan.expected_memory)}"
+        screen.print(f"Plan: end {count(len(plan.targets), 'process', 'processes')}{memory}.", style="bold")
+    groups = defaultdict(list)
+    for target in plan.targets:
+        groups[target.host, target.name, target.user, target.reason].append(target.pid)
+    lines = (
+        f"{_pids(host, pids)} ({name}, user {user}): {reason}"
+        for (host, name, user, reason), pids in groups.items()
+    )
+    screen.labelled("End", lines)
+    _print_spared(screen, plan.spared)
+    screen.gaps(plan.gaps)
+
+
+def print_outcome(screen: Screen, plan: Reaping, result: Reaping) -> None:
+    ended = sum(not target.left for target in result.targets)
+    memory = "" if result.freed_memory is None else f"; {size(result.freed_memory)} came back"
+    screen.print()
+    screen.print(
+        f"{ended} of {count(len(plan.targets), 'process', 'processes')} ended{memory}.", style="bold"
+    )
+    groups = defaultdict(list)
+    for target in result.targets:
+        groups[target.host, target.outcome].append(target.pid)
+    screen.labelled(
+        "Result", (f"{_pids(host, pids)} {_OUTCOMES[how]}" for (host, how), pids in groups.items())
+    )
+    _print_spared(screen, [spared for spared in result.spared if spared not in plan.spared])
+    screen.findings(result.findings)
+
+
+def _print_spared(screen: Screen, spared: list[Spared]) -> None:
+    groups = defaultdict(list)
+    for one in spared:
+        groups[one.host, one.name, one.reason, one.command].append(one.pid)
+    for number, ((host, name, reason, command), pids) in enumerate(groups.items()):
+        named = f" ({name})" if name else ""
+        line = f"{_pids(host, pids)}{named}: {reason}" + (". To end it:" if command else "")
+        screen.labelled("" if number else "Spared", [line])
+        if command:
+            screen.command(command)
+
+
+def _pids(host: str | None, pids: list[int]) -> str:
+    return f"{f'{host}: ' if host else ''}pid {listing(pids, most=len(pids))}"
