@@ -9,7 +9,7 @@ import typer
 from gpudoctor.act.signals import Handle
 from gpudoctor.collect.file_users import find_file_users
 from gpudoctor.model.errors import UserError
-from gpudoctor.model.file_users import UsedFile
+from gpudoctor.model.process import Process
 from gpudoctor.readers.fuser_flags import FuserFlags, parse_fuser_flags
 from gpudoctor.render.fuser import print_file, print_heading, say
 from gpudoctor.render.terminal import harmless
@@ -30,15 +30,15 @@ def command(
       -s  print nothing                            -SIGNAL  send this one instead
       -u  add each holder's user
 
-    Pids go to stdout and the rest to stderr. Exits 0 if a device is in use, and otherwise 1, as fuser
-    does. -k ends live jobs too: `gpudoctor reap` ends only orphans.
+    Pids go to stdout and the rest to stderr. As with fuser, the exit status is 0 if a device is in use
+    (with -k: if a signal was sent), and otherwise 1. -k ends live jobs too; `gpudoctor reap` does not.
     """
     try:
-        in_use = _run(parse_fuser_flags(words or []))
+        succeeded = _run(parse_fuser_flags(words or []))
     except UserError as error:
         say(f"gpudoctor: {harmless(str(error))}\n")
-        in_use = False
-    raise typer.Exit(0 if in_use else 1)
+        succeeded = False
+    raise typer.Exit(0 if succeeded else 1)
 
 
 def _run(flags: FuserFlags) -> bool:
@@ -50,26 +50,28 @@ def _run(flags: FuserFlags) -> bool:
     listed = [file for file in files if file.users or "a" in flags.letters]
     if listed and verbose and not silent:
         print_heading()
+    signalled = 0
     for file in listed:
         if not silent:
             print_file(file, verbose=verbose, with_users="u" in flags.letters)
         if "k" in flags.letters:
-            _signal_users(file, flags)
+            signalled += sum(_signal(user.process, flags) for user in file.users)
     for gap in [] if silent else gaps:
         say(harmless(f"Not seen: {gap.what}: {gap.why}.") + "\n")
-    return any(file.users for file in files)
+    return signalled > 0 if "k" in flags.letters else any(file.users for file in files)
 
 
-def _signal_users(file: UsedFile, flags: FuserFlags) -> None:
-    for process in (user.process for user in file.users):
-        with contextlib.closing(Handle(process.pid, process.start_ticks)) as handle:
-            if "i" in flags.letters:
-                say(f"Kill process {process.pid} ? (y/N) ")
-                if not (sys.stdin and sys.stdin.readline().lower().startswith("y")):
-                    continue
-            try:
-                handle.send(flags.signal)
-            except ProcessLookupError:
-                continue
-            except PermissionError as error:
-                say(f"Could not kill process {process.pid}: {error.strerror}\n")
+def _signal(process: Process, flags: FuserFlags) -> bool:
+    with contextlib.closing(Handle(process.pid, process.start_ticks)) as handle:
+        if "i" in flags.letters:
+            say(f"Kill process {process.pid} ? (y/N) ")
+            if not (sys.stdin and sys.stdin.readline().lower().startswith("y")):
+                return False
+        try:
+            handle.send(flags.signal)
+        except PermissionError as error:
+            say(f"Could not kill process {process.pid}: {error.strerror}\n")
+            return False
+        except ProcessLookupError:
+            return False
+    return True

@@ -56,7 +56,9 @@ def _ask(seconds: float, in_full: bool) -> Driver:
     if driver.state in _PROBLEMS:
         return _unavailable(driver.state, _PROBLEMS[driver.state])
     driver.gpus = [
-        gpu if isinstance(gpu, Gpu) else Gpu(index=blank.index, fault="no-answer")
+        gpu
+        if isinstance(gpu, Gpu)
+        else Gpu(index=blank.index, fault="no-answer" if isinstance(gpu, NoAnswer) else "unreadable")
         for blank, gpu in zip(driver.gpus, answers, strict=False)
     ]
     driver.gaps = [

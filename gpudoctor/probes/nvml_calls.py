@@ -140,7 +140,7 @@ def _clients(handle: object, instance: str | None) -> list[Client] | None:
 
 def _process_list(function: str, handle: object) -> Any:
     # The second try is for a burst of new processes that outgrew the buffer, the third for old drivers.
-    for name in (function, function, f"{function}_v2"):
+    for name in (f"{function}_v3", f"{function}_v3", f"{function}_v2"):
         if hasattr(pynvml, name) and (entries := _optional(getattr(pynvml, name), handle)) is not None:
             return entries
     return None

@@ -1,0 +1,109 @@
+"""NVML's account against /proc, on recordings and on what other drivers would have said of them."""
+
+import pytest
+
+from gpudoctor.diagnose.holders import judge_holders
+from gpudoctor.diagnose.reaping import choose_targets
+from gpudoctor.model.findings import Exit
+from gpudoctor.model.holders import Selection
+from gpudoctor.model.process import Process
+from tests.support.recorded_node import recorded_node
+
+LEAKED = 4936695808
+
+
+def judged(survey, driver):
+    result = judge_holders(survey, driver, Selection())
+    return result, {finding.code: finding for finding in result.findings}
+
+
+def test_forked_workers_pin_their_dead_ranks_memory():
+    result, findings = judged(*recorded_node("leak-fork"))
+    leak = findings["leaked-memory"]
+    assert (
+        leak.summary == "4.6 GiB on GPU 0 belongs to dead pid 630, pinned by its orphaned workers 666 and 667"
+    )
+    assert (leak.commands, leak.inferred) == (["gpudoctor reap"], [])
+    plan = choose_targets(result, ())
+    assert ([target.pid for target in plan.targets], plan.expected_memory) == ([666, 667], LEAKED)
+    assert choose_targets(result, [666]).expected_memory == 0
+
+
+@pytest.mark.parametrize("name", ["leak-close", "leak-dup2"])
+def test_mappings_alone_are_charged_nothing(name):
+    result, findings = judged(*recorded_node(name))
+    assert [(holder.access, holder.orphan) for holder in result.holders] == [("mapping", True)] * 2
+    assert list(findings) == ["orphan-holder"]
+    assert choose_targets(result, ()).expected_memory == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "leak-fork-running",
+        "leak-fork-reaped",
+        "leak-spawn",
+        "launcher-killed",
+        "bare-context",
+        "driver-only",
+        "nvml-only",
+    ],
+)
+def test_nothing_is_wrong(name):
+    result, _ = judged(*recorded_node(name))
+    assert result.exit_status == Exit.OK
+    assert choose_targets(result, ()).targets == []
+
+
+def test_ranks_that_outlived_their_launcher_keep_their_numbers_and_memory():
+    result, _ = judged(*recorded_node("launcher-killed"))
+    ranks = {holder.pid: (holder.rank, holder.memory) for holder in result.holders if holder.role == "rank"}
+    assert ranks == {857: (0, 1239416832), 858: (1, 1239416832)}
+
+
+@pytest.mark.parametrize("driver_says", ["nothing", "a host pid", "an unrelated pid"])
+def test_in_a_container_the_link_is_called_an_inference(driver_says):
+    survey, driver = recorded_node("leak-fork")
+    survey.contained = True
+    if driver_says == "nothing":
+        driver.gpus[0].clients = []
+    else:
+        driver.version = "525.60.13"
+        driver.gpus[0].clients[0].pid = 91234 if driver_says == "a host pid" else 666
+    result, findings = judged(survey, driver)
+    leak = findings["leaked-memory"]
+    assert "probably pinned by orphaned workers 666 and 667" in leak.summary
+    assert leak.inferred and "dead pid" not in leak.summary
+    assert [holder.memory for holder in result.holders] == [None, None]
+
+
+def test_host_pids_of_a_healthy_job_are_no_leak():
+    survey, driver = recorded_node("leak-fork-running")
+    survey.contained, driver.version, driver.gpus[0].clients[0].pid = True, "525.60.13", 91234
+    result, findings = judged(survey, driver)
+    assert result.exit_status == Exit.OK
+    assert "pid 630" in findings["unaccounted-memory"].inferred[0]
+
+
+def test_a_pid_from_the_holders_own_namespace_is_traced_to_it():
+    survey, driver = recorded_node("bare-context")
+    survey.table[988].inner_pid = driver.gpus[0].clients[0].pid = 7
+    result, findings = judged(survey, driver)
+    assert (result.holders[0].memory, findings) == (543162368, {})
+
+
+def test_a_reused_pid_is_not_charged():
+    survey, driver = recorded_node("leak-fork")
+    survey.table[700] = Process(pid=700, name="bash", state="S", parent=1, group=700, session=700)
+    driver.gpus[0].clients[0].pid = 700
+    result, findings = judged(survey, driver)
+    assert [holder.pid for holder in result.holders] == [666, 667]
+    assert findings["leaked-memory"].inferred
+
+
+def test_memory_that_nothing_explains_is_said_to_be_so():
+    survey, driver = recorded_node("leak-dup2")
+    driver.gpus[0].memory_used = LEAKED
+    result, findings = judged(survey, driver)
+    assert "4.6 GiB on GPU 0 is in use, and nothing visible" in findings["unaccounted-memory"].summary
+    assert result.gpus[0].leaks[0].pinned_by == []

@@ -1,0 +1,50 @@
+"""A stand-in for NVIDIA's library, so that tests take the real path through pynvml."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+GIB = 1 << 30
+MIB = 1 << 20
+
+
+def client(pid, memory, pinned_by=0):
+    """An entry of a process list. With `pinned_by` it goes when that process does."""
+    return f"{pid} {2**64 - 1 if memory is None else memory} {pinned_by}"
+
+
+class StubNvml:
+    def __init__(self, folder):
+        if not shutil.which("cc"):
+            pytest.skip("no C compiler for the stub NVML")
+        self._folder = folder
+        source = Path(__file__).with_suffix(".c")
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+
+    def env(self, *gpus, version="580.178.04", **driver):
+        """The variables under which NVML shows these GPUs.
+
+        A GPU is a dict of: `compute`, `graphics` and `mps` (lists of `client`), `unlisted` (bytes), `minor`,
+        `exclusive`, `ecc`, `recovery`, `utilisation`, `memory_utilisation` and `slices` (a list of such
+        dicts, for MIG). It, or the driver as a whole, may have an `error` code, or `hangs=1`.
+        """
+        lines = _lines(0, {"version": version, "count": len(gpus), **driver})
+        for index, gpu in enumerate(gpus):
+            slices = gpu.get("slices", [])
+            defaults = {"name": "NVIDIA H100 80GB HBM3", "uuid": f"GPU-{index}0c0ffee", "minor": index}
+            lines += _lines(index + 1, {**defaults, **gpu, "slices": len(slices)})
+            for slot, part in enumerate(slices):
+                lines += _lines((index + 1) * 100 + slot, {"uuid": f"MIG-{index}{slot}c0ffee", **part})
+        answers = self._folder / "answers"
+        answers.write_text("".join(lines))
+        return {"LD_LIBRARY_PATH": str(self._folder), "STUB_NVML": str(answers)}
+
+
+def _lines(handle, fields):
+    return [
+        f"{handle}.{name}.{item} {one}\n"
+        for name, value in fields.items()
+        for item, one in enumerate(value if isinstance(value, list) else [value])
+    ]
