@@ -39,6 +39,7 @@ _SYSTEM_PLACES: tuple[Place, ...] = (
     ("system", "usr/local/cuda*"),
     ("system", "opt/cuda*"),
     ("system", f"opt/nvidia/hpc_sdk/Linux_{platform.machine()}/*/cuda/[0-9]*"),
+    ("system", "usr/local"),
     ("system", "usr"),
 )
 _LISTING_SECONDS = 3.0
@@ -180,7 +181,7 @@ def _add_driver(survey: CudaSurvey, driver: Driver, system: Path) -> None:
         },
     )
     what = "the GPUs' architectures"
-    survey.gaps += [Gap(what, gap.why, gap.fix) for gap in driver.gaps]
+    survey.gaps += dict.fromkeys(Gap(what, gap.why, gap.fix) for gap in driver.gaps)
     if driver.state == "absent":
         survey.gaps.append(Gap(what, "NVML is not installed", "install the driver's libnvidia-ml"))
 

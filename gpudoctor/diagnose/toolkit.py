@@ -100,14 +100,26 @@ def _build_findings(survey: CudaSurvey, toolkit: Toolkit, tool_picks: list[Pick]
         # A variable that leads nowhere has its own finding.
         if pick.problem and not (pick.via in VARIABLES and pick.root is None):
             yield _broken(survey, pick, pick.problem)
-    roots = {"gpudoctor": toolkit.root} | {pick.tool: pick.root for pick in relevant if pick.root}
+    yield from _disagreement(survey, toolkit, relevant)
+
+
+def _disagreement(survey: CudaSurvey, chosen: Toolkit, tool_picks: list[Pick]) -> Iterator[Finding]:
+    roots = {"gpudoctor": chosen.root} | {pick.tool: pick.root for pick in tool_picks if pick.root}
     # This is also CMake's choice in a project that enables the CUDA language, unless CUDACXX is set.
     if on_path := next((lead.root for lead in survey.leads if lead.source == "PATH"), None):
         roots["a plain nvcc"] = on_path
-    if len(set(roots.values())) > 1:
-        summary = "build tools would use different toolkits"
-        evidence = [f"{tool} uses {_named(survey, root)}" for tool, root in roots.items()]
-        yield _finding("cuda-picks-differ", "warning", summary, evidence, export_command(survey))
+    differing = {tool for tool, root in roots.items() if root != chosen.root}
+    # CuPy shares no object files with the others, so any copy of the same major version will do.
+    if (cupys := survey.toolkit_at(roots.get("CuPy"))) and same_major(cupys.version, chosen.version):
+        differing.discard("CuPy")
+    if not differing:
+        return
+    summary = "build tools would use different toolkits"
+    evidence = [f"{tool} uses {_named(survey, root)}" for tool, root in roots.items()]
+    finding = _finding("cuda-picks-differ", "warning", summary, evidence, export_command(survey))
+    if "CuPy" in differing:
+        finding.remedy = " ".join(CATALOGUE[finding.code].remedies)
+    yield finding
 
 
 def _broken(survey: CudaSurvey, pick: Pick, problem: str) -> Finding:
@@ -128,6 +140,8 @@ def _finding(code: str, severity: Severity, summary: str, evidence: list[str], *
 
 
 def _lacks(toolkit: Toolkit) -> str:
+    if toolkit.complaint:
+        return f"{toolkit.compiler} fails before it names its toolkit: {toolkit.complaint}"
     parts = {"no nvcc that runs": toolkit.compiler, "no cuda_runtime.h": toolkit.headers}
     return f"{toolkit.root} has {' and '.join(name for name, path in parts.items() if not path)}"
 

@@ -32,12 +32,16 @@ def _torch(survey: CudaSurvey) -> Pick:
 
 def _cmake(survey: CudaSurvey) -> Pick:
     """FindCUDAToolkit: it ignores CUDA_HOME, and asks the nvcc that it finds for the root."""
-    versioned = [lead for lead in _leads(survey, "system") if "/usr/local/cuda-" in lead.path]
-    searched = _leads(survey, "CUDAToolkit_ROOT", "PATH", "CUDA_PATH", "default") + versioned
-    leads = _leads(survey, "CUDACXX") or [lead for lead in searched if lead.has_nvcc or not lead.seen]
-    # With no nvcc on PATH or in CUDA_PATH, a bad CUDAToolkit_ROOT ends the search.
-    if not leads or leads[0].source in ("default", "system"):
-        leads = _leads(survey, "CUDAToolkit_ROOT") or leads
+    system = _leads(survey, "system")
+    # find_program looks below these prefixes whether or not they are on PATH.
+    prefixes = [lead for lead in system if lead.path.endswith(("/usr/local", "/usr"))]
+    versioned = [lead for lead in system if "/usr/local/cuda-" in lead.path]
+    leads = (
+        _leads(survey, "CUDACXX")
+        or _with_nvcc(_leads(survey, "CUDAToolkit_ROOT", "PATH") + prefixes + _leads(survey, "CUDA_PATH"))
+        or _leads(survey, "CUDAToolkit_ROOT")  # A bad one ends the search here.
+        or _with_nvcc(_leads(survey, "default") + versioned)
+    )
     if not leads:
         return Pick(tool="CMake", problem="none of the places where it looks has one")
     lead = leads[0]
@@ -82,6 +86,10 @@ def _cupy(survey: CudaSurvey) -> Pick:
 
 def _leads(survey: CudaSurvey, *sources: Source) -> list[Lead]:
     return [lead for source in sources for lead in survey.leads if lead.source == source]
+
+
+def _with_nvcc(leads: list[Lead]) -> list[Lead]:
+    return [lead for lead in leads if lead.has_nvcc or not lead.seen]
 
 
 def _existing(survey: CudaSurvey, *sources: Source) -> list[Lead]:

@@ -26,6 +26,10 @@ def ask_nvcc(path: Path, environment: Mapping[str, str]) -> Nvcc | None:
     """None if `path` is not a compiler that runs."""
     try:
         nvcc = _interview(path, environment)
+        # Without gcc it stops before it names its root, and there may be one off the user's PATH.
+        if nvcc and nvcc.complaint and not nvcc.top:
+            retried = _interview(path, {**environment, "PATH": os.defpath})
+            nvcc = (retried or nvcc)._replace(complaint=nvcc.complaint)
         # nvcc looks for its profile beside the name that it was called by.
         if nvcc and not nvcc.top and path.is_symlink():
             real = _interview(path.resolve(), environment)

@@ -101,3 +101,11 @@ def test_an_nvcc_on_path_that_every_variable_overrules_is_still_flagged(machine,
     [finding] = machine.report(python="python3").findings
     assert "11.8" in finding.evidence[-1]
     assert finding.commands == ['eval "$(gpudoctor cuda-root --export --python python3)"']
+
+
+def test_cmake_finds_an_nvcc_in_its_own_prefixes_before_cuda_path(machine, cuda):
+    old, new = cuda("11.8"), cuda("12.4")
+    machine.set(CUDA_PATH=old)
+    assert picked(machine.report())["CMake"].root == str(old)
+    wrapper(machine.root / "usr/local/bin/nvcc", new / "bin/nvcc")
+    assert picked(machine.report())["CMake"].root == str(new)

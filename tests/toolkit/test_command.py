@@ -8,6 +8,7 @@ from importlib.metadata import version
 import pytest
 
 from tests.support.cli import GPUDOCTOR, gpudoctor, gpudoctor_json
+from tests.support.stub_nvml import StubNvml
 from tests.support.toolkits import conda, installer, nvcc, runtime
 
 AWKWARD = 'it\'s \\\\ "a" $(exit) `x` *{a,b} #! [bold]é'
@@ -109,3 +110,12 @@ def test_with_no_toolkit_a_script_gets_nothing_and_status_1():
     done = subprocess.run([*private, "sh", "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
     assert "tried CUDA_HOME" in done.stderr and "conda install" in done.stderr
+
+
+def test_the_driver_and_gpus_come_from_nvml(machine):
+    machine.torch("12.4", "sm_70 sm_80")
+    machine.set(CUDA_HOME=installer(machine.root / "cuda", "12.4"), **StubNvml(machine.root).env({}, {}))
+    done = gpudoctor("cuda-root", env=machine.environment)
+    assert "580.178.04; runs CUDA up to 13." in done.stdout
+    assert "error: torch 2.9.0 has no code for NVIDIA H100 80GB HBM3 (sm_90)" in done.stdout
+    assert done.returncode == 1

@@ -88,6 +88,13 @@ def test_the_installed_nvcc_behind_a_wrapper(tmp_path, shell, build):
     assert "PATH" in prove(tmp_path, shell, build, env)["found_by"]
 
 
+def test_a_wrapper_is_seen_through_with_no_gcc_on_path(machine):
+    need("nvcc", "/usr/bin/gcc")
+    wrapper(machine.root / "bin/nvcc", shutil.which("nvcc"))
+    report = machine.report()
+    assert report.chosen.headers and report.findings[0].code == "nvcc-broken"
+
+
 @pytest.fixture(scope="module", params=["conda", "wheel"])
 def installed(request, tmp_path_factory):
     prefix = tmp_path_factory.mktemp(request.param) / "env"

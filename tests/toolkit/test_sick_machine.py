@@ -3,6 +3,9 @@
 import pytest
 
 from gpudoctor.probes import nvcc
+from tests.support.cli import gpudoctor_json
+from tests.support.sandbox import sandboxed
+from tests.support.stalled_mount import StalledMount
 from tests.support.toolkits import installer, script, write
 
 
@@ -54,3 +57,21 @@ def test_root_starts_programs_away_from_the_current_directory(machine, monkeypat
     script(machine.root / "bin/python", f"#!/bin/sh\npwd > {machine.root}/started-in\n")
     machine.report()
     assert (machine.root / "started-in").read_text() == "/\n"
+
+
+@sandboxed
+def test_a_stalled_mount_on_path_and_in_a_variable_costs_only_those(machine):
+    root = installer(machine.root / "cuda", "12.4")
+    (stalled := machine.root / "nfs").mkdir()
+    mount = StalledMount(stalled)
+    try:
+        mount.stall()
+        env = {"PATH": f"{stalled}/bin:{root}/bin", "CUDA_HOME": f"{stalled}/cuda"}
+        answer = gpudoctor_json("cuda-root", env=env)
+    finally:
+        mount.close()
+    assert (answer["root"], answer["findings"]) == (str(root), [])
+    assert [gap["what"] for gap in answer["gaps"][:2]] == [
+        f"{stalled}/bin (PATH)",
+        f"{stalled}/cuda (CUDA_HOME)",
+    ]
