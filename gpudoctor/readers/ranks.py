@@ -8,8 +8,6 @@ from msgspec.structs import replace
 
 from gpudoctor.readers.prefixes import Speaker
 
-MAX_RANK = 1_000_000
-
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node[_-])(local[_-]?)?rank[_.=-]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _PID_IN_NAME = re.compile(r"pid[_.-]?(\d{1,7})(?!\d)|^(\d{1,7})\.(?:py-?spy|pystack|gdb|lldb|stack)")
 _ELASTIC_TREE = re.compile(r"attempt_\d+/(\d{1,3})/[^/]+$")
@@ -84,6 +82,11 @@ class RankBook:
             return ranks.pop() if len(ranks) == 1 else None
         ranks = {self._deduce(one) for one in [speaker, *twins]} - {None}
         return ranks.pop() if len(ranks) == 1 else None
+
+    def ranks_of_node(self, agent: Speaker) -> range:
+        """The ranks of one torchrun, all of whose output goes where its own does."""
+        offset = self._offset(agent)
+        return range(0) if offset is None else range(offset, offset + self._widths[_node(agent)])
 
     def _deduce(self, speaker: Speaker) -> int | None:
         speaker = self._with_file_name(speaker, "local_rank")

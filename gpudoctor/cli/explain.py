@@ -1,0 +1,50 @@
+"""gpudoctor explain"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gpudoctor.cli.options import Json
+from gpudoctor.collect.files import read_inputs
+from gpudoctor.collect.inputs import STDIN
+from gpudoctor.diagnose.verdict import judge_attempts
+from gpudoctor.model.errors import UserError
+from gpudoctor.probes.deadline import leftover_gaps
+from gpudoctor.render.json import print_json
+from gpudoctor.render.progress import progress_bar
+from gpudoctor.render.report import print_report
+from gpudoctor.render.terminal import Screen
+
+EXAMPLES = [
+    "gpudoctor explain slurm-4242.out",
+    "gpudoctor explain logs/ recorder-dumps/ dmesg.txt",
+    "kubectl logs trainer-0 | gpudoctor explain -",
+]
+
+
+def command(
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="PATH...", help="Files or folders about one job; - is stdin.", show_default=False
+        ),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Find the true cause of a dead job in what it left behind.
+
+    Reads logs, stack dumps, flight-recorder dumps, RAS replies, dmesg and saved evidence, tells them apart
+    by content, and joins them into one verdict.
+    """
+    if not paths and (sys.stdin is None or sys.stdin.isatty()):
+        raise UserError("there is nothing to read", "name the job's logs or dumps, or pipe them in")
+    with progress_bar() as progress:
+        attempts = read_inputs(paths or [STDIN], progress)
+    report = judge_attempts(attempts)
+    report.gaps += leftover_gaps()
+    if json:
+        print_json(report)
+    else:
+        print_report(Screen(), report)
+    raise typer.Exit(report.exit_status)

@@ -1,0 +1,128 @@
+"""Turn one line, traceback or exit into an event, before we know whose rank it is."""
+
+import re
+
+from msgspec import Struct
+
+from gpudoctor.model.logs import Event, Weight
+from gpudoctor.readers.exits import ProcessExit
+from gpudoctor.readers.frames import is_users
+from gpudoctor.readers.kernel_log import read_xid
+from gpudoctor.readers.prefixes import Line, Speaker, quote, time_of
+from gpudoctor.readers.ranks import rank_numbers
+from gpudoctor.readers.signs import Match, match_sign
+from gpudoctor.readers.tracebacks import Traceback
+from gpudoctor.readers.watchdog import group_rank_in
+
+_MERELY_WARNED = re.compile(
+    r"\w+Warning: |(?i:\bretry|skipping|will try|trying again|falling back|recovered)"
+)
+_DYING = ("terminate called", "Fatal Python error", "Caught signal", "Signal: ", "*** SIG", "what():")
+_KERNEL = re.compile(r"kernel: |\[ *\d+\.\d{6}\] |NVRM: |^\[\w{3} \w{3} [ \d]\d ")
+_KILLED_PID = re.compile(r"Kill(?:ed)? process (\d{1,7})|,pid=(\d{1,7})|\[(\d{1,7})\]: segfault")
+_OOM_TASK = re.compile(r"([\w.-]+): tasks? (\d{1,6}): Out Of Memory")
+_BY_SIGNAL: dict[int, tuple[str, Weight]] = {
+    -9: ("sigkill", "cause"),
+    -6: ("native-crash", "vague"),
+    **dict.fromkeys((-4, -7, -8, -11), ("native-crash", "cause")),
+}
+_LEAD_IN = 100  # Characters of a long line to quote before the words that matter.
+
+
+class Clue(Struct, gc=False):
+    event: Event
+    speaker: Speaker
+    group_rank: int | None = None  # The "[Rank 1]" of torch's watchdog, global only in the default group.
+    first: int = 0  # Positions in the log of its first and last appearance.
+    last: int = 0
+
+
+def line_clue(line: Line) -> Clue | None:
+    if "Xid" in line.text and (clue := _xid_clue(line)):
+        return clue
+    if not (match := match_sign(line.whole)):
+        return None
+    clue = _clue(line, match)
+    event = clue.event
+    event.fatal = any(mark in line.text for mark in _DYING)
+    if event.weight in ("cause", "vague", "echo", "timeout") and not event.fatal and not event.kernel:
+        quiet = line.level in ("I", "D") or "NCCL INFO" in line.whole
+        if (quiet and event.weight != "timeout") or _MERELY_WARNED.search(line.text, 0, 1000):
+            event.weight = "hint"
+    if event.kernel and (found := _KILLED_PID.search(line.text)):
+        clue.speaker = Speaker(
+            line.speaker.file, pid=int(found[found.lastindex or 0]), host=line.speaker.host
+        )
+    elif found := _OOM_TASK.search(line.text, 0, 300):
+        clue.speaker = Speaker(line.speaker.file, task=int(found[2]), host=found[1])
+    return clue
+
+
+def exception_clue(traceback: Traceback) -> Clue:
+    line = traceback.exception
+    if line is None:
+        event = _event(traceback.start, None, "echo")
+        event.detail = "a traceback that is cut off before its exception"
+        clue = Clue(event, traceback.start.speaker)
+    elif match := match_sign(line.whole, traceback.frames):
+        clue = _clue(line, match)
+    else:
+        clue = Clue(_event(line, "user-exception", "vague"), line.speaker)
+    event = clue.event
+    event.raised, event.fatal = True, traceback.fatal
+    event.frame = next(filter(is_users, traceback.frames), None)
+    if event.weight in ("wait", "hint", "noise", "fallback"):
+        # Raised, it is a failure, whatever the same words mean in a warning.
+        event.code = event.code if event.weight in ("hint", "fallback") else "user-exception"
+        event.weight, event.remedy = "vague", None
+    return clue
+
+
+def exit_clue(line: Line, ended: ProcessExit) -> Clue:
+    meaning = None if ended.ordered else _BY_SIGNAL.get(ended.status)
+    event = _event(line, *meaning) if meaning else _event(line, None, "echo")
+    event.fatal = ended.certain
+    event.status = None if ended.ordered else ended.status
+    event.detail = f"killed by signal {-ended.status}" if ended.status < 0 else f"exit status {ended.status}"
+    return Clue(event, ended.speaker)
+
+
+def _xid_clue(line: Line) -> Clue | None:
+    if not (xid := read_xid(line.text)):
+        return None
+    if xid.kind.blame == "hardware":
+        event = _event(line, "gpu-hardware", "cause")
+    elif xid.kind.blame == "application":
+        event = _event(line, "cuda-context-corrupt", "vague")
+    else:
+        event = _event(line, "harmless-noise", "noise")
+    event.detail = f"{xid.name} on {xid.address}: {xid.kind.meaning}"
+    event.remedy = event.detail if event.weight == "noise" else xid.kind.action
+    event.kernel = True
+    # A hardware fault's pid is often a bystander's.
+    pid = xid.pid if xid.kind.blame == "application" else None
+    return Clue(event, Speaker(line.speaker.file, pid=pid, host=line.speaker.host))
+
+
+def _clue(line: Line, match: Match) -> Clue:
+    sign = match.sign
+    start = line.text.find(sign.literal)
+    event = _event(line, match.code, sign.weight, start if start > _LEAD_IN else 0)
+    event.remedy, event.restart_helps = sign.remedy, sign.restart_helps
+    event.kernel = bool(_KERNEL.search(line.whole, 0, 100))
+    if "<ranks>" in sign.pattern and (found := re.search(sign.pattern, line.whole)):
+        event.named = rank_numbers(found["ranks"])
+    return Clue(event, line.speaker, group_rank_in(line.whole) if event.weight != "noise" else None)
+
+
+def _event(line: Line, code: str | None, weight: Weight, start: int = 0) -> Event:
+    citation = line.cite(start)
+    return Event(
+        code=code, weight=weight, citation=citation, detail=_gist(citation.text), time=time_of(line.whole)
+    )
+
+
+def _gist(text: str) -> str:
+    """The first sentence, without the path of the C++ file that raised it."""
+    text = re.sub(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] (?:\. )?|^what\(\): +", "", text)
+    return quote(re.split(r"(?<=[a-z\])]{2})\. ", text, maxsplit=1)[0][:160])

@@ -1,0 +1,117 @@
+"""Join what several files say about one attempt, and give every clue and stack its global rank."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.logs import Event, LogFacts
+from gpudoctor.readers.clues import Clue
+from gpudoctor.readers.dump_fusion import fuse_dumps
+from gpudoctor.readers.job_log import LogPart
+from gpudoctor.readers.ranks import RankBook
+from gpudoctor.readers.watchdog import Sighting, tracks_of
+
+_TORN = Gap(
+    "the stacks that faulthandler dumped",
+    "several processes wrote them to one stream at once, word by word",
+    "give each rank a file of its own, as gpudoctor.enable_stack_dumps() does",
+)
+
+
+def fuse_logs(parts: Sequence[LogPart], book: RankBook) -> Evidence:
+    """`book` may already know ranks from other sources."""
+    for part in parts:
+        _teach(book, part)
+    sightings = [seen for part in parts for seen in part.sightings]
+    group_ranks_are_global = _one_group(sightings, book)
+    events = [_event(clue, book, group_ranks_are_global) for part in parts for clue in part.clues]
+    tracks = tracks_of(
+        [
+            (rank, seen)
+            for seen in sightings
+            if (
+                rank := _first(
+                    book.resolve(seen.speaker), seen.group_rank if group_ranks_are_global else None
+                )
+            )
+            is not None
+        ]
+    )
+    speakers = {speaker for part in parts for speaker in part.speakers}
+    speakers |= {
+        told.speaker
+        for part in parts
+        for told in part.introductions
+        if told.speaker and not told.communicator
+    }
+    ranks = {
+        *map(book.resolve, speakers),
+        *(event.rank for event in events),
+        *(track.rank for track in tracks),
+    }
+    ranks |= {rank for part in parts for agent in part.widths for rank in book.ranks_of_node(agent)}
+    covered = sorted(rank for rank in ranks if rank is not None)
+    size = book.world_size if book.world_size and book.world_size > max(covered, default=0) else None
+    members = fuse_dumps((dump for part in parts for dump in part.dumps), book)
+    stalled = any(part.dumped for part in parts)
+    log = LogFacts(
+        events=events,
+        ranks=covered,
+        waiting=sorted({track.rank for track in tracks if track.calls}),
+        world_size=size,
+        launcher_blames=next((book.resolve(part.blamed) for part in parts if part.blamed), None),
+        finished=any(part.finished for part in parts),
+        # A dump in a file of its own may be later than all progress.
+        working=any(part.working for part in parts) and not stalled,
+        dumped=stalled,
+        used_gpu=any(part.used_gpu for part in parts),
+    )
+    gaps = [_TORN] if any(part.torn for part in parts) else []
+    return Evidence(world_size=size, members=members, tracks=tracks, log=log, gaps=gaps)
+
+
+def _teach(book: RankBook, part: LogPart) -> None:
+    for speaker in (*part.speakers, *(dump.speaker for dump in part.dumps)):
+        book.learn(speaker)
+    for agent, width in part.widths.items():
+        book.learn_width(agent, width)
+        book.tasks_are_nodes |= agent.task is not None
+    # NCCL numbers ranks within each communicator, and only the largest can be the whole job.
+    largest = max((told.communicator or 0 for told in part.introductions), default=0)
+    stated = [told.world_size for told in part.introductions if told.world_size]
+    book.world_size = max([book.world_size or 0, largest, *stated]) or None
+    in_largest = [
+        told.speaker for told in part.introductions if told.speaker and told.communicator == largest
+    ]
+    whole_job = largest == book.world_size and len({one.rank for one in in_largest}) == len(
+        {(one.host, one.pid) for one in in_largest}
+    )
+    for told in part.introductions:
+        book.several_nodes |= told.several_nodes
+        if told.speaker and (told.communicator is None or (whole_job and told.communicator == largest)):
+            book.learn(told.speaker)
+
+
+def _one_group(sightings: list[Sighting], book: RankBook) -> bool:
+    """Before torch 2.2 the watchdog gave only a rank's number in its group. Is that its global rank here?"""
+    ages = defaultdict(set)
+    for seen in sightings:
+        if seen.group_id or (not seen.hearsay and book.resolve(seen.speaker) not in (None, seen.group_rank)):
+            return False
+        if seen.call:
+            ages[seen.group_rank, seen.call.seq].add(seen.call.age)
+    return all(len(different) == 1 for different in ages.values())
+
+
+def _event(clue: Clue, book: RankBook, group_ranks_are_global: bool) -> Event:
+    event = clue.event
+    event.rank = _first(book.resolve(clue.speaker), clue.group_rank if group_ranks_are_global else None)
+    event.host, event.pid = clue.speaker.host, clue.speaker.pid
+    if clue.group_rank not in (None, event.rank):
+        event.named = []  # They are numbers within some smaller group.
+    return event
+
+
+def _first(*ranks: int | None) -> int | None:
+    return next((rank for rank in ranks if rank is not None), None)

@@ -1,0 +1,55 @@
+"""Find the catalogue's line signs in a line."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import get_args
+
+from ahocorasick_rs import AhoCorasick
+from msgspec import Struct
+
+from gpudoctor.causes import deaths, noise, wait_lines
+from gpudoctor.causes.line_sign import LineSign
+from gpudoctor.model.logs import Weight
+from gpudoctor.model.stacks import Frame
+
+# Known noise outweighs all. A line that passes on a peer's timeout or death says more than a bare
+# NCCL error code, so signs without a code come last.
+_ORDER: list[Weight] = ["noise", "fallback"]
+_ORDER += [weight for weight in get_args(Weight) if weight not in _ORDER]
+_SEARCHED = 2000  # Characters of a line that patterns see.
+
+
+class Match(Struct, frozen=True):
+    code: str | None
+    sign: LineSign
+
+
+def match_sign(text: str, frames: Sequence[Frame] = ()) -> Match | None:
+    """The heaviest sign in `text`. `frames` are those of the traceback that the line ends."""
+    automaton, matches = _table()
+    found = automaton.find_matches_as_indexes(text, overlapping=True)
+    for index, start in sorted({index: start for index, start, _ in reversed(found)}.items()):
+        sign = matches[index].sign
+        if sign.pattern and not re.search(sign.pattern, text[max(0, start - _SEARCHED // 2) :][:_SEARCHED]):
+            continue
+        if not sign.inside or any(re.search(sign.inside, f"{f.file}:{f.function}") for f in frames):
+            return matches[index]
+    return None
+
+
+@cache
+def _table() -> tuple[AhoCorasick, list[Match]]:
+    matches = [
+        *(Match(cause.code, sign) for cause in deaths.CAUSES for sign in cause.lines),
+        *(Match(code, sign) for code, signs in wait_lines.WAIT_LINES.items() for sign in signs),
+        *(Match(None, sign) for sign in noise.UNEXPLAINED),
+    ]
+    matches.sort(key=_precedence)
+    return AhoCorasick([match.sign.literal for match in matches]), matches
+
+
+def _precedence(match: Match) -> tuple[bool, int]:
+    # A hint's pattern carves an exception out of a heavier sign.
+    carved_out = match.sign.weight == "hint" and match.sign.pattern
+    return match.code is None, 0 if carved_out else _ORDER.index(match.sign.weight)
