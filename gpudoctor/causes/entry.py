@@ -13,6 +13,8 @@ class FrameSign(Struct, frozen=True):
     path: str  # A regular expression, searched for in the frame's file name.
     functions: str = ""  # Bare names, separated by spaces.
     doing: str | None = None  # What a thread with this frame is doing, if the title is too vague.
+    generic: bool = False  # Plumbing, such as a queue or a socket: a caller's sign says more.
+    idle: bool = False  # Waiting for work, which is no fault.
 
 
 class Cause(Struct, frozen=True, kw_only=True):
@@ -25,4 +27,6 @@ class Cause(Struct, frozen=True, kw_only=True):
     doing: str = ""  # Completes "rank 1 ...".
     phase: bool = False  # A phase names the cause; the mechanism under it goes in the chain.
     frames: tuple[FrameSign, ...] = ()
+    syscalls: str = ""  # Names, separated by spaces.
+    source: str | None = None  # A call into C leaves no frame: a regular expression for the user's line.
     lines: tuple[LineSign, ...] = ()

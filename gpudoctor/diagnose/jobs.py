@@ -34,6 +34,7 @@ class Job(Struct, kw_only=True):
     world_size: int | None = None
     key: str | None = None  # Equal on all nodes of the job.
     numbered_by_launcher: bool = True  # False where the ranks' numbers are only their order of birth.
+    gone_ranks: list[int] = []
 
     @property
     def ranks(self) -> list[int]:
@@ -179,6 +180,11 @@ def _launched_job(ranks: list[Process], family: Family) -> Job:
         numbers.add(rank)
     key = "|".join(_launch(ranks[-1]))
     job = Job(places=places, world_size=world_size, key=key if key.strip("|") else None)
+    for who in known:
+        if who.rank is not None and who.local_rank is not None and who.local_size:
+            first = who.rank - who.local_rank
+            job.gone_ranks = sorted(set(range(max(first, 0), first + who.local_size)) - numbers)
+            break
     _add_launchers(job, family)
     return job
 
@@ -272,16 +278,17 @@ def _plain_python_jobs(process: Process, family: Family) -> list[Job]:
         if other.python and not other.dead and role_of(other) != "monitor"
     ]
     pids = {program.pid for program in programs}
-    jobs = []
-    for program in programs:
-        if not any(above.pid in pids for above in family.ancestors(program)):
-            while made_by_multiprocessing(program) and (parent := family.table.get(program.parent)):
-                if not _can_be_rank(parent):
-                    break
-                program = parent
-            role = role_of(program)
-            top = Placement("rank", 0) if role == "other" else Placement(role, None)
-            places = {below.pid: Placement(role_of(below), top.rank) for below in family.descendants(program)}
-            size = 1 if role == "other" else None
-            jobs.append(Job(places={program.pid: top, **places}, world_size=size, numbered_by_launcher=False))
-    return jobs
+    tops = [one for one in programs if not any(above.pid in pids for above in family.ancestors(one))]
+    return [_plain_python_job(top, family) for top in tops]
+
+
+def _plain_python_job(program: Process, family: Family) -> Job:
+    for above in family.ancestors(program):
+        if not (made_by_multiprocessing(program) and _can_be_rank(above)):
+            break
+        program = above
+    role = role_of(program)
+    top = Placement("rank", 0) if role == "other" else Placement(role, None)
+    places = {below.pid: Placement(role_of(below), top.rank) for below in family.descendants(program)}
+    size = 1 if role == "other" else None
+    return Job(places={program.pid: top, **places}, world_size=size, numbered_by_launcher=False)

@@ -13,6 +13,7 @@ _ROLE_BY_NAME: dict[str, Role] = {
         (
             "pt_elastic", "torchrun", "deepspeed", "horovodrun", "accelerate", "srun", "slurmstepd", "mpirun",
             "mpiexec", "mpiexec.hydra", "hydra_pmi_proxy", "orterun", "orted", "prterun", "prted", "raylet",
+            "gpudoctor-mon",
         ),
         "launcher",
     ),
@@ -25,7 +26,8 @@ _ROLE_BY_NAME: dict[str, Role] = {
         ),
         "system-daemon",
     ),
-    **dict.fromkeys(("nvidia-smi", "nvtop", "nvitop", "gpustat", "rocm-smi", "amd-smi", "gpudoctor"), "monitor"),
+    **dict.fromkeys(("nvidia-smi", "nvtop", "nvitop", "gpustat", "rocm-smi", "amd-smi"), "monitor"),
+    **dict.fromkeys(("gpudoctor", "gpudoctor-watch", "output-relay"), "monitor"),
 }  # fmt: skip
 _LAUNCHER_MODULES = re.compile(
     r"torch\.distributed\.(?:run|launch)|deepspeed\.launcher\.\w+|accelerate\.commands\.\w+|horovod\.runner\.\w+"
@@ -37,8 +39,10 @@ _TITLE = re.compile(r"(?:VLLM|sglang|ray)::|\w+::(?:Worker|EngineCore)")
 _RANK_VARIABLES = (
     ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    *(
+        tuple(f"{mpi}_COMM_WORLD_{name}" for name in ("RANK", "LOCAL_RANK", "SIZE", "LOCAL_SIZE"))
+        for mpi in ("OMPI", "MV2")
+    ),
     ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"),
     ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS", ""),
 )  # fmt: skip

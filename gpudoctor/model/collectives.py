@@ -48,8 +48,7 @@ class RasRank(Struct, gc=False, omit_defaults=True):
 class Communicator(Struct, omit_defaults=True):
     hash: str
     size: int | None = None
-    ranks: list[RasRank] = []  # A text reply names only the odd ones.
-    usual_counts: dict[str, int] = {}  # The counts of the members that a text reply leaves unnamed.
+    ranks: list[RasRank] = []  # A text reply gives pids only for the odd ones.
 
 
 class RasReply(Struct, omit_defaults=True):

@@ -28,6 +28,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     forked: bool = False
     outsider: bool = False
     uses_gpu: bool = False
+    communicates: bool = False
     threads: list[Thread] = []
     citation: Citation | None = None
 
@@ -47,6 +48,7 @@ class Evidence(Struct, kw_only=True, omit_defaults=True):
     window: float | None = None  # How long we watched the live job; None for logs and dumps.
     stalled_before: float = 0.0  # How long earlier looks had already found it standing still.
     world_size: int | None = None
+    gone_ranks: list[int] = []  # Their launcher ran them on a node that we saw, but they have exited.
     nodes: list[Node] = []
     members: list[Member] = []
     tracks: list[Track] = []

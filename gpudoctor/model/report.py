@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpudoctor.model.findings import Exit, Result
 
+RankState = Literal["culprit", "victim", "moving", "other", "unseen"]
 Verdict = Literal["hung", "failed", "unclear", "progressing", "healthy"]
 
 
@@ -33,7 +34,7 @@ class RankGroup(Struct, kw_only=True):
 
     host: str | None
     ranks: list[int]
-    state: Literal["culprit", "victim", "moving", "other", "unseen"]
+    state: RankState
     code: str | None = None
 
 
@@ -55,6 +56,8 @@ class Report(Result, kw_only=True):
     watchdog_seconds: float | None = None  # How long until that timeout fires.
     restart_helps: bool | None = None
     suspended: bool = False  # Every rank is stopped, as by Ctrl-Z or `scontrol suspend`.
+    at_terminal: bool = False  # A prompt waits on a terminal, where somebody may yet answer.
+    phase: str | None = None  # The checkpoint or compile that a progressing job is inside.
     job: str | None = None
     ranks_seen: int = 0
     world_size: int | None = None

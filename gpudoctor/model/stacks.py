@@ -21,6 +21,7 @@ class Resource(Struct, kw_only=True, omit_defaults=True):
     filesystem: str | None = None
     pids: list[int] = []  # Who holds the lock or the other end.
     idle_seconds: float | None = None  # A lock file's age, or a socket's silence.
+    received: int | None = None  # Bytes, over a socket's life.
 
 
 class Syscall(Struct, gc=False, omit_defaults=True):
@@ -37,6 +38,11 @@ class Activity(Struct, gc=False, omit_defaults=True):
     cpu: float = 0.0  # The share of the window that it ran or was ready to run.
     slices: int = 0  # How often it was put on a CPU.
     io_bytes: int = 0
+    cpu_seconds: float = 0.0
+    locals_changed: bool = False  # Some variable of the user's code has another value.
+    # Over the thread's life, to compare one look with the next.
+    total_io_bytes: int = 0
+    total_cpu_seconds: float = 0.0
 
 
 class Thread(Struct, kw_only=True, omit_defaults=True):

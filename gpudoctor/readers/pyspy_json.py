@@ -1,6 +1,7 @@
 """`py-spy dump --json`."""
 
 import re
+import zlib
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +23,9 @@ _PATH_LOCALS = {"build_directory", "lock_filename"}
 # Kept from any frame, as whole numbers only.
 _KEPT_NUMBERS = {"step", "global_step", "iteration", "batch_idx", "global_rank", "rank", "world_size"}
 _NUMBER = re.compile(r"[0-9]{1,18}")
+# A retry loop changes these without getting anywhere.
+_RETRY_COUNTER = re.compile(r"attempt|retr|tries|wait|elapsed|delay|backoff|poll|^(?:_|now|e|err|exc|error)$")
+CHECKSUM = "checksum"  # The fact that changes when any variable of the user's code does.
 
 
 class _Local(Struct):
@@ -81,12 +85,15 @@ def _thread(dumped: _Thread) -> Thread:
 
 def _facts(frames: list[_Frame]) -> dict[str, str]:
     facts: dict[str, str] = {}
+    checksum = 0
     for frame in frames:
         allowed = next(
             (names for ending, names in _KEPT_LOCALS if frame.filename.endswith(ending)), _KEPT_NUMBERS
         )
         for local in frame.locals or ():
             value = local.repr or ""
+            if "/lib/python" not in frame.filename and not _RETRY_COUNTER.search(local.name):
+                checksum = zlib.crc32(value.encode(), checksum)
             if local.name not in allowed:
                 continue
             if local.name in _PATH_LOCALS and len(value) > 2 and value[0] == value[-1] == '"':
@@ -96,4 +103,6 @@ def _facts(frames: list[_Frame]) -> dict[str, str]:
                 facts.setdefault("sample" if frame.filename.endswith("fetch.py") else local.name, value)
         if frame.name.endswith("_worker_loop"):
             break  # The frames beyond are the parent's, frozen at the fork.
+    if checksum:
+        facts[CHECKSUM] = str(checksum)
     return facts

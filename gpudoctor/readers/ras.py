@@ -21,6 +21,7 @@ _OP = re.compile(r"have different (?:(\w+) )?operation counts")
 _LAUNCHED = re.compile(r"ha(?:s|ve) (?:launched up to operation (\d{1,18})|not launched any operations)")
 _RANK = re.compile(r"Rank (\d{1,7})\b(?:.{0,80}process (\d{1,9}) on node (\S+))?")
 _SEVERAL = re.compile(r"\b(\d{1,7}) ranks have")
+_MOST_UNNAMED = 1 << 17
 
 
 class _Rank(Struct):
@@ -68,35 +69,44 @@ def _communicator(given: _Communicator) -> Communicator:
 
 
 def _read_text(text: str) -> RasReply:
-    communicators: dict[str, Communicator] = {}
+    blocks: dict[str, _Block] = {}
     headings = list(_HEADING.finditer(text))
     for heading, end in zip(headings, [*(later.start() for later in headings[1:]), len(text)], strict=False):
-        communicator = communicators.setdefault(heading[1], Communicator(heading[1]))
-        _read_block(communicator, heading[2], text[heading.end() : end].splitlines())
-    for communicator in communicators.values():
-        for rank in communicator.ranks:
-            if rank.responsive:
-                rank.counts = communicator.usual_counts | rank.counts
-    return RasReply(list(communicators.values()))
+        blocks.setdefault(heading[1], _Block()).read(heading[2], text[heading.end() : end].splitlines())
+    room = _MOST_UNNAMED // max(1, len(blocks))
+    return RasReply([block.communicator(name, room) for name, block in blocks.items()])
 
 
-def _read_block(communicator: Communicator, kind: str, lines: list[str]) -> None:
-    ranks = {rank.rank: rank for rank in communicator.ranks}
-    op, launched, largest_share = None, 0, 0
-    for line in lines:
-        if found := _OP.search(line):
-            op, largest_share = _OPS.get(found[1], "collective"), 0
-        elif "Communicator ranks have" in line:
-            op = None
-        if op and (found := _LAUNCHED.search(line)):
-            launched = int(found[1] or 0)
-            if (several := _SEVERAL.search(line)) and int(several[1]) > largest_share:
-                largest_share, communicator.usual_counts[op] = int(several[1]), launched
-        if (op or kind == "INCOMPLETE") and (found := _RANK.search(line)):
-            pid = int(found[2]) if found[2] else None
-            rank = ranks.setdefault(int(found[1]), RasRank(int(found[1]), found[3], pid))
-            if op:
-                rank.counts[op] = launched
-            else:
-                rank.responsive = False
-    communicator.ranks = list(ranks.values())
+class _Block:
+    """What the text says of one communicator. It names the odd ranks, and only counts the rest."""
+
+    def __init__(self) -> None:
+        self._named: dict[int, RasRank] = {}
+        self._shares: dict[str, list[tuple[int, int]]] = {}  # For each op: (how many ranks, their count).
+
+    def read(self, kind: str, lines: list[str]) -> None:
+        op, launched = None, 0
+        for line in lines:
+            if "Communicator ranks have" in line:
+                op = _OPS.get(found[1], "collective") if (found := _OP.search(line)) else None
+            if op and (found := _LAUNCHED.search(line)):
+                launched, several = int(found[1] or 0), _SEVERAL.search(line)
+                self._shares.setdefault(op, []).append((int(several[1]) if several else 1, launched))
+            if (op or kind == "INCOMPLETE") and (found := _RANK.search(line)):
+                pid = int(found[2]) if found[2] else None
+                rank = self._named.setdefault(int(found[1]), RasRank(int(found[1]), found[3], pid))
+                if op:
+                    rank.counts[op] = launched
+                else:
+                    rank.responsive = False
+
+    def communicator(self, name: str, room: int) -> Communicator:
+        usual = {op: max(shares)[1] for op, shares in self._shares.items()}
+        size = max((sum(share for share, _ in shares) for shares in self._shares.values()), default=None)
+        ranks = list(self._named.values())
+        for rank in ranks:
+            rank.counts = usual | rank.counts if rank.responsive else {}
+        if ranks:
+            unnamed = (number for number in range(min(size or 0, room)) if number not in self._named)
+            ranks += (RasRank(number, counts=usual) for number in unnamed)
+        return Communicator(name, size, ranks)

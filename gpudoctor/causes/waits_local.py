@@ -1,0 +1,244 @@
+"""Waits for something on the rank's own node, or for a server."""
+
+from gpudoctor.causes.entry import Cause, FrameSign
+
+# Held by creating a file, so a killed builder leaves it behind.
+BUILD_LOCK = FrameSign(r"file_baton\.py$", "wait", "waits for a build lock")
+
+CAUSES = (
+    Cause(
+        code="file-io",
+        kind="wait",
+        title="A file operation does not return",
+        doing="waits for a file",
+        explanation=(
+            "The process is blocked in the kernel on a file: a stalled NFS, Lustre or FUSE mount, a failing "
+            "disk, or a FIFO that nobody has opened from the other side."
+        ),
+        remedies=("Check the storage behind the file, and stage hot data on local disk.",),
+        restart_helps=True,
+        frames=(
+            FrameSign(r"(^|/)(shutil|gzip|tarfile|zipfile|glob|genericpath|_pyio)(\.py|>)$", generic=True),
+            FrameSign(r"(^|/)pathlib[\w/]*\.py$", "open read_bytes read_text write_bytes write_text stat"),
+            FrameSign(r"(^|/|frozen )os(\.py|>)$", "walk _walk makedirs", generic=True),
+            FrameSign(
+                r"h5py/|PIL/Image(File)?\.py$|numpy/lib/_?npyio", "open load __getitem__", generic=True
+            ),
+            FrameSign("", "open64 __libc_open64 fsync", generic=True),
+        ),
+        syscalls=(
+            "open openat openat2 stat lstat newfstatat statx access faccessat faccessat2 mkdir mkdirat rename "
+            "renameat renameat2 unlink unlinkat readlink readlinkat getdents64 fstat fsync fdatasync close "
+            "ftruncate fallocate msync munmap statfs page-fault"
+        ),
+        source=r"(?<![\w.])open\(|\bos\.(open|stat|listdir|fsync)\(",
+    ),
+    Cause(
+        code="network-io",
+        kind="wait",
+        title="A server does not answer",
+        doing="waits for a server",
+        explanation=(
+            "The process waits on a connection that has gone silent. Most clients have no timeout unless they "
+            "are given one."
+        ),
+        remedies=(
+            "Check the server, and give the call a timeout.",
+            "Fetch models and data before the job starts (HF_HUB_OFFLINE=1, WANDB_MODE=offline).",
+        ),
+        restart_helps=True,
+        frames=(
+            FrameSign(r"(^|/)(socket|ssl)\.py$", generic=True),
+            FrameSign(r"(^|/)(http/client\.py$|urllib3/|httpcore/|botocore/|grpc/_channel|redis/connection)"),
+            FrameSign(r"fsspec/asyn\.py$", "sync"),
+            FrameSign(r"wandb/sdk/wandb_init\.py$", "init", "waits for wandb's server"),
+        ),
+        syscalls="connect accept accept4 recvfrom recvmsg sendto sendmsg",
+        source=r"\.(recv|recv_into|sendall|connect|accept)\(",
+    ),
+    Cause(
+        code="file-lock",
+        kind="wait",
+        title="A lock file is not released",
+        doing="waits for a file lock",
+        explanation=(
+            "Another process holds the lock, or a killed build or download left its lock file behind. Such a "
+            "file outlives every restart."
+        ),
+        remedies=(
+            "Let the holder finish, or end it. If nobody holds the lock on any node, delete the file.",
+            "Keep caches on local disk, one for each job.",
+        ),
+        restart_helps=False,
+        frames=(
+            BUILD_LOCK,
+            FrameSign(r"filelock(/_\w+)?\.py$|portalocker/|fasteners/", "acquire _acquire lock __enter__"),
+            FrameSign(r"huggingface_hub/utils/_fixes\.py$", "WeakFileLock"),
+            FrameSign("", "flock fcntl_flock fcntl_lockf"),
+        ),
+        syscalls="flock fcntl",
+        source=r"\b(flock|lockf)\(",
+    ),
+    Cause(
+        code="lock-wait",
+        kind="wait",
+        title="A lock in memory is not released",
+        doing="waits for a lock",
+        explanation=(
+            "A thread waits for a lock, event or queue that no other thread will release. Either two threads "
+            "took two locks in opposite order, or the process was forked while another thread held the lock."
+        ),
+        remedies=(
+            "Take locks in one order everywhere, and wait with a timeout.",
+            'In a forked worker, use multiprocessing_context="spawn" or make the lock in worker_init_fn.',
+        ),
+        restart_helps=True,
+        frames=(
+            FrameSign(
+                r"(^|/)threading\.py$", "join _wait_for_tstate_lock", "waits for a thread", generic=True
+            ),
+            FrameSign(r"(^|/)threading\.py$", "wait wait_for", "waits for another thread", generic=True),
+            FrameSign(r"(^|/)queue\.py$", "get put join", "waits on a queue between threads", generic=True),
+            FrameSign(r"futures/_base\.py$", "result wait as_completed", "waits for a future", generic=True),
+            FrameSign(r"(^|/)threading\.py$", "acquire __enter__"),
+            FrameSign(r"logging/__init__\.py$", "acquire _acquireLock"),
+            FrameSign(r"importlib[./]_bootstrap(\.py|>)$", "acquire"),
+            FrameSign(r"(^|/)synchronize\.py$", "__enter__ acquire", generic=True),
+            FrameSign("", "PyThread_acquire_lock_timed pthread_mutex_lock __lll_lock_wait", generic=True),
+        ),
+        syscalls="futex",
+        source=r"\.acquire\(|^with [\w.]*(lock|LOCK|mutex)\w*:",
+    ),
+    Cause(
+        code="child-wait",
+        kind="wait",
+        title="A child process does not finish",
+        doing="waits for a child process",
+        explanation="The process ran a command or started a pool, and waits for it without a timeout.",
+        remedies=(
+            "See what the child is doing, and pass timeout= to the call.",
+            "A child that writes to a pipe blocks until the pipe is read: use communicate(), not wait().",
+        ),
+        restart_helps=True,
+        frames=(
+            FrameSign(
+                r"(^|/)subprocess\.py$", "wait _wait _try_wait communicate _communicate _execute_child"
+            ),
+            FrameSign(r"(^|/)popen_\w+\.py$", "poll wait"),
+            FrameSign(r"multiprocessing/(process|spawn)\.py$", "join"),
+            FrameSign(r"(^|/)pool\.py$", "wait get next join map"),
+            FrameSign(r"futures/process\.py$", "_chain_from_iterable_of_lists shutdown"),
+        ),
+        syscalls="wait4 waitid vfork clone clone3",
+        source=r"\bos\.(system|wait|waitpid)\(",
+    ),
+    Cause(
+        code="stdin-wait",
+        kind="wait",
+        title="A prompt is waiting for input",
+        doing="waits for input at a prompt",
+        explanation=(
+            "A breakpoint(), an input() or a library's question waits on standard input, where under a "
+            "launcher nobody can answer."
+        ),
+        remedies=(
+            "Answer the prompt, or remove it. PYTHONBREAKPOINT=0 and </dev/null keep batch jobs from asking.",
+        ),
+        restart_helps=False,
+        frames=(
+            FrameSign(
+                r"(^|/)(pdb|ipdb/\w+|debugger)\.py$", "interaction _cmdloop", "sits at a debugger prompt"
+            ),
+            FrameSign(r"(^|/)(cmd|code|getpass)\.py$", "cmdloop raw_input _raw_input unix_getpass"),
+            FrameSign(r"debugpy/", "wait_for_client", "waits for a debugger to attach"),
+            FrameSign(r"click/termui\.py$", "prompt confirm prompt_func"),
+            FrameSign(r"wandb/", "prompt_choices _prompt_choice prompt_api_key"),
+            FrameSign(r"dynamic_module_utils\.py$", "resolve_trust_remote_code"),
+            FrameSign("", "builtin_input builtin_input_impl PyOS_Readline"),
+        ),
+        source=r"(?<![\w.])input\(|\bstdin\.read",
+    ),
+    Cause(
+        code="stdout-blocked",
+        kind="wait",
+        title="Nobody is reading the job's output",
+        doing="is blocked writing its output",
+        explanation=(
+            "Standard output or error is a full pipe or a paused terminal, so the next print blocks. The "
+            "reader is a stuck log shipper, a pager, a lost ssh session or a terminal after Ctrl-S."
+        ),
+        remedies=("Get the reader going again (Ctrl-Q on a terminal), or send the output to a file.",),
+        restart_helps=False,
+        frames=(
+            FrameSign(r"logging/__init__\.py$", "flush emit", generic=True),
+            FrameSign(r"tqdm/(std|utils)\.py$", "fp_write inner", generic=True),
+        ),
+        source=r"^print\(|\bstd(out|err)\.(write|flush)\(",
+    ),
+    Cause(
+        code="ipc-wait",
+        kind="wait",
+        title="A message from another process of the job does not come",
+        doing="waits for another process of the job",
+        explanation=(
+            "The process waits on a queue, pipe or socket between the job's own processes. The one at the "
+            "other end is stuck, or has died without saying so."
+        ),
+        remedies=("Look at the process at the other end, and wait with a timeout that checks it is alive.",),
+        restart_helps=True,
+        frames=(
+            FrameSign(
+                r"(^|/)(queues|managers|resource_sharer)\.py$", "get put join _callmethod", generic=True
+            ),
+            FrameSign(r"(multiprocessing/|^)connection\.py$", generic=True),
+            FrameSign(r"(^|/)synchronize\.py$", "wait"),
+            FrameSign(r"shm_broadcast\.py$|zmq/sugar/", generic=True),
+            FrameSign(r"ray/_private/worker\.py$", "get_objects wait"),
+            FrameSign(r"_utils/worker\.py$|(^|/)pool\.py$", "_worker_loop worker", idle=True),
+            FrameSign(r"futures/(process|thread)\.py$", "_process_worker _worker", idle=True),
+            FrameSign(r"(resource_tracker|forkserver)\.py$|_inductor/compile_worker/", "main", idle=True),
+            FrameSign(r"vllm/|sglang/", "worker_busy_loop _process_input_queue recv_requests", idle=True),
+            FrameSign(r"ray/_private/worker\.py$", "main_loop", idle=True),
+            FrameSign(
+                r"asyncio/base_events\.py$|(^|/)socketserver\.py$", "_run_once serve_forever", idle=True
+            ),
+        ),
+    ),
+    Cause(
+        code="stopped",
+        kind="wait",
+        title="A process is stopped",
+        doing="is stopped",
+        explanation=(
+            "SIGSTOP, Ctrl-Z, a debugger or the scheduler has stopped the process. Its stack looks like any "
+            "other. NCCL's RAS gives a rank up for dead after 60 s of this."
+        ),
+        remedies=("Find out who stopped it. Resume it with kill -CONT, or detach the debugger.",),
+        restart_helps=True,
+    ),
+    Cause(
+        code="busy-loop",
+        kind="wait",
+        title="A rank is computing and reaches no collective",
+        doing="is busy on the CPU",
+        explanation=(
+            "The process runs flat out while nothing else moves. From outside, an endless loop and a long "
+            "evaluation or tokenisation look the same, so this is only ever a suspect."
+        ),
+        remedies=(
+            "Read the line shown: can that loop end? If it can, wait, and raise the collective timeout.",
+        ),
+    ),
+    Cause(
+        code="sleep",
+        kind="wait",
+        title="A rank is sleeping",
+        doing="sleeps",
+        explanation="The process is in a long sleep, or polls for something that does not happen.",
+        remedies=("See what the loop at this line is waiting for, and give it a deadline.",),
+        restart_helps=True,
+        frames=(FrameSign("", "time_sleep pysleep", generic=True),),
+        syscalls="nanosleep clock_nanosleep pause rt_sigsuspend rt_sigtimedwait restart_syscall",
+        source=r"\bsleep\(",
+    ),
+)

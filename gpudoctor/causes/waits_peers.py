@@ -1,0 +1,103 @@
+"""Waits for other ranks and for the GPU."""
+
+from gpudoctor.causes.entry import Cause, FrameSign
+
+# Functions of torch.distributed that block, and the operation that each puts on the wire first.
+OPERATIONS = {
+    **{
+        name: name
+        for name in ("all_reduce", "all_gather", "all_to_all", "barrier", "broadcast", "gather", "reduce")
+    },
+    **{name: name for name in ("reduce_scatter", "scatter", "send", "recv")},
+    **dict.fromkeys(("all_gather_into_tensor", "_all_gather_base", "all_gather_object"), "all_gather"),
+    **dict.fromkeys(("reduce_scatter_tensor", "_reduce_scatter_base"), "reduce_scatter"),
+    **dict.fromkeys(("broadcast_object_list", "scatter_object_list"), "broadcast"),
+    "gather_object": "all_gather",
+    "all_to_all_single": "all_to_all",
+    "all_reduce_coalesced": "all_reduce",
+    "monitored_barrier": "barrier",
+    "send_object_list": "send",
+    "recv_object_list": "recv",
+}
+POINT_TO_POINT = ("send", "recv")
+# DDP's gradient all-reduce hides here, but so does computing the gradients.
+BACKWARD = FrameSign(r"autograd/(graph|__init__)\.py$", "_engine_run_backward backward", "waits in backward")
+
+CAUSES = (
+    Cause(
+        code="collective-wait",
+        kind="wait",
+        title="Ranks are waiting in a collective",
+        doing="waits in a collective",
+        explanation=(
+            "A collective ends only when every member has entered it, so the waiting ranks are victims of the "
+            "one that has not. When every member is inside the same one, suspect a GPU or the fabric."
+        ),
+        remedies=(
+            "Look at what the rank that has not arrived is doing.",
+            "If all have arrived, look for Xid lines in each node's kernel log, and check the links "
+            "(nvidia-smi nvlink -e, ibstat).",
+        ),
+        restart_helps=True,
+        frames=(
+            FrameSign(r"distributed_c10d\.py$", " ".join(OPERATIONS) + " isend irecv batch_isend_irecv"),
+            BACKWARD,
+            FrameSign(
+                r"parallel/distributed\.py$",
+                "_pre_forward _sync_buffers _distributed_broadcast_coalesced _check_global_requires_backward_grad_sync "
+                "_match_all_reduce_for_bwd_pass",
+            ),
+            FrameSign(
+                r"distributed/utils\.py$", "_verify_param_shape_across_processes _sync_params_and_buffers"
+            ),
+            FrameSign(r"_functional_collectives\.py$", "wait_tensor"),
+            FrameSign(r"pynccl(_wrapper)?\.py$|custom_all_reduce\.py$|p2p_communication\.py$"),
+            FrameSign(r"horovod/.*mpi_ops\.py$", "synchronize"),
+            FrameSign(r"multihost_utils\.py$"),
+            FrameSign("", "ncclAllReduce ncclAllGather ncclBroadcast ncclReduceScatter ncclGroupEnd"),
+            FrameSign("", "finalize_backward waitSend waitRecv MPI_Allreduce MPI_Barrier PMPI_Allreduce"),
+        ),
+    ),
+    Cause(
+        code="collective-mismatch",
+        kind="wait",
+        title="Ranks are waiting for each other in different collectives",
+        doing="is in another collective than its peers",
+        explanation=(
+            "All members of a group must issue the same collectives, with the same sizes, in the same order. "
+            "These took different paths: uneven inputs, a branch on the rank or the data, groups used in a "
+            "different order, or sends that all come before their receives."
+        ),
+        remedies=(
+            "Make every rank reach the same collectives in the same order; for uneven inputs use "
+            "DistributedSampler or torch.distributed.algorithms.Join.",
+            "TORCH_DISTRIBUTED_DEBUG=DETAIL turns the hang into an error at the first difference.",
+        ),
+        restart_helps=True,
+    ),
+    Cause(
+        code="gpu-sync-wait",
+        kind="wait",
+        title="A rank is waiting for its GPU",
+        doing="waits for its GPU",
+        explanation=(
+            "The host spins until the kernels queued so far have finished. In a distributed job the kernel is "
+            "usually a collective that waits for another rank; otherwise it is slow, endless, or on a sick GPU."
+        ),
+        remedies=(
+            "In a distributed job, look at the other ranks first. Otherwise check the kernel log for Xid lines.",
+            "CUDA_LAUNCH_BLOCKING=1 makes the stack show the kernel that does not return.",
+        ),
+        restart_helps=True,
+        frames=(
+            FrameSign(r"cuda/(__init__|streams)\.py$", "synchronize"),
+            FrameSign(r"grad_scaler\.py$", "_maybe_opt_step"),
+            FrameSign(
+                "", "cudaStreamSynchronize cudaDeviceSynchronize cudaEventSynchronize block_until_ready"
+            ),
+            FrameSign("", "cuStreamSynchronize cuCtxSynchronize cuEventSynchronize cudaMemcpyAsync"),
+            FrameSign("", "hipStreamSynchronize hipDeviceSynchronize hipMemcpyWithStream"),
+        ),
+        source=r"\.(item|cpu|tolist|nonzero|synchronize)\(",
+    ),
+)

@@ -1,0 +1,106 @@
+"""The next step that fits this hang in particular. Commands are printed, never run."""
+
+import shlex
+from collections import Counter
+
+from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.diagnose.blame import Blame
+from gpudoctor.diagnose.roles import number
+from gpudoctor.diagnose.trails import Trail
+from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.findings import Finding
+from gpudoctor.model.wording import listing, rank_list
+
+_ONE_HAND = 2  # From this many culprits on, something that they share is worth pointing out.
+
+
+def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
+    """Add remedies, commands and inferences to the finding about a wait."""
+    cause = CATALOGUE.get(finding.code)
+    remedies = list(cause.remedies) if cause else []
+    trails = [blame.trails[actor] for actor in blame.culprits if actor in blame.trails]
+    if trails:
+        if particular := _at_the_end(trails[0], finding):
+            remedies = particular + remedies[:1]
+        finding.inferred += _shared_by(trails, evidence)
+    if (
+        blame.shape == "together"
+        and finding.code in ("collective-wait", "collective-timeout")
+        and blame.meetings
+    ):
+        if evidence.window or any(len(one.present) == blame.roster.world_size for one in blame.meetings):
+            finding.inferred.append("every rank has entered it, so suspect a GPU or the fabric, not the code")
+            remedies = list(CATALOGUE["collective-wait"].remedies[1:])
+    if finding.code == "rendezvous-wait":
+        finding.inferred += _never_joined(blame)
+    if finding.code == "gpu-sync-wait" and blame.roster.world_size != 1:
+        finding.inferred.append("a collective that waits for another rank may be behind this GPU sync")
+    if blame.shape == "ring" and not blame.culprits:
+        finding.inferred.append("no side is a clear minority, so no rank is blamed")
+    if any(meeting.kind == "exchange" for meeting in blame.meetings) and blame.shape == "ring":
+        remedies[:1] = [
+            "Post sends and receives together with batch_isend_irecv, or let one side receive first."
+        ]
+    finding.remedy = " ".join(remedies)
+
+
+def _at_the_end(trail: Trail, finding: Finding) -> list[str]:
+    last = trail.last
+    if last.guessed and last.mechanism:
+        finding.inferred.append(
+            f"no frame shows what it waits for; {last.mechanism} is the likeliest reading"
+        )
+    if last.mechanism == "stopped" and last.member.pid and not last.member.tracer:
+        finding.commands.append(f"kill -CONT {last.member.pid}")
+    raw_locks = [
+        wait
+        for wait in trail.waits
+        if wait.mechanism == "lock-wait" and not (wait.sign and wait.sign.generic)
+    ]
+    if len(raw_locks) > 1 and raw_locks[-2].member is raw_locks[-1].member:
+        names = listing(wait.thread.name or wait.thread.tid or "one thread" for wait in raw_locks[-2:])
+        finding.inferred.append(f"{names} each hold a lock that the other wants (locks record no owner)")
+    elif raw_locks[-1:] == [last] and last.member.forked:
+        finding.inferred.append(
+            "no thread here can release the lock, so it was held when the process was forked"
+        )
+    for wait in reversed(trail.waits):
+        resource = wait.thread.resource
+        if resource and resource.kind == "lock" and resource.idle_seconds is not None and not resource.pids:
+            finding.inferred.append("no process on this node has the lock file open, so it is probably stale")
+            finding.commands.append(shlex.join(["rm", "--", resource.name]))
+        if resource and wait.mechanism == "file-io" and not wait.member.outsider:
+            if resource.kind == "fifo":
+                return [f"Start whatever should be at the other end of {resource.name}."]
+            return [f"Check the storage behind {resource.mount or resource.name}."]
+    if last.code not in (finding.code, None, "sleep", "busy-loop", "ipc-wait") and not last.member.outsider:
+        return list(CATALOGUE[last.code or ""].remedies[:1])
+    return []
+
+
+def _shared_by(trails: list[Trail], evidence: Evidence) -> list[str]:
+    if len(trails) < _ONE_HAND:
+        return []
+    notes = []
+    hosts = {trail.last.member.host for trail in trails}
+    if len(hosts) == 1 and len(evidence.nodes) > 1:
+        notes.append(f"all {len(trails):,} culprits are on {hosts.pop()}, so suspect that node")
+    mounts = Counter(one.last.thread.resource.mount for one in trails if one.last.thread.resource)
+    for mount, share in mounts.most_common(1):
+        if mount and share >= _ONE_HAND:
+            notes.append(
+                f"{share:,} of the {len(trails):,} culprits wait on {mount}, so suspect that storage"
+            )
+    return notes
+
+
+def _never_joined(blame: Blame) -> list[str]:
+    launched = blame.roster.world_size
+    facts = (trail.waits[0].thread.facts for trail in blame.trails.values())
+    wanted = max((number(one, "world_size") or 0 for one in facts), default=0)
+    if not launched or wanted <= launched:
+        return []
+    missing = rank_list(range(launched, wanted))
+    return [
+        f"the code asks for a world size of {wanted} but {launched} were launched, so {missing} can never join"
+    ]

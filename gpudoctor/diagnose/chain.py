@@ -1,0 +1,271 @@
+"""Put the waits into words, from the victims to the end."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.diagnose.blame import Blame
+from gpudoctor.diagnose.frames import bare_name
+from gpudoctor.diagnose.meetings import Meeting
+from gpudoctor.diagnose.roster import named
+from gpudoctor.diagnose.trails import Trail
+from gpudoctor.diagnose.waits import Wait
+from gpudoctor.model.autopsy import Death
+from gpudoctor.model.report import Link
+from gpudoctor.model.stacks import Frame, Resource
+from gpudoctor.model.wording import count, duration, listing, rank_list
+
+_MOST_MEETINGS = 4
+_MOST_TRAILS = 3
+_MEETING_CODES = {"rendezvous": "rendezvous-wait", "teardown": "shutdown-wait"}
+_FILE_VERBS = {"open": "opens", "read": "reads", "pread": "reads", "write": "writes", "pwrite": "writes"}
+
+
+def who(blame: Blame, actors: Sequence[int]) -> str:
+    if ranks := named(actors):
+        return rank_list(ranks)
+    known = (blame.roster.members.get(actor) or blame.roster.hearsay.get(actor) for actor in actors)
+    if pids := sorted(one.pid for one in known if one and one.pid):
+        return f"pid{'s' if len(pids) > 1 else ''} {listing(pids, 4)}"
+    return (
+        "the process"
+        if len(blame.roster.members) == len(actors) == 1
+        else count(len(actors), "process", "processes")
+    )
+
+
+def agree(phrase: str, several: bool) -> str:
+    """Turn `waits for its DataLoader` into `wait for their DataLoader`."""
+    if not several:
+        return phrase
+    verb, space, rest = phrase.partition(" ")
+    verb = {"is": "are", "has": "have", "was": "were"}.get(verb) or verb.removesuffix("s")
+    return verb + space + f" {rest} ".replace(" its ", " their ").strip()
+
+
+def doing(wait: Wait) -> str:
+    if wait.idle:
+        return "is idle, waiting for work"
+    if wait.code == "stopped" and wait.mechanism == "stopped" and wait.member.tracer:
+        return f"is held by a debugger, pid {wait.member.tracer}"
+    if wait.code == wait.mechanism and (exact := _blocked_on(wait)):
+        return exact
+    if wait.doing or wait.code:
+        return wait.doing or CATALOGUE[wait.code or ""].doing
+    return "stands at this line" if wait.frame else "stands still"
+
+
+def build_chain(blame: Blame) -> list[Link]:
+    chain = _meeting_links(blame)
+    if blame.shape == "ring" and blame.cause == "collective-mismatch":
+        for position, link in enumerate(chain):
+            link.waits_for = [other for other in range(len(chain)) if other != position] or [position]
+        return chain
+    depth = chain[-1].depth + 1 if chain else 0
+    ends = blame.culprits or ([] if chain else list(blame.trails)[:1] if blame.cause else [])
+    heads = []
+    for actors in _alike(blame, ends)[:_MOST_TRAILS]:
+        heads.append(len(chain))
+        links = _end_links(blame, actors)
+        for offset, link in enumerate(links):
+            link.depth = depth + offset
+            link.waits_for = [len(chain) + offset + 1] if offset + 1 < len(links) else []
+        chain += links
+    if blame.shape == "unseen":
+        heads.append(len(chain))
+        chain.append(_unseen_link(blame, depth))
+    for link in chain:
+        if link.victim:
+            deeper = [n for n, other in enumerate(chain) if other.victim and other.depth == link.depth + 1]
+            link.waits_for = deeper or heads
+    return chain
+
+
+def death_chain(death: Death, victims: Sequence[int], fate: str) -> list[Link]:
+    subject = (
+        rank_list(death.ranks)
+        if death.ranks
+        else f"pid {death.pid}"
+        if death.pid
+        else death.host or "the job"
+    )
+    link = Link(
+        ranks=death.ranks, pid=death.pid, host=death.host, code=death.code, who=subject, doing=death.detail
+    )
+    link.doing = link.doing or CATALOGUE[death.code].title
+    _place(link, death.frame)
+    if not victims:
+        return [link]
+    link.depth = 1
+    return [Link(ranks=list(victims), who=rank_list(victims), doing=fate, victim=True, waits_for=[1]), link]
+
+
+def _meeting_links(blame: Blame) -> list[Link]:
+    """One link for all the groups that are the same distance from the end and in the same call."""
+    merged: dict[tuple[object, ...], list[Meeting]] = defaultdict(list)
+    for meeting in blame.meetings:
+        apart = blame.shape == "ring" and len(blame.meetings) <= _MOST_MEETINGS
+        merged[blame.depths[meeting], meeting.kind, meeting.op, apart and id(meeting)].append(meeting)
+    groups = list(merged.values())
+    if len(groups) > _MOST_MEETINGS:
+        farthest = [meeting for group in groups[: 1 - _MOST_MEETINGS] for meeting in group]
+        groups = [farthest, *groups[1 - _MOST_MEETINGS :]]
+    levels = sorted({blame.depths[group[0]] for group in groups}, reverse=True)
+    links = (_meeting_link(blame, group, levels.index(blame.depths[group[0]])) for group in groups)
+    return [link for link in links if link]
+
+
+def _meeting_link(blame: Blame, meetings: list[Meeting], depth: int) -> Link | None:
+    first = meetings[0]
+    waiters = {actor for meeting in meetings for actor in meeting.waiters}
+    actors = sorted(waiters if blame.cause == "collective-mismatch" else waiters.difference(blame.culprits))
+    if not actors:
+        return None
+    guilty = waiters <= set(blame.culprits)
+    link = Link(
+        ranks=named(actors),
+        code=blame.cause if guilty else _MEETING_CODES.get(first.kind, "collective-wait"),
+        who=who(blame, actors),
+        doing=agree(_meeting_phrase(meetings), len(actors) > 1),
+        victim=bool(blame.culprits or blame.shape == "unseen") and not guilty,
+        depth=depth,
+    )
+    trail = next((blame.trails[actor] for actor in actors if actor in blame.trails), None)
+    _place(link, (trail and trail.last.frame) or (first.call.frame if first.call else None))
+    if trail and len(actors) == 1:
+        link.pid, link.host = trail.last.member.pid, trail.last.member.host
+    link.source = trail.last.thread.source if trail and not link.victim else None
+    return link
+
+
+def _meeting_phrase(meetings: list[Meeting]) -> str:
+    first = meetings[0]
+    if first.kind in _MEETING_CODES:
+        return (
+            "waits for the others to join" if first.kind == "rendezvous" else "waits in destroy_process_group"
+        )
+    phrase = f"waits in {first.op if len({one.op for one in meetings}) == 1 and first.op else 'a collective'}"
+    if len(meetings) > 1:
+        return phrase if first.kind == "exchange" else f"{phrase}, in {len(meetings):,} groups"
+    if first.kind == "exchange" and len(first.awaited) == 1:
+        phrase += f" {'to' if first.op == 'send' else 'from'} rank {first.awaited[0]}"
+    call, track = first.call, first.track
+    if call and track and track.source != "ras" and first.kind == "collective":
+        phrase += f" #{call.seq}"
+        if first.disputed and call.shape:
+            phrase += f" of {call.shape}"
+        if track.description and track.description != "undefined":
+            phrase += f" ({track.description})"
+        elif track.group.isdigit():
+            phrase += f" (group {track.group})"
+    return f"{phrase} for {duration(call.age)}" if call and call.age else phrase
+
+
+def _alike(blame: Blame, actors: Sequence[int]) -> list[list[int]]:
+    groups: dict[object, list[int]] = defaultdict(list)
+    for actor in actors:
+        trail = blame.trails.get(actor)
+        groups[trail and (trail.code, trail.last.code, trail.last.frame)].append(actor)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _end_links(blame: Blame, actors: list[int]) -> list[Link]:
+    trail = blame.trails.get(actors[0])
+    if trail is None:
+        remote = blame.roster.hearsay.get(actors[0])
+        link = Link(
+            ranks=named(actors), who=who(blame, actors), doing=agree("has not arrived", len(actors) > 1)
+        )
+        if remote:
+            link.pid, link.host = remote.pid, remote.address
+            link.doing = link.doing if remote.responsive else agree("is not answering NCCL", len(actors) > 1)
+        return [link]
+    links = [link for number, wait in enumerate(trail.waits) for link in _wait_links(trail, wait, number)]
+    links[0].ranks, links[0].who = named(actors), who(blame, actors)
+    links[0].doing = agree(links[0].doing, len(actors) > 1)
+    if trail.holder:
+        holder = blame.roster.actor_of(trail.holder)
+        subject = who(blame, [holder]) if holder is not None else "another rank"
+        links.append(Link(who=subject, doing="holds it", pid=trail.holder.pid, host=trail.holder.host))
+    return links
+
+
+def _wait_links(trail: Trail, wait: Wait, number: int) -> list[Link]:
+    member, resource = wait.member, wait.thread.resource
+    link = Link(
+        ranks=[] if member.outsider or member.rank is None else [member.rank],
+        pid=member.pid,
+        host=member.host,
+        code=wait.code,
+        who=_subject(wait, trail.waits[number - 1]) if number else "",
+        doing=doing(wait),
+    )
+    _place(link, wait.frame)
+    last = wait is trail.last or (trail.waits[number + 1].frame is None and wait.frame is not None)
+    link.source = wait.thread.source if last or wait.code == "lock-wait" else None
+    exact = _blocked_on(wait)
+    if wait.code == wait.mechanism or not (
+        exact or (wait is trail.last and wait.mechanism and not wait.guessed)
+    ):
+        link.resource = resource.name if resource else None
+        return [link]
+    # A phase: say what it is blocked on underneath.
+    beneath = Link(pid=member.pid, host=member.host, code=wait.mechanism, who="it", doing=exact or "")
+    beneath.doing = exact or (wait.sign and wait.sign.doing) or CATALOGUE[wait.mechanism or ""].doing
+    beneath.resource = resource.name if resource else None
+    beneath.file, beneath.line, beneath.function = link.file, link.line, link.function
+    beneath.source, link.source = link.source, None
+    return [link, beneath]
+
+
+def _subject(wait: Wait, waiter: Wait) -> str:
+    member = wait.member
+    if member is waiter.member:
+        return f"thread {wait.thread.name or wait.thread.tid or ''}".strip()
+    if member.role in ("dataloader-worker", "compile-worker"):
+        return "worker"
+    relation = {"file-lock": "holder", "stdout-blocked": "reader", "network-io": "server"}
+    script = next((word for word in (member.command or "").split()[1:3] if word.endswith(".py")), "")
+    name = script.rpartition("/")[2] if (member.name or "").startswith("python") else ""
+    noun = relation.get(waiter.mechanism or "", "process" if member.outsider else "child")
+    return f"{noun} {name or member.name or ''}".strip()
+
+
+def _blocked_on(wait: Wait) -> str | None:
+    resource, call = wait.thread.resource, wait.thread.syscall
+    if not resource or resource.kind == "child" or wait.mechanism in ("stopped", "stdin-wait"):
+        return None
+    if wait.mechanism == "stdout-blocked":
+        return (
+            f"is blocked writing to {'a full pipe' if resource.name.startswith('pipe:') else resource.name}"
+        )
+    if resource.kind == "lock":
+        age = (
+            f", {duration(resource.idle_seconds)} old" if resource.idle_seconds and not resource.pids else ""
+        )
+        return f"waits for the lock {resource.name}{age}"
+    if resource.kind == "socket":
+        silence = f", silent for {duration(resource.idle_seconds)}" if resource.idle_seconds else ""
+        return f"waits for {resource.name}{silence}"
+    if resource.kind in ("file", "fifo"):
+        verb = next(
+            (verb for start, verb in _FILE_VERBS.items() if call and call.name.startswith(start)), "waits on"
+        )
+        return f"{verb} {resource.name}{_whereabouts(resource)}"
+    return None
+
+
+def _whereabouts(resource: Resource) -> str:
+    if resource.kind == "fifo":
+        return " (a FIFO)"
+    return f" ({resource.filesystem} at {resource.mount})" if resource.mount else ""
+
+
+def _unseen_link(blame: Blame, depth: int) -> Link:
+    ranks = blame.roster.unseen()
+    return Link(ranks=ranks, who=rank_list(ranks), doing="could not be seen", depth=depth)
+
+
+def _place(link: Link, frame: Frame | None) -> None:
+    if frame:
+        link.file, link.line, link.function = frame.file, frame.line, bare_name(frame)

@@ -1,0 +1,125 @@
+"""Who waits for whom, according to sequence numbers: the flight recorder, watchdog lines and RAS."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from gpudoctor.causes.waits_peers import POINT_TO_POINT
+from gpudoctor.model.collectives import Call, Track
+
+Kind = Literal["collective", "exchange", "rendezvous", "teardown"]
+_SOURCES = ("recorder", "log", "ras")  # The most exact first.
+
+
+class Meeting(Struct, kw_only=True, eq=False):
+    """A place where some ranks wait for others: one collective, one send, or the rendezvous."""
+
+    kind: Kind = "collective"
+    op: str | None = None
+    waiters: list[int]
+    awaited: list[int] = []
+    by_elimination: bool = False  # The awaited are merely not here; nothing shows that they are due.
+    disputed: bool = False  # The awaited are in the same place of the same group, with another call.
+    call: Call | None = None
+    track: Track | None = None
+    present: set[int] = set()  # Everyone whose numbers we have for this group.
+
+
+def meetings_from_tracks(tracks: Iterable[Track]) -> list[Meeting]:
+    groups: dict[tuple[int, str], list[Track]] = defaultdict(list)
+    for track in tracks:
+        groups[_SOURCES.index(track.source), track.group].append(track)
+    in_order = [groups[key] for key in sorted(groups)]
+    for group in in_order:
+        if disputes := _disputes(group):
+            return disputes  # Nothing that happens later can undo a mismatch.
+    meetings: list[Meeting] = []
+    explained: dict[int, str] = {}
+    for group in in_order:
+        for meeting in (*_collective(group), *_exchanges(group)):
+            source = group[0].source
+            meeting.waiters = [rank for rank in meeting.waiters if explained.get(rank, source) == source]
+            if meeting.waiters:
+                meetings.append(meeting)
+            if meeting.awaited:
+                explained.update(dict.fromkeys(meeting.waiters, source))
+    return meetings
+
+
+def _open_collective(track: Track, wanted: int) -> Call | None:
+    first = None
+    for call in track.calls:
+        if not call.done and call.op not in POINT_TO_POINT:
+            if call.seq == wanted:
+                return call
+            first = first or call
+    return first
+
+
+def _collective(group: list[Track]) -> list[Meeting]:
+    """NCCL lets ranks run ahead, so the collective that matters is the first that someone has not entered."""
+    slowest = min(track.enqueued for track in group)
+    waiting = [(track, call) for track in group if (call := _open_collective(track, slowest + 1))]
+    ahead = [(track, call) for track, call in waiting if track.enqueued > slowest]
+    if not waiting:
+        return []
+    track, call = (ahead or waiting)[0]
+    waiters = [track.rank for track, _ in ahead or waiting]
+    # One that has entered every collective that anybody waits in holds nobody up.
+    behind = [track.rank for track in group if track.enqueued == slowest] if ahead else []
+    present = {track.rank for track in group}
+    return [Meeting(op=call.op, waiters=waiters, awaited=behind, call=call, track=track, present=present)]
+
+
+def _exchanges(group: list[Track]) -> list[Meeting]:
+    pending = {
+        (track.rank, call.op, call.peer): (track, call)
+        for track in group
+        for call in reversed(track.calls)
+        if not call.done and call.op in POINT_TO_POINT
+    }
+    meetings = []
+    for (rank, op, peer), (track, call) in pending.items():
+        answered = (peer, "recv" if op == "send" else "send", rank) in pending
+        awaited = [] if peer is None or answered else [peer]
+        meetings.append(
+            Meeting(kind="exchange", op=op, waiters=[rank], awaited=awaited, call=call, track=track)
+        )
+    return meetings
+
+
+def _disputes(group: list[Track]) -> list[Meeting]:
+    """The first place in the group's sequence where its members issued different calls."""
+    places: dict[int, dict[tuple[str, str | None], list[tuple[Track, Call]]]] = defaultdict(dict)
+    for track in group:
+        for call in track.calls:
+            if call.op and call.op not in POINT_TO_POINT:
+                places[call.seq].setdefault((call.op, call.shape), []).append((track, call))
+    for seq in sorted(places):
+        sides = places[seq]
+        # A call whose shape we do not know sides with any that has the same operation.
+        for op, shape in list(sides):
+            if shape is None and (alike := [key for key in sides if key[0] == op and key[1]]):
+                sides[max(alike, key=lambda key: len(sides[key]))] += sides.pop((op, shape))
+        if len(sides) > 1:
+            meetings = [
+                Meeting(
+                    op=op,
+                    waiters=[one.rank for one, _ in side],
+                    call=side[0][1],
+                    track=side[0][0],
+                    disputed=True,
+                )
+                for (op, _), side in sides.items()
+            ]
+            await_each_other(meetings)
+            return meetings
+    return []
+
+
+def await_each_other(meetings: list[Meeting]) -> None:
+    """Close them into one ring, which costs less than joining every pair and ends the same."""
+    for meeting, following in zip(meetings, [*meetings[1:], meetings[0]], strict=True):
+        meeting.awaited = following.waiters

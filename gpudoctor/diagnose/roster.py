@@ -1,0 +1,101 @@
+"""Who takes part in a job: one number for each rank, whether a source names it by rank or by pid."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from gpudoctor.model.collectives import Call, Communicator, RasRank, Track
+from gpudoctor.model.evidence import Evidence, Member
+
+
+def named(actors: Iterable[int]) -> list[int]:
+    """The global ranks among some actors."""
+    return sorted(actor for actor in actors if actor >= 0)
+
+
+class Roster:
+    """An actor is a global rank, or a negative number for a process whose rank nothing tells."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.members: dict[int, Member] = {}  # The processes that we saw.
+        self.hearsay: dict[int, RasRank] = {}  # Those that only RAS told us of.
+        self._anonymous = 0
+        self._by_ras_pid: dict[tuple[str | None, int | None], int] = {}
+        communicators = evidence.ras[-1].communicators if evidence.ras else []
+        self._world = _world_communicator(communicators, evidence.world_size)
+        self._seat(evidence)
+        self.tracks = evidence.tracks + [track for one in communicators for track in self._ras_tracks(one)]
+        self.world_size = evidence.world_size or (self._world.size if self._world else None)
+
+    def actor_of(self, member: Member) -> int | None:
+        if member.rank is not None and member.rank in self.members:
+            return member.rank
+        return next((actor for actor, one in self.members.items() if one is member), None)
+
+    def unseen(self) -> list[int]:
+        return [rank for rank in range(self.world_size or 0) if rank not in self.members]
+
+    def _seat(self, evidence: Evidence) -> None:
+        for one in self._world.ranks if self._world else ():
+            self._by_ras_pid[one.address, one.pid] = one.rank
+        everyone = [
+            one for reply in evidence.ras[-1:] for group in reply.communicators for one in group.ranks
+        ]
+        addresses = {one.address for one in everyone if one.address}
+        homes = {node.host: addresses.intersection(node.addresses) for node in evidence.nodes}
+        # A launcher whose ranks have not started, or a lone worker's dump, is all there is to go on.
+        ranks = [member for member in evidence.members if member.role == "rank" and not member.outsider]
+        for member in ranks or [member for member in evidence.members if not member.outsider][:1]:
+            pid = member.inner_pid or member.pid
+            places = homes.get(member.host or "") or (addresses if len(addresses) == 1 else ())
+            keys = [(address, pid) for address in places] if pid else []
+            actor = member.rank if member.role == "rank" else None
+            if actor is None:
+                actor = next((self._by_ras_pid[key] for key in keys if key in self._by_ras_pid), None)
+            if actor is None or actor in self.members:
+                actor = self._new_actor()
+            self.members[actor] = member
+            self._by_ras_pid.update(dict.fromkeys(keys, actor))
+
+    def _new_actor(self) -> int:
+        self._anonymous -= 1
+        return self._anonymous
+
+    def _ras_actor(self, communicator: Communicator, one: RasRank) -> int:
+        key = one.address, one.pid
+        if one.pid is None:
+            return one.rank if communicator is self._world else self._new_actor()
+        if key not in self._by_ras_pid:
+            self._by_ras_pid[key] = self._new_actor()
+        if (actor := self._by_ras_pid[key]) not in self.members:
+            self.hearsay[actor] = one
+        return actor
+
+    def _ras_tracks(self, communicator: Communicator) -> list[Track]:
+        """RAS counts launches, so a rank is known to wait only where it is ahead of another."""
+        answers = [one.counts for one in communicator.ranks if one.responsive]
+        if len(answers) == len(communicator.ranks) and all(counts == answers[0] for counts in answers):
+            return []
+        least = {op: min(counts.get(op, 0) for counts in answers) for op in (answers[0] if answers else ())}
+        tracks = []
+        for one in communicator.ranks:
+            total = sum(one.counts.values()) if one.responsive else -1
+            ahead = [op for op, launched in one.counts.items() if launched > least.get(op, 0)]
+            calls = []
+            if one.responsive and (ahead or len(answers) < len(communicator.ranks)):
+                calls = [Call(sum(least.values()) + bool(ahead), ahead[0] if len(ahead) == 1 else None)]
+            actor = self._ras_actor(communicator, one)
+            tracks.append(
+                Track(source="ras", rank=actor, group=communicator.hash, enqueued=total, calls=calls)
+            )
+        return tracks
+
+
+def _world_communicator(communicators: list[Communicator], world_size: int | None) -> Communicator | None:
+    """The communicator that holds every process. Only there is a member's number its global rank."""
+    if not communicators:
+        return None
+    processes = Counter((one.address, one.pid) for group in communicators for one in group.ranks if one.pid)
+    largest = max(communicators, key=lambda group: group.size or 0)
+    if largest.size is None:
+        return largest if len(communicators) == 1 else None
+    return largest if largest.size >= (world_size or len(processes)) else None

@@ -1,0 +1,206 @@
+"""From evidence to a report. Every command that gives a verdict gets it here."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+
+from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.diagnose.advice import advise
+from gpudoctor.diagnose.blame import Blame, find_blame
+from gpudoctor.diagnose.chain import agree, build_chain, doing, who
+from gpudoctor.diagnose.deaths import examine
+from gpudoctor.diagnose.postmortem import death_report, judge_remains, remains_evidence
+from gpudoctor.diagnose.roster import named
+from gpudoctor.diagnose.standstill import judge_standstill, stalled_seconds
+from gpudoctor.model.autopsy import Autopsy
+from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.findings import Finding
+from gpudoctor.model.report import Attempt, RankGroup, RankState, Report
+from gpudoctor.model.wording import duration, listing, rank_list
+
+# The scheduler ends a hung job too, and then the hang is what needs explaining.
+_OUTSIDE_ENDS = ("time-limit", "preempted")
+_PEER_CAUSES = (
+    "collective-wait",
+    "collective-mismatch",
+    "collective-timeout",
+    "rendezvous-wait",
+    "gpu-sync-wait",
+)
+_BY_URGENCY = ("hung", "failed", "unclear", "progressing", "healthy")
+
+
+def judge(evidence: Evidence) -> Report:
+    autopsy = examine(evidence.log) if evidence.log else Autopsy()
+    blame = find_blame(evidence, autopsy)
+    hung_first = blame.culprits and blame.victims and not autopsy.working
+    if autopsy.root and not (autopsy.root.code in _OUTSIDE_ENDS and hung_first):
+        report = death_report(autopsy.root, autopsy)
+    else:
+        report = _wait_report(evidence, blame, autopsy)
+    blamed = autopsy.launcher_blames
+    if blamed is not None and report.culprit_ranks and blamed not in report.culprit_ranks:
+        report.findings[0].inferred.append(
+            f'torchrun\'s "Root Cause" is wrong: rank {blamed} is only a victim'
+        )
+    report.findings += autopsy.notes
+    report.gaps += evidence.gaps
+    report.job, report.world_size = evidence.job, blame.roster.world_size
+    report.ranks_seen = _ranks_seen(evidence, blame, autopsy)
+    report.rank_groups = _rank_groups(report, blame)
+    return report
+
+
+def judge_attempts(attempts: Sequence[Evidence]) -> Report:
+    """The latest attempt that went wrong, with a line for each of the others."""
+    reports = [judge(evidence) for evidence in attempts or [Evidence()]]
+    if len({evidence.job for evidence in attempts if evidence.window}) > 1:
+        return most_urgent(reports)
+    wrong = [report for report in reports if report.verdict in ("hung", "failed")]
+    chosen = (wrong or reports)[-1]
+    if len(reports) > 1:
+        chosen.attempts = [
+            Attempt(
+                number=n,
+                verdict=one.verdict,
+                cause=one.cause,
+                culprit_ranks=one.culprit_ranks,
+                headline=one.headline,
+            )
+            for n, one in enumerate(reports)
+        ]
+    return chosen
+
+
+def most_urgent(reports: Sequence[Report]) -> Report:
+    """One report for a node's jobs: the worst, carrying the others."""
+    first, *others = sorted(reports, key=lambda report: _BY_URGENCY.index(report.verdict))
+    first.other_jobs = others
+    return first
+
+
+def _wait_report(evidence: Evidence, blame: Blame, autopsy: Autopsy) -> Report:
+    if evidence.window:
+        verdict, reason = judge_standstill(evidence, blame)
+        ranks = _ranks_seen(evidence, blame, autopsy)
+        seen = [f"saw {ranks:,} of {blame.roster.world_size or ranks:,} ranks; {reason}"]
+    else:
+        verdict, reason = judge_remains(evidence, blame, autopsy)
+        seen = remains_evidence(blame, autopsy)
+    if verdict in ("progressing", "healthy"):
+        codes = {trail.code for trail in blame.trails.values()}
+        phase = next((code for code in ("checkpoint-wait", "compile-wait") if code in codes), None)
+        return Report(verdict=verdict, headline=reason, phase=phase)
+    symptom = autopsy.symptom
+    cause = blame.cause if blame.shape in ("ranks", "ring") or not symptom else None
+    cause = cause or (symptom.code if symptom else "collective-wait" if blame.meetings else None)
+    report = Report(verdict=verdict, headline=_headline(blame, cause, evidence) or reason, cause=cause)
+    report.culprit_ranks, report.chain = named(blame.culprits), build_chain(blame)
+    if symptom and not report.chain:
+        return death_report(symptom, autopsy, is_symptom=True)
+    if blame.shape == "unseen" and any(not node.answered for node in evidence.nodes):
+        report.culprit_ranks = blame.roster.unseen()
+    _add_clocks(report, evidence, blame)
+    finding = Finding(
+        code=cause or "unexplained",
+        severity="warning" if verdict == "unclear" else "error",
+        summary=report.headline,
+        evidence=seen + _watchdog_note(report),
+        inferred=blame.inferred
+        + ([reason] if not evidence.window and reason not in ("", report.headline) else []),
+        remedy="",
+        restart_helps=report.restart_helps,
+    )
+    advise(finding, evidence, blame)
+    if verdict == "unclear" or not cause:
+        _suggest_a_better_look(finding, evidence, blame)
+    report.findings = [finding]
+    return report
+
+
+def _headline(blame: Blame, cause: str | None, evidence: Evidence) -> str | None:
+    subject, several = who(blame, blame.culprits), len(blame.culprits) > 1
+    if blame.shape == "ring" and cause == "collective-mismatch":
+        if all(meeting.kind == "exchange" for meeting in blame.meetings):
+            return f"{subject} wait for each other in a cycle of sends and receives"
+        if blame.culprits:
+            return f"{subject} {agree('is in another collective than its peers', several)}"
+    if trail := next((blame.trails[one] for one in blame.culprits if one in blame.trails), None):
+        aside = "; this is not a collective problem" if blame.victims and cause not in _PEER_CAUSES else ""
+        return f"{subject} {agree(doing(trail.waits[0]), several)}{aside}"
+    if blame.culprits:
+        gone = set(blame.culprits) <= set(evidence.gone_ranks)
+        return f"{subject} {agree('has exited' if gone else 'has not arrived', several)}, and the others wait"
+    if blame.shape == "unseen":
+        silent = [node.host for node in evidence.nodes if not node.answered]
+        where = f"; {listing(silent, 3)} did not answer" if silent else ""
+        return f"the ranks seen are waiting, and {rank_list(blame.roster.unseen())} could not be seen{where}"
+    title = CATALOGUE[cause].title if cause else None
+    return title and title[0].lower() + title[1:]
+
+
+def _add_clocks(report: Report, evidence: Evidence, blame: Blame) -> None:
+    report.stalled_seconds = (
+        stalled_seconds(evidence) if report.verdict == "hung" or evidence.window else None
+    )
+    calls = [call for track in evidence.tracks for call in track.calls if call.timeout]
+    waiting = [call for call in calls if not call.done]
+    report.timeout_seconds = min((call.timeout or 0.0 for call in waiting or calls), default=None)
+    if evidence.window:
+        left = [call.timeout - call.age for call in waiting if call.timeout and call.age is not None]
+        report.watchdog_seconds = max(0.0, min(left)) if left else None
+    report.restart_helps = CATALOGUE[report.cause].restart_helps if report.cause else None
+    trails = blame.trails.values()
+    report.suspended = bool(trails) and all(trail.waits[0].mechanism == "stopped" for trail in trails)
+    prompts = (trail.last.thread.resource for trail in trails if trail.last.mechanism == "stdin-wait")
+    report.at_terminal = any(resource and resource.kind == "terminal" for resource in prompts)
+
+
+def _watchdog_note(report: Report) -> list[str]:
+    if not report.watchdog_seconds:
+        return []
+    return [f"the collective timeout fires in {duration(report.watchdog_seconds)}"]
+
+
+def _suggest_a_better_look(finding: Finding, evidence: Evidence, blame: Blame) -> None:
+    if not evidence.window:
+        finding.remedy += (
+            " Next time, run `gpudoctor why-hang --save FILE` while the job hangs or start it under "
+            "`gpudoctor run`, and keep every rank's output."
+        )
+    elif blame.roster.unseen() and len(evidence.nodes) <= 1:
+        finding.remedy = "Look at the job's other nodes too."
+        hosts = sorted({one.address for one in blame.roster.hearsay.values() if one.address})
+        reach = (
+            ["--slurm-job", evidence.slurm_job]
+            if evidence.slurm_job
+            else ["--hosts", ",".join(hosts) or "HOSTS"]
+        )
+        finding.commands.append(shlex.join(["gpudoctor", "why-hang", *reach]))
+    elif len(evidence.nodes) <= 1 and (pid := next((one.pid for one in blame.roster.members.values()), None)):
+        finding.remedy += " A longer look may settle it."
+        finding.commands.append(f"gpudoctor why-hang {pid} --window 60")
+    finding.remedy = finding.remedy.strip() or "Look again, with the missing nodes."
+
+
+def _ranks_seen(evidence: Evidence, blame: Blame, autopsy: Autopsy) -> int:
+    if evidence.window:
+        return sum(member.role == "rank" for member in blame.roster.members.values())
+    ranks = {*named(blame.roster.members), *(track.rank for track in evidence.tracks), *autopsy.victims}
+    return max(len(ranks.union(autopsy.root.ranks if autopsy.root else ())), len(blame.roster.members))
+
+
+def _rank_groups(report: Report, blame: Blame) -> list[RankGroup]:
+    states: dict[int, tuple[RankState, str | None]]
+    states = {rank: ("victim", link.code) for link in report.chain if link.victim for rank in link.ranks}
+    states.update(dict.fromkeys(report.culprit_ranks, ("culprit", report.cause)))
+    usual: RankState = "moving" if report.verdict in ("progressing", "healthy") else "other"
+    groups: dict[tuple[str | None, RankState, str | None], list[int]] = defaultdict(list)
+    for rank in sorted({*range(report.world_size or 0), *named(blame.trails), *states}):
+        trail = blame.trails.get(rank)
+        state = states.get(rank) or ((usual, trail.code) if trail else ("unseen", None))
+        groups[(trail.waits[0].member.host if trail else None, *state)].append(rank)
+    return [
+        RankGroup(host=host, ranks=ranks, state=state, code=code)
+        for (host, state, code), ranks in groups.items()
+    ]
