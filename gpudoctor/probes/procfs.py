@@ -11,7 +11,7 @@ from gpudoctor.model.wording import listing
 from gpudoctor.probes.deadline import map_in_children
 from gpudoctor.readers.procfs import parse_cmdline, parse_environ, parse_stat, parse_status, text
 
-_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _SECONDS_PER_PROCESS = 1.0
 _SECONDS_IN_ALL = 6.0
 _FRAMEWORKS = (b"/libtorch", b"/libcuda.so", b"/jaxlib/", b"/libtensorflow")
@@ -53,7 +53,7 @@ class ProcFs:
             return None
         process = parse_stat(raw)
         process.age = max(
-            0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - process.start_ticks / _TICKS_PER_SECOND
+            0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - process.start_ticks / TICKS_PER_SECOND
         )
         return process
 

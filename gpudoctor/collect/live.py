@@ -1,0 +1,195 @@
+"""Look at the live jobs on this node."""
+
+import socket
+import time
+from collections.abc import Callable, Sequence
+
+import psutil
+from msgspec import Struct, structs
+
+from gpudoctor.collect.follow import follow_waits
+from gpudoctor.collect.members import activities, build_member
+from gpudoctor.collect.sampler import Sampler, StackSource
+from gpudoctor.collect.targets import Targets, find_targets
+from gpudoctor.diagnose.blame import find_blame
+from gpudoctor.diagnose.family import Family
+from gpudoctor.diagnose.frames import bare_name
+from gpudoctor.diagnose.jobs import Placement
+from gpudoctor.diagnose.numbering import number_spawned_ranks
+from gpudoctor.diagnose.roles import role_of, slurm_job
+from gpudoctor.diagnose.standstill import seconds_worth_waiting
+from gpudoctor.diagnose.waits import main_thread
+from gpudoctor.model.autopsy import Autopsy
+from gpudoctor.model.collectives import Track
+from gpudoctor.model.evidence import Evidence, Member, Node
+from gpudoctor.model.stacks import Thread
+from gpudoctor.probes.deadline import leftover_gaps
+from gpudoctor.probes.nvml import read_load
+from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.probes.threads import Target, inner_thread_ids, read_threads
+
+DEFAULT_WINDOW = 2.0
+_SAMPLES = 4  # After the first.
+
+
+class Look(Struct, frozen=True, kw_only=True):
+    window: float | None = None  # None: two seconds, and a little more if the job is due to move soon.
+    stacks: StackSource = "py-spy"
+    native: bool = False
+    slurm_job: str | None = None
+
+
+def observe(
+    pid: int | None, look: Look, on_progress: Callable[[float], None] | None = None
+) -> list[Evidence]:
+    """Evidence for each job at or below `pid`, or for every job on the node."""
+    proc = ProcFs()
+    return observe_targets(proc, find_targets(proc, pid, look.slurm_job), look, on_progress)
+
+
+def observe_targets(
+    proc: ProcFs, targets: Targets, look: Look, on_progress: Callable[[float], None] | None = None
+) -> list[Evidence]:
+    samplers = [Sampler(proc, job, targets.table, look.stacks) for job in targets.jobs]
+    if not samplers:
+        return []
+    for sampler in samplers:
+        sampler.begin()
+    window = DEFAULT_WINDOW if look.window is None else look.window
+    jobs = _watch(samplers, samplers[-1].counters[0][0], window, look, on_progress)
+    if look.window is None:
+        if more := max(seconds_worth_waiting(job, find_blame(job, Autopsy())) for job in jobs):
+            jobs = _watch(samplers, time.monotonic(), more, look, on_progress)
+    for job in jobs:
+        job.gaps += targets.gaps + leftover_gaps()
+    return jobs
+
+
+def _watch(
+    samplers: Sequence[Sampler],
+    start: float,
+    seconds: float,
+    look: Look,
+    on_progress: Callable[[float], None] | None,
+) -> list[Evidence]:
+    """Stacks are taken within the window, so that they add little to the time that the user waits."""
+    cost = 0.0
+    for sample in range(1, _SAMPLES + 1) if seconds else ():
+        due = start + seconds * sample / _SAMPLES - cost
+        if sample < _SAMPLES and time.monotonic() > due:
+            continue
+        _sleep_until(due, start, seconds, on_progress)
+        began = time.monotonic()
+        for sampler in samplers:
+            sampler.again()
+        cost = time.monotonic() - began
+    _sleep_until(start + seconds, start, seconds, on_progress)
+    for sampler in samplers:
+        _adopt_newcomers(sampler)
+        sampler.end()
+    return [_evidence(sampler, look) for sampler in samplers]
+
+
+def _sleep_until(
+    due: float, start: float, seconds: float, on_progress: Callable[[float], None] | None
+) -> None:
+    while (left := due - time.monotonic()) > 0:
+        if on_progress:
+            on_progress((time.monotonic() - start) / seconds)
+        time.sleep(min(left, 0.1) if on_progress else left)
+
+
+def _adopt_newcomers(sampler: Sampler) -> None:
+    places, table = sampler.job.places, sampler.proc.table()
+    family = Family(table)
+    born = {
+        child.pid: (child, places[pid].rank)
+        for pid in sampler.job.ranks
+        if pid in table
+        for child in family.descendants(table[pid])
+        if child.pid not in sampler.table and not child.dead
+    }
+    processes = [child for child, _ in born.values()]
+    sampler.proc.describe(processes)
+    places.update((pid, Placement(role_of(child), rank)) for pid, (child, rank) in born.items())
+    sampler.adopt(processes)
+
+
+def _evidence(sampler: Sampler, look: Look) -> Evidence:
+    job, (started, _), (ended, _) = sampler.job, sampler.counters[0], sampler.counters[-1]
+    # The kernel's view comes first: pausing for native frames interrupts system calls.
+    kernel = sampler.ask("the threads", lambda pid: read_threads(sampler.proc, pid), list(job.places))
+    if look.native:
+        sampler.add_native_frames()
+    members = [member for pid, threads in kernel.items() if (member := _member(sampler, pid, threads))]
+    present = {member.rank for member in members if member.role == "rank"}
+    exited = [job.places[pid].rank for pid in job.ranks if pid in kernel]
+    targets = {thread.tid or 0: target for threads in kernel.values() for thread, target in threads}
+    gaps = follow_waits(sampler, members, targets)
+    first = sampler.table[(job.ranks or list(job.places))[0]]
+    host = socket.gethostname()
+    for member in members:
+        member.host = host
+    evidence = Evidence(
+        job=f"{_program(first.command) or first.name} (pid {first.pid})",
+        job_key=job.key,
+        slurm_job=slurm_job(first),
+        taken_at=time.time(),
+        window=round(max(ended - started, 0.001), 3),
+        world_size=job.world_size,
+        gone_ranks=sorted({*job.gone_ranks, *(rank for rank in exited if rank is not None)} - present),
+        nodes=[_node(host, members, bool(sampler.ras))],
+        members=members,
+        tracks=[track for samples in sampler.tracks.values() for track in _marked(samples[0], samples[-1])],
+        ras=sampler.ras if len(sampler.ras) > 1 else [],  # One reply cannot show that the counts are frozen.
+        gaps=gaps + sampler.gaps(),
+    )
+    if not job.numbered_by_launcher and present:
+        number_spawned_ranks(evidence)
+    return evidence
+
+
+def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, Target]]) -> Member | None:
+    process, now = sampler.table[pid], sampler.proc.process(pid)
+    if now is None or now.dead or now.start_ticks != process.start_ticks:
+        return None
+    dumps = sampler.stacks.get(pid, [])
+    if process.inner_pid:
+        ours = inner_thread_ids(sampler.proc, pid)
+        dumps = [
+            [structs.replace(one, tid=ours.get(one.tid or 0, one.tid)) for one in dump] for dump in dumps
+        ]
+    (started, before), (ended, after) = sampler.counters[0], sampler.counters[-1]
+    activity = activities(before.get(pid, {}), after.get(pid, {}), max(ended - started, 0.001))
+    member = build_member(
+        process, sampler.job.places[pid], [thread for thread, _ in threads], dumps, activity
+    )
+    # Before 2.5, torch does not name its workers.
+    if any(bare_name(frame) == "_worker_loop" for frame in main_thread(member).frames[-1:]):
+        member.role = "dataloader-worker"
+    return member
+
+
+def _marked(before: Sequence[Track], after: Sequence[Track]) -> list[Track]:
+    def position(track: Track) -> object:
+        return track.enqueued, [(call.seq, call.done) for call in track.calls]
+
+    earlier = {track.group: position(track) for track in before}
+    return [structs.replace(track, advanced=earlier.get(track.group) != position(track)) for track in after]
+
+
+def _node(host: str, members: Sequence[Member], with_addresses: bool) -> Node:
+    node = Node(host=host)
+    if with_addresses:
+        everywhere = (one for card in psutil.net_if_addrs().values() for one in card)
+        node.addresses = [
+            one.address for one in everywhere if one.family in (socket.AF_INET, socket.AF_INET6)
+        ]
+    if any(member.uses_gpu for member in members):
+        loads = [gpu.memory_utilisation for gpu in read_load().gpus if gpu.memory_utilisation is not None]
+        node.gpu_memory_busy = any(loads) if loads else None
+    return node
+
+
+def _program(command: Sequence[str]) -> str:
+    return next((word.rpartition("/")[2] for word in command if word.endswith(".py")), "")

@@ -1,0 +1,101 @@
+"""Join what py-spy, the counters and the kernel say about one process."""
+
+from collections.abc import Mapping, Sequence
+
+from gpudoctor.diagnose.frames import own_frames
+from gpudoctor.diagnose.jobs import Placement
+from gpudoctor.diagnose.motion import is_gloo
+from gpudoctor.model.evidence import Member
+from gpudoctor.model.process import Process
+from gpudoctor.model.stacks import Activity, Thread
+from gpudoctor.probes.threads import Counters
+from gpudoctor.readers.pyspy_json import CHECKSUM
+
+_LONGEST_COMMAND = 400
+_CUDA_THREADS = ("cuda-EvtHandlr", "pt_nccl")
+
+
+def build_member(
+    process: Process,
+    place: Placement,
+    kernel_threads: Sequence[Thread],
+    dumps: Sequence[Sequence[Thread]],
+    activities: Mapping[int, Activity],
+) -> Member:
+    """The dumps are oldest first, and their thread ids are ours."""
+    by_tid = {thread.tid: thread for thread in kernel_threads}
+    for thread in kernel_threads:
+        thread.activity = activities.get(thread.tid or 0)
+    threads = [_with_history(thread, dumps[:-1]) for thread in dumps[-1]] if dumps else []
+    for thread in threads:
+        kernel = by_tid.pop(thread.tid if thread.tid in by_tid or not thread.main else process.pid, None)
+        changed = thread.earlier_facts.pop(CHECKSUM, None) != thread.facts.pop(CHECKSUM, None)
+        if kernel:
+            thread.tid, thread.state, thread.wchan = kernel.tid, kernel.state, kernel.wchan
+            thread.syscall, thread.activity, thread.active = (
+                kernel.syscall,
+                kernel.activity,
+                kernel.state == "R",
+            )
+        if thread.activity:
+            thread.activity.locals_changed = changed and bool(thread.earlier)
+    threads += (thread for thread in by_tid.values() if _tells_something(thread, has_stack=bool(dumps)))
+    return Member(
+        role=place.role,
+        rank=place.rank,
+        pid=process.pid,
+        inner_pid=process.inner_pid,
+        parent=process.parent,
+        name=process.name,
+        command=" ".join(process.command)[:_LONGEST_COMMAND] or None,
+        state=next((thread.state for thread in kernel_threads if thread.state != "Z"), process.state),
+        tracer=process.tracer,
+        forked=process.forked,
+        uses_gpu=any((thread.name or "").startswith(_CUDA_THREADS) for thread in kernel_threads),
+        communicates=process.communicates,
+        threads=threads,
+    )
+
+
+def activities(
+    before: Mapping[int, Counters], after: Mapping[int, Counters], seconds: float
+) -> dict[int, Activity]:
+    found = {}
+    for tid, now in after.items():
+        then = before.get(tid, Counters())
+        found[tid] = Activity(
+            cpu=round(min(1.0, (now.ran + now.queued - then.ran - then.queued) / seconds), 3),
+            cpu_seconds=round(now.ran - then.ran, 6),
+            slices=now.slices - then.slices,
+            io_bytes=now.io_bytes - then.io_bytes,
+            total_io_bytes=now.io_bytes,
+            total_cpu_seconds=round(now.ran, 3),
+        )
+    return found
+
+
+def _with_history(latest: Thread, earlier: Sequence[Sequence[Thread]]) -> Thread:
+    same = [
+        one
+        for dump in earlier
+        for one in dump
+        if (one.main and latest.main) or (one.tid and one.tid == latest.tid)
+    ]
+    return Thread(
+        tid=latest.tid,
+        name=latest.name,
+        main=latest.main,
+        holds_gil=latest.holds_gil,
+        frames=list(own_frames(latest.frames)),
+        facts=dict(latest.facts),
+        # Of a thread that stands still, one earlier copy says so as well as five.
+        earlier=[list(frames) for frames in dict.fromkeys(tuple(own_frames(one.frames)) for one in same)],
+        earlier_facts=dict(same[0].facts) if same else {},
+    )
+
+
+def _tells_something(thread: Thread, has_stack: bool) -> bool:
+    """A rank has hundreds of threads that Python does not know; only these bear on a verdict."""
+    if thread.main:
+        return not has_stack
+    return is_gloo(thread) or (thread.name or "").startswith("pt_autograd")

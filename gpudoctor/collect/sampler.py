@@ -1,0 +1,180 @@
+"""Watch one job's processes over a window, without pausing any of them."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+from gpudoctor.diagnose.frames import read_stack
+from gpudoctor.diagnose.jobs import Job
+from gpudoctor.model.collectives import RasReply, Track
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.process import Process
+from gpudoctor.model.stacks import Thread
+from gpudoctor.model.wording import listing
+from gpudoctor.probes import pyspy, ras
+from gpudoctor.probes.deadline import NoAnswer, map_in_children
+from gpudoctor.probes.permissions import ptrace_fix
+from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.probes.recorder import NoRecorder, read_recorder
+from gpudoctor.probes.signal_dump import NoDump, dump_by_signal
+from gpudoctor.probes.threads import Counters, read_counters
+
+Answer = TypeVar("Answer")
+# Where stacks come from. `fallback` signals only the processes that py-spy may not read.
+StackSource = Literal["py-spy", "faulthandler", "fallback"]
+
+_WIDTH = max(2, min(8, os.cpu_count() or 1))
+_SECONDS_EACH = 2.0
+_SECONDS_A_PASS = 10.0
+
+
+class Sampler:
+    """Keeps the first and the latest reading of each source. A source that fails is not asked again."""
+
+    def __init__(self, proc: ProcFs, job: Job, table: dict[int, Process], stacks: StackSource) -> None:
+        self.proc, self.job, self.table = proc, job, table
+        self._source = stacks
+        self.stacks: dict[int, list[list[Thread]]] = defaultdict(list)
+        self.counters: list[tuple[float, dict[int, dict[int, Counters]]]] = []
+        self.tracks: dict[int, list[list[Track]]] = defaultdict(list)
+        self.ras: list[RasReply] = []
+        self._failures: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+        self._given_up: set[tuple[str, int]] = set()
+
+    def begin(self) -> None:
+        self._count()
+        self._read_collectives()
+        self._dump(
+            [pid for pid, place in self.job.places.items() if place.role != "launcher" or not self.job.ranks]
+        )
+
+    def again(self) -> None:
+        """More stacks of the ranks, and of the others unless they were idle and have barely run."""
+        self._count()
+        if self._source != "faulthandler":
+            self._dump([pid for pid in self.stacks if self._may_have_moved(pid)])
+
+    def end(self) -> None:
+        self._read_collectives()
+        self._count()
+
+    def adopt(self, processes: Sequence[Process]) -> None:
+        """Take in processes that the job started during the window, or that it waits for."""
+        self.table.update((process.pid, process) for process in processes)
+        self._dump([process.pid for process in processes if process.pid in self.job.places])
+
+    def add_native_frames(self) -> None:
+        # Attaching fails on a stopped or traced process, and on one in state D it freezes the other threads.
+        ready = [pid for pid in self.stacks if self.job.places[pid].role == "rank" and self._can_pause(pid)]
+        fix = "leave out --native"
+        for pid in set(self.job.ranks).intersection(self.stacks).difference(ready):
+            self._failures["native frames", "it is stopped, traced or blocked on storage", fix].append(pid)
+        seconds = pyspy.SECONDS_PER_NATIVE_DUMP
+        answers = map_in_children(
+            lambda pid: pyspy.dump_stacks(pid, native=True), ready, seconds, width=_WIDTH
+        )
+        for pid, answer in zip(ready, answers, strict=True):
+            if isinstance(answer, Exception):
+                self._failures["native frames", str(answer), fix].append(pid)
+            else:
+                self.stacks[pid] = [answer]
+
+    def ask(
+        self, what: str, read: Callable[[int], Answer], pids: Sequence[int], seconds: float = _SECONDS_EACH
+    ) -> dict[int, Answer]:
+        pids = [pid for pid in pids if (what, pid) not in self._given_up]
+        answers = map_in_children(
+            read, pids, seconds, width=_WIDTH, total_seconds=max(seconds, _SECONDS_A_PASS)
+        )
+        found = {}
+        for pid, answer in zip(pids, answers, strict=True):
+            if isinstance(answer, Exception):
+                self._given_up.add((what, pid))
+                self._failures[(what, *self._excuse(answer))].append(pid)
+            else:
+                found[pid] = answer
+        return found
+
+    def gaps(self) -> list[Gap]:
+        gaps = []
+        for (what, why, fix), pids in self._failures.items():
+            # One that has exited, or whose earlier stack we have, is no loss.
+            lost = [
+                pid
+                for pid in pids
+                if self.proc.process(pid) and not (what == "the stack" and self.stacks.get(pid))
+            ]
+            if lost:
+                gaps.append(Gap(f"{what} of pid {listing(lost, 4)}", why, fix))
+        return gaps
+
+    def _excuse(self, error: Exception) -> tuple[str, str]:
+        if isinstance(error, NoDump):
+            return error.gap.why, error.gap.fix
+        if isinstance(error, pyspy.Denied | PermissionError):
+            return "reading its memory is not permitted", ptrace_fix(self.proc)
+        if isinstance(error, NoRecorder):
+            return str(error), "use torch 2.13 with TORCH_FR_BUFFER_SIZE above 0, or give `explain` its dumps"
+        if isinstance(error, ras.NoRas):
+            return str(error), "give each job its own port in NCCL_RAS_ADDR, and look again"
+        if isinstance(error, NoAnswer):
+            return str(error), "check the mounts that it has files on"
+        return str(error), "look again; for stacks, upgrade py-spy or use --faulthandler"
+
+    def _count(self) -> None:
+        counters = self.ask("the counters", lambda pid: read_counters(self.proc, pid), list(self.job.places))
+        self.counters[1:] = []
+        self.counters.append((time.monotonic(), counters))
+
+    def _read_collectives(self) -> None:
+        ranks = [pid for pid in self.job.ranks if self.table[pid].communicates]
+        for pid, tracks in self.ask(
+            "the flight recorder",
+            lambda pid: read_recorder(self.proc, pid, self.job.places[pid].rank or 0),
+            ranks,
+            4.0,
+        ).items():
+            self.tracks[pid][1:] = []
+            self.tracks[pid].append(tracks)
+        processes = [self.table[pid] for pid in self.job.ranks]
+        replies = self.ask(
+            "NCCL's RAS report", lambda _: ras.ask_ras(self.proc, processes), self.job.ranks[:1], ras.SECONDS
+        )
+        for reply in filter(None, replies.values()):
+            self.ras[1:] = []
+            self.ras.append(reply)
+
+    def _dump(self, pids: Sequence[int]) -> None:
+        python = [pid for pid in pids if self.table[pid].python]
+        python.sort(key=lambda pid: self.job.places[pid].role != "rank")
+        for pid, threads in self.ask("the stack", self._stack_of, python, pyspy.SECONDS_PER_DUMP).items():
+            self.stacks[pid].append(threads)
+
+    def _stack_of(self, pid: int) -> list[Thread]:
+        process = self.table[pid]
+        if self._source != "faulthandler":
+            try:
+                return pyspy.dump_stacks(self.proc.live_task(process))
+            except pyspy.Denied:
+                if self._source == "py-spy":
+                    raise
+        return dump_by_signal(self.proc, process)
+
+    def _may_have_moved(self, pid: int) -> bool:
+        (_, first), (_, latest) = self.counters[0], self.counters[-1]
+        before, after = (counters.get(pid, {}).get(pid, Counters()) for counters in (first, latest))
+        main = next(thread for thread in self.stacks[pid][-1] if thread.main)
+        if self.job.places[pid].role == "rank":
+            return after.slices > before.slices or after.ran > before.ran or len(self.stacks[pid]) == 1
+        return after.io_bytes > before.io_bytes or (
+            after.ran > before.ran and not read_stack(main.frames).idle
+        )
+
+    def _can_pause(self, pid: int) -> bool:
+        for tid in self.proc.numbers(pid, "task"):
+            thread = self.proc.process(tid)
+            if (thread and thread.state in "DTt") or self.proc.read(tid, "wchan") == b"request_wait_answer":
+                return False
+        return not self.table[pid].tracer

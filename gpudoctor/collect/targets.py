@@ -1,0 +1,102 @@
+"""Find the jobs to look at."""
+
+import os
+from typing import NamedTuple
+
+from gpudoctor.diagnose.jobs import Job, find_jobs, jobs_of
+from gpudoctor.diagnose.roles import identity, role_of, slurm_job
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.process import Process
+from gpudoctor.model.wording import count
+from gpudoctor.probes.deadline import map_in_children
+from gpudoctor.probes.memory import Memory
+from gpudoctor.probes.permissions import ptrace_fix, with_sudo
+from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.readers.procfs import parse_status
+
+
+class Gone(UserError):
+    """The process that was asked about has exited."""
+
+
+class Targets(NamedTuple):
+    jobs: list[Job]
+    table: dict[int, Process]
+    gaps: list[Gap]
+
+
+def find_targets(proc: ProcFs, pid: int | None, slurm: str | None = None) -> Targets:
+    """The jobs at or below `pid`; with none, every training job on the node, or those of one Slurm job."""
+    table = {key: process for key, process in proc.table().items() if not process.kernel_thread}
+    gaps = proc.describe(list(table.values()))
+    _add_current_environments(proc, table)
+    if pid is None:
+        jobs = [job for job in find_jobs(table) if slurm in (None, slurm_job(table[job.ranks[0]]))]
+        return Targets(jobs, table, gaps + _hidden(proc, table))
+    process = _process(proc, table, pid)
+    jobs = jobs_of(process, table)
+    if process.uid != os.geteuid() and process.executable is None and not gaps:
+        if not any(table[rank].executable for job in jobs for rank in job.ranks):
+            fix = ptrace_fix(proc) if os.geteuid() == 0 else f"run `{with_sudo()}`"
+            raise UserError(f"pid {pid} belongs to another user, and we may not look inside it", fix)
+    if not jobs:
+        raise UserError(
+            f"pid {pid} ({process.name}) is not Python, and no Python runs under it",
+            "give a pid of the job, or none to look at every job on this node",
+        )
+    blocked = any(not table[member].command for job in jobs for member in job.ranks)
+    return Targets(jobs, table, gaps if blocked else [])
+
+
+def unseen_jobs() -> list[Gap]:
+    """Why there may be jobs on this node that we did not find."""
+    return find_targets(ProcFs(), None).gaps
+
+
+def _process(proc: ProcFs, table: dict[int, Process], pid: int) -> Process:
+    # top -H and py-spy show thread ids, which /proc answers to but does not list.
+    leader = parse_status(proc.read(pid, "status") or b"").get("Tgid", [str(pid)])
+    if (process := table.get(int(leader[0]))) and not process.dead:
+        return process
+    if proc.hides_processes():
+        raise UserError(
+            f"there is no pid {pid} that we may see", f"if it is another user's, run `{with_sudo()}`"
+        )
+    raise Gone(f"there is no process {pid}", "if the job has died, run `gpudoctor explain` on its log")
+
+
+def _add_current_environments(proc: ProcFs, table: dict[int, Process]) -> None:
+    """Ray, Lightning and many scripts set RANK after they start, and setproctitle wipes the original."""
+
+    def read(process: Process) -> dict[str, str] | None:
+        with Memory(proc, process.pid) as memory:
+            return memory.environment()
+
+    unplaced = [
+        process
+        for process in table.values()
+        if process.has_framework
+        and role_of(process) == "other"
+        and "TORCHELASTIC_RUN_ID" not in (process.environment or {})
+        and (process.communicates or not identity(process))
+    ]
+    for process, variables in zip(
+        unplaced, map_in_children(read, unplaced, 1.0, total_seconds=3.0), strict=True
+    ):
+        if isinstance(variables, dict):
+            process.environment = variables
+
+
+def _hidden(proc: ProcFs, table: dict[int, Process]) -> list[Gap]:
+    fix = ptrace_fix(proc) if os.geteuid() == 0 else f"run `{with_sudo()}`"
+    if proc.hides_processes():
+        return [Gap("other users' jobs", "/proc is mounted with hidepid", fix)]
+    closed = [
+        one for one in table.values() if one.python and one.command and not one.executable and not one.dead
+    ]
+    if not closed:
+        return []
+    return [
+        Gap(count(len(closed), "Python process", "Python processes"), "they are not ours to inspect", fix)
+    ]

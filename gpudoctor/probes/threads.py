@@ -1,0 +1,125 @@
+"""What the kernel knows about each thread: its counters, and the call that it is blocked in."""
+
+import contextlib
+import platform
+import time
+from typing import NamedTuple
+
+from gpudoctor.model.stacks import Syscall, Thread
+from gpudoctor.probes.memory import Memory
+from gpudoctor.probes.procfs import TICKS_PER_SECOND, ProcFs
+from gpudoctor.readers.procfs import parse_stat, text
+from gpudoctor.readers.syscalls import FD_CALLS, PATH_ARGUMENT, name_from_wchan, parse_syscall
+
+_FUTEX_WAITS = (0, 9)
+_TIMER_ABSTIME = 1
+_MOST_POLLED = 8
+
+
+class Counters(NamedTuple):
+    ran: float = 0.0
+    queued: float = 0.0  # On a loaded node a busy thread spends most of its time waiting for a CPU.
+    slices: int = 0
+    io_bytes: int = 0
+
+
+class Target(NamedTuple):
+    """What a blocked call names."""
+
+    fds: tuple[int, ...] = ()
+    path: str | None = None
+    child: int | None = None
+
+
+def read_counters(proc: ProcFs, pid: int) -> dict[int, Counters]:
+    counters = {}
+    for tid in proc.numbers(pid, "task"):
+        io = (proc.read(pid, "task", tid, "io") or b"").split()
+        io_bytes = int(io[1]) + int(io[3]) if io else 0
+        schedstat = [int(field) for field in (proc.read(pid, "task", tid, "schedstat") or b"").split()]
+        if any(schedstat):
+            counters[tid] = Counters(schedstat[0] / 1e9, schedstat[1] / 1e9, schedstat[2], io_bytes)
+        elif stat := proc.read(pid, "task", tid, "stat"):  # A kernel without scheduler statistics.
+            ticks = sum(map(int, stat.rpartition(b")")[2].split()[11:13]))
+            counters[tid] = Counters(ticks / TICKS_PER_SECOND, io_bytes=io_bytes)
+    return counters
+
+
+def inner_thread_ids(proc: ProcFs, pid: int) -> dict[int, int]:
+    """Our id for each id that a process in another PID namespace knows its threads by."""
+    ids = {}
+    for tid in proc.numbers(pid, "task"):
+        status = proc.read(pid, "task", tid, "status") or b""
+        if words := status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split():
+            ids[int(words[-1])] = tid
+    return ids
+
+
+def read_threads(proc: ProcFs, pid: int) -> list[tuple[Thread, Target]]:
+    """Every thread, without its Python frames."""
+    with contextlib.ExitStack() as stack:
+        try:
+            memory = stack.enter_context(Memory(proc, pid))
+        except OSError:
+            memory = None
+        threads = (_read_thread(proc, pid, tid, memory) for tid in proc.numbers(pid, "task"))
+        return [thread for thread in threads if thread]
+
+
+def _read_thread(proc: ProcFs, pid: int, tid: int, memory: Memory | None) -> tuple[Thread, Target] | None:
+    stat = proc.read(pid, "task", tid, "stat")
+    if not stat:
+        return None
+    row = parse_stat(stat)
+    wchan = text(proc.read(pid, "task", tid, "wchan") or b"0")
+    thread = Thread(
+        tid=tid, name=row.name, main=tid == pid, state=row.state, wchan=None if wchan == "0" else wchan
+    )
+    raw = proc.read(pid, "task", tid, "syscall")
+    if raw and raw.startswith(b"running"):  # A polling loop is caught awake now and then.
+        raw = proc.read(pid, "task", tid, "syscall")
+    name, arguments = parse_syscall(raw, platform.machine()) if raw else (name_from_wchan(wchan), [])
+    target = Target()
+    if name:
+        thread.syscall = Syscall(name, timed=name == "nanosleep")
+    if thread.syscall and arguments:
+        with contextlib.suppress(OSError):
+            target = _decode(thread.syscall, arguments, memory)
+    return thread, target
+
+
+def _decode(call: Syscall, arguments: list[int], memory: Memory | None) -> Target:
+    if call.name in FD_CALLS:
+        call.fd = arguments[0] & 0xFFFF_FFFF
+        return Target((call.fd,))
+    if call.name == "futex":
+        call.timed = arguments[1] & 0x7F in _FUTEX_WAITS and arguments[3] != 0
+    elif call.name == "wait4":
+        return Target(child=arguments[0] if 0 < arguments[0] < 1 << 31 else None)
+    elif call.name in ("select", "pselect6") and arguments[0] == 0:  # time.sleep before Python 3.11.
+        call.name, call.timed = "nanosleep", True
+        if memory and arguments[4]:
+            call.seconds_left = float(memory.unpack("q", arguments[4])[0] + 1)
+    elif call.name.endswith("nanosleep"):
+        call.timed = True
+        if (
+            memory
+            and call.name == "clock_nanosleep"
+            and arguments[:2] == [time.CLOCK_MONOTONIC, _TIMER_ABSTIME]
+        ):
+            seconds, nanoseconds = memory.unpack("qq", arguments[2])
+            call.seconds_left = round(max(0.0, seconds + nanoseconds / 1e9 - time.monotonic()), 3)
+    elif call.name in PATH_ARGUMENT and memory:
+        return Target(path=text(memory.c_string(arguments[PATH_ARGUMENT[call.name]])))
+    elif "poll" in call.name or "select" in call.name:
+        return _polled(call, arguments, memory)
+    return Target()
+
+
+def _polled(call: Syscall, arguments: list[int], memory: Memory | None) -> Target:
+    call.timed = call.name != "poll" or arguments[2] & 0xFFFF_FFFF != 0xFFFF_FFFF
+    if memory is None or call.name not in ("poll", "ppoll"):
+        return Target()
+    fds = memory.unpack("i4x" * min(arguments[1], _MOST_POLLED), arguments[0])
+    call.fd = fds[0] if len(fds) == 1 else None
+    return Target(fds)
