@@ -1,5 +1,7 @@
 """`--json` output."""
 
+import json
+import re
 import sys
 
 import msgspec
@@ -8,5 +10,13 @@ from gpudoctor.model.findings import Result
 
 
 def print_json(result: Result) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(result), indent=2) + b"\n")
+    try:
+        encoded = msgspec.json.encode(result)
+    except UnicodeEncodeError:
+        # A path or variable that is not UTF-8 holds lone surrogates; write their escapes as text.
+        escaped = json.dumps(msgspec.to_builtins(result), ensure_ascii=False)
+        encoded = re.sub(
+            "[\ud800-\udfff]", lambda found: f"\\\\x{ord(found[0]) & 0xFF:02x}", escaped
+        ).encode()
+    sys.stdout.buffer.write(msgspec.json.format(encoded, indent=2) + b"\n")
     sys.stdout.buffer.flush()

@@ -1,0 +1,49 @@
+import signal
+import sys
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from gpudoctor.cli.options import Json
+from gpudoctor.collect.live import Look, observe
+from gpudoctor.demo.launch import running
+from gpudoctor.demo.scenarios import SCENARIOS
+from gpudoctor.diagnose.verdict import judge
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.findings import Exit
+from gpudoctor.model.wording import count
+from gpudoctor.render.json import print_json
+from gpudoctor.render.report import print_report
+from gpudoctor.render.terminal import Screen
+
+EXAMPLES = ["gpudoctor demo", "gpudoctor demo --list", "gpudoctor demo held-lock"]
+
+
+def command(
+    name: Annotated[
+        str, typer.Argument(metavar="[SCENARIO]", help="What should go wrong.")
+    ] = "stalled-worker",
+    list_them: Annotated[bool, typer.Option("--list", help="List the scenarios.")] = False,
+    json: Json = False,
+) -> None:
+    """Hang a real torch job, diagnose it and clean up.
+
+    Exits 0 if the diagnosis was the right one.
+    """
+    screen, notes = Screen(), Screen(sys.stderr)
+    if list_them:
+        for one in SCENARIOS.values():
+            summary = one.summary + (" Needs a GPU." if one.needs_gpu else "")
+            screen.hanging(Text.assemble((f"{one.name:22}", "cyan"), f"{one.cause or '-':21}"), Text(summary))
+        return
+    if not (scenario := SCENARIOS.get(name)):
+        raise UserError(f"there is no scenario {name!r}", "`gpudoctor demo --list` lists them")
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # Clean up after these too.
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    notes.hanging(Text(), Text(f"Starting {count(scenario.ranks, 'rank')}. {scenario.summary}", "dim"))
+    with running(scenario) as pid:
+        notes.print(Text(f"\n$ gpudoctor why-hang {pid}", "bold"))
+        report = judge(observe(pid, Look())[0])
+    print_json(report) if json else print_report(screen, report)
+    raise typer.Exit(Exit.OK if scenario.accepts(report) else Exit.UNCLEAR)

@@ -1,0 +1,1 @@
+"""One program for each scenario. Each really hangs, or only seems to."""

@@ -1,0 +1,5 @@
+"""Nothing is wrong."""
+
+from gpudoctor.demo.programs.loop import train
+
+train()

@@ -1,0 +1,53 @@
+"""The catalogue, in the terminal and as the page docs/causes.md."""
+
+from collections.abc import Iterable
+
+from rich.text import Text
+
+from gpudoctor.causes.entry import Cause
+from gpudoctor.render.terminal import Screen
+
+_KINDS = {"wait": "Waits", "death": "Deaths", "node": "Node"}
+_RESTART = {True: "A restart can help.", False: "A restart will not help.", None: ""}
+
+
+def print_causes(screen: Screen, causes: Iterable[Cause]) -> None:
+    for heading, members in _by_kind(causes).items():
+        screen.print(Text(heading, "bold"))
+        for cause in members:
+            screen.hanging(Text(f"  {cause.code:24}", "cyan"), Text(cause.title))
+
+
+def print_cause(screen: Screen, cause: Cause) -> None:
+    screen.hanging(Text(f"{cause.code}  ", "bold cyan"), Text(cause.title, "bold"))
+    screen.print()
+    screen.hanging(Text("  "), Text(f"{cause.explanation} {_RESTART[cause.restart_helps]}"))
+    screen.print()
+    for remedy in cause.remedies:
+        screen.hanging(Text("  - "), Text(remedy))
+
+
+def causes_page(causes: Iterable[Cause]) -> str:
+    parts = [
+        "# Causes",
+        "`make generated` writes this page from the catalogue. `gpudoctor causes CODE` prints an entry.",
+    ]
+    for heading, members in _by_kind(causes).items():
+        parts.append(f"## {heading}")
+        for cause in members:
+            about = f"**{cause.title}.** {cause.explanation} {_RESTART[cause.restart_helps]}".strip()
+            parts += [
+                f"### `{cause.code}`",
+                _escaped(about),
+                "\n".join(f"- {_escaped(one)}" for one in cause.remedies),
+            ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _escaped(prose: str) -> str:
+    return prose.replace("__", r"\_\_").replace("<", "&lt;")
+
+
+def _by_kind(causes: Iterable[Cause]) -> dict[str, list[Cause]]:
+    causes = list(causes)
+    return {heading: [cause for cause in causes if cause.kind == kind] for kind, heading in _KINDS.items()}

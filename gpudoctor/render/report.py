@@ -1,0 +1,93 @@
+"""A verdict on one screen: headline, chain, evidence, next step."""
+
+import os
+
+from rich.text import Text
+
+from gpudoctor.model.report import Link, Report
+from gpudoctor.model.wording import duration
+from gpudoctor.render.terminal import Screen, plain, unicode_ok
+
+VERDICT_STYLES = {"hung": "bold red", "failed": "bold red", "unclear": "bold yellow"}
+_MOST_NOTES = 4
+_MOST_GAPS = 6
+_RESTART = {True: "a restart can help", False: "a restart will not help"}
+
+
+def print_report(screen: Screen, report: Report) -> None:
+    print_headline(screen, report)
+    if report.chain:
+        screen.print()
+        _print_chain(screen, report)
+    screen.print()
+    own = report.verdict not in ("progressing", "healthy")  # Then the first finding is the verdict's.
+    verdict, notes = report.findings[:own], report.findings[own:]
+    if report.job:
+        screen.labelled("Job", [report.job])
+    if verdict:
+        screen.details(verdict[0])
+    elif report.ranks_seen:
+        total = report.world_size or report.ranks_seen
+        screen.labelled("Seen", [f"saw {report.ranks_seen:,} of {total:,} ranks"])
+    if report.restart_helps is not None and report.stalled_seconds is None:
+        screen.labelled("Restart", [_RESTART[report.restart_helps]])
+    for note in notes[:_MOST_NOTES]:
+        harmless = note.severity == "info"
+        screen.labelled("Note" if harmless else "Also", [note.summary], "dim" if harmless else "")
+    screen.labelled(
+        "Attempts", [f"{one.number}: {one.verdict}, {one.headline}" for one in report.attempts[-8:]]
+    )
+    screen.gaps(report.gaps[:_MOST_GAPS])
+    if hidden := len(notes[_MOST_NOTES:]) + len(report.gaps[_MOST_GAPS:]):
+        screen.labelled("", [f"and {hidden} more; --json lists them all"], "dim")
+    for other in report.other_jobs:
+        screen.print()
+        print_report(screen, other)
+
+
+def print_headline(screen: Screen, report: Report) -> None:
+    word = report.verdict.upper()
+    if report.verdict == "hung" and report.stalled_seconds is not None:
+        word += f" {duration(report.stalled_seconds)}"
+    suspect = "suspect: " if report.verdict == "unclear" and report.culprit_ranks else ""
+    code = f"  [{report.cause}]" if report.cause else ""
+    screen.hanging(
+        Text.assemble((word, VERDICT_STYLES.get(report.verdict, "bold green")), "  "),
+        Text.assemble(plain(suspect + report.headline, "bold"), plain(code, "dim")),
+    )
+
+
+def place_of(link: Link) -> str:
+    if link.file is None:
+        return ""
+    line = f":{link.line}" if link.line else ""
+    return f"{os.path.basename(link.file)}{line} {link.function or ''}".strip()
+
+
+def _print_chain(screen: Screen, report: Report) -> None:
+    chain = report.chain
+    corner = "└ " if unicode_ok() else "`-"
+    several_hosts = len({group.host for group in report.rank_groups}) > 1
+    rows = []
+    for link in chain:
+        head = Text("  " * link.depth + (corner if link.depth else "  "), "dim")
+        body = Text.assemble(plain(link.who, "" if link.victim else "bold"), " ")
+        if where := _process(link, several_hosts):
+            body.append_text(plain(f"({where}) ", "dim"))
+        body.append_text(plain(link.doing))
+        rows.append((head, body, "victim" + "s" * (len(link.ranks) != 1) if link.victim else place_of(link)))
+    column = max(len(head) + body.cell_len for head, body, _ in rows) + 3
+    aligned = column + max(len(note) for _, _, note in rows) <= screen.width
+    for link, (head, body, note) in zip(chain, rows, strict=True):
+        gap = column - len(head) - body.cell_len if aligned else 2
+        screen.hanging(head, Text.assemble(body, " " * gap, plain(note, "dim" if link.victim else "cyan")))
+        if link.source:
+            screen.hanging(Text(" " * (len(head) + 4)), plain(link.source, "italic"))
+
+
+def _process(link: Link, with_host: bool) -> str:
+    if link.who in ("it", f"pid {link.pid}") or link.who.startswith("thread"):
+        return ""
+    parts = [f"pid {link.pid}" if link.pid else "", f"on {link.host}" if link.host and with_host else ""]
+    text = " ".join(filter(None, parts))
+    return f"e.g. {text}" if text and len(link.ranks) > 1 else text

@@ -1,0 +1,43 @@
+"""Merged stacks in the terminal."""
+
+import re
+
+from rich.text import Text
+
+from gpudoctor.model.merged_stacks import MergedStacks, StackGroup
+from gpudoctor.model.stacks import Frame
+from gpudoctor.model.wording import count, listing, rank_list
+from gpudoctor.render.terminal import Screen, plain
+
+_INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|lib(?:64)?/python[\d.]+)/")
+_NOUNS = {"dataloader-worker": "worker", "compile-worker": "compile worker", "other": "child"}
+
+
+def print_stacks(screen: Screen, stacks: MergedStacks, show_idle: bool) -> None:
+    screen.print(plain(f"saw {stacks.ranks_seen:,} of {stacks.world_size or stacks.ranks_seen:,} ranks"))
+    for group in stacks.groups:
+        if show_idle or not group.idle:
+            screen.print()
+            pids = f"  pid {listing(group.pids, 3)}" if group.pids else ""
+            code = f"  [{group.code}]" if group.code else ""
+            screen.hanging(Text(), Text.assemble(plain(title_of(group), "bold"), plain(pids + code, "dim")))
+            for frame in group.frames:
+                style = "dim" if frame.native or _INSTALLED.match(frame.file) else ""
+                screen.print(plain(f"    {frame_text(frame)}", style), soft_wrap=True)
+    if not show_idle and (folded := sum(group.thread_count for group in stacks.groups if group.idle)):
+        screen.print()
+        screen.print(plain(f"{count(folded, 'idle thread')} folded away; --all shows them", "dim"))
+    screen.gaps(stacks.gaps)
+
+
+def title_of(group: StackGroup) -> str:
+    owner = rank_list(group.ranks) if group.ranks else group.role
+    if group.ranks and group.role != "rank":
+        noun = _NOUNS.get(group.role, group.role)
+        owner = f"{count(len(group.pids), noun, 'children' if noun == 'child' else None)} of {owner}"
+    return owner if group.thread == "main" else f"thread {group.thread} in {owner}"
+
+
+def frame_text(frame: Frame) -> str:
+    file = frame.file.rpartition("/")[2] if frame.native else _INSTALLED.sub("", frame.file)
+    return f"{frame.function} ({file}{f':{frame.line}' if frame.line else ''})"
