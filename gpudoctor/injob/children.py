@@ -12,8 +12,12 @@ import signal
 import time
 
 from .kernel import PR_SET_CHILD_SUBREAPER, prctl
+from .signals import Signals
 
-_SECONDS_BETWEEN_ROUNDS = 0.02
+_SECONDS_BETWEEN_ROUNDS = 0.05
+_SECONDS_AFTER_SIGTERM = 3.0
+_SECONDS_AFTER_SIGKILL = 60.0  # Unmapping a large process takes a while.
+_SECONDS_WHEN_STOPPING = 2.0
 
 
 class Children:
@@ -35,23 +39,29 @@ class Children:
                     self.job = None
                     self.returncode = ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
 
-    def left(self) -> list[int]:
-        self.collect()
-        return [pid for pid in _our_children() if pid not in self.spared]
+    def end_all(self, signals: Signals) -> list[int]:
+        """SIGTERM, and SIGKILL for those that ignore it. Returns the pids that survive even that."""
+        self._signal_until_gone(signal.SIGTERM, _SECONDS_AFTER_SIGTERM, signals)
+        return self._signal_until_gone(signal.SIGKILL, _SECONDS_AFTER_SIGKILL, signals)
 
-    def signal_until_gone(self, signum: int, seconds: float) -> list[int]:
-        """Send each child `signum` once, for at most `seconds`. Returns those that are left."""
-        until = time.monotonic() + seconds
+    def _signal_until_gone(self, signum: int, seconds: float, signals: Signals) -> list[int]:
+        start = time.monotonic()
         told: set[int] = set()
-        while (left := self.left()) and time.monotonic() < until:
+        while left := self._left():
+            if time.monotonic() - start > (_SECONDS_WHEN_STOPPING if signals.stop else seconds):
+                break
             for pid in set(left) - told:
                 with contextlib.suppress(PermissionError):
                     os.kill(pid, signum)
                     if signum == signal.SIGTERM:
                         os.kill(pid, signal.SIGCONT)  # A stopped process acts on nothing else.
             told = set(left)
-            time.sleep(_SECONDS_BETWEEN_ROUNDS)
+            signals.wait(_SECONDS_BETWEEN_ROUNDS)
         return left
+
+    def _left(self) -> list[int]:
+        self.collect()
+        return [pid for pid in _our_children() if pid not in self.spared]
 
 
 def exit_status(returncode: int) -> int:

@@ -20,8 +20,6 @@ from .team import Disbanded, Solo, Team
 _NAME = b"gpudoctor-mon"
 _SECONDS_BETWEEN_POLLS = 0.1
 _SECONDS_FOR_EXIT_HANDLERS = 10.0
-_SECONDS_AFTER_SIGTERM = 3.0
-_SECONDS_AFTER_SIGKILL = 60.0  # Unmapping a large process takes a while.
 
 
 class Restarter:
@@ -90,7 +88,7 @@ class Restarter:
         returncode = self._children.returncode
         if returncode and returncode not in self._clean_exit_codes and not self._signals.stop:
             self._team.fail("raised an exception" if self._raised[0] else describe_end(returncode))
-        left = self._end_children()
+        left = self._children.end_all(self._signals)
         self._status = 1 if self._children.returncode is None else exit_status(self._children.returncode)
         if self._signals.stop or returncode in self._clean_exit_codes:
             self._exit()
@@ -121,11 +119,6 @@ class Restarter:
     def _pause(self) -> None:
         self._signals.wait(_SECONDS_BETWEEN_POLLS, self._children.job)
         self._children.collect()
-
-    def _end_children(self) -> list[int]:
-        self._children.signal_until_gone(signal.SIGTERM, _SECONDS_AFTER_SIGTERM)
-        seconds = _SECONDS_AFTER_SIGTERM if self._signals.stop else _SECONDS_AFTER_SIGKILL
-        return self._children.signal_until_gone(signal.SIGKILL, seconds)
 
     def _say(self, message: str) -> None:
         if self._team.speaks:

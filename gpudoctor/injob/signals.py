@@ -67,9 +67,6 @@ class Signals:
         while not self.stop and time.monotonic() < until:
             self.wait(min(0.5, until - time.monotonic()))
 
-    def forget_stop(self) -> None:
-        self.stop, self.stop_was_typed, self.stop_by = None, False, float("inf")
-
     def _act(self, signum: int, typed: bool, job: int | None) -> None:
         if signum == signal.SIGCHLD:
             return

@@ -1,0 +1,105 @@
+"""A job's processes, from their start until they end or have stood still for too long."""
+
+import errno
+import math
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gpudoctor.act.lookout import Lookout, Sighting
+from gpudoctor.act.relay import Relay
+from gpudoctor.act.site import Site
+from gpudoctor.diagnose.patience import Patience, pause_between_looks
+from gpudoctor.injob.children import Children
+from gpudoctor.injob.signals import Signals
+from gpudoctor.model.supervision import Plan
+from gpudoctor.probes.deadline import abandon
+
+_SECONDS_BETWEEN_POLLS = 0.25
+_SECONDS_TO_DRAIN = 2.0
+
+
+class CannotStart(Exception):
+    def __init__(self, program: str, error: OSError) -> None:
+        super().__init__(f"cannot run {program} ({error.strerror}); check its name, its permissions and PATH")
+        self.status = 127 if error.errno == errno.ENOENT else 126  # As a shell has it.
+
+
+class Supervisor(NamedTuple):
+    """What all attempts share."""
+
+    plan: Plan
+    signals: Signals
+    children: Children
+    site: Site
+
+
+class RunningJob:
+    def __init__(self, supervisor: Supervisor, environment: Mapping[str, str]) -> None:
+        self._plan, self._signals, self._children, self._site = supervisor
+        self.patience = Patience(self._plan)
+        self._relay = Relay(self._signals.shares_group)
+        self._children.spared.add(self._relay.pid)
+        try:
+            self._process = subprocess.Popen(
+                self._plan.command,
+                stdout=self._relay.stdout,
+                stderr=self._relay.stderr,
+                env=environment,
+                close_fds=False,  # Launchers hand descriptors down, as to MPI. Ours all close on exec.
+                preexec_fn=self._signals.enter_job,  # noqa: PLW1509 (the supervisor has no threads)
+            )
+        except OSError as error:
+            raise CannotStart(self._plan.command[0], error) from error
+        finally:
+            self._relay.handed_over()
+        self._children.started(self._process.pid)
+
+    @property
+    def alive(self) -> bool:
+        return self._children.job is not None
+
+    @property
+    def returncode(self) -> int | None:
+        return self._children.returncode
+
+    def output(self) -> bytes:
+        return self._relay.transcript.read()
+
+    def watch(self) -> Iterator[Sighting]:
+        """Yield each look, until the job ends, our patience does, or it is time to stop."""
+        lookout: Lookout | None = None
+        try:
+            while self.alive and not self.patience.exhausted and time.monotonic() < self._signals.stop_by:
+                if lookout is None or lookout.pid not in self._children.spared:  # It may have been killed.
+                    lookout = self._post_lookout()
+                self._signals.wait(_SECONDS_BETWEEN_POLLS, self._children.job)
+                self._children.collect()
+                for sighting in lookout.news():
+                    self.patience.note(sighting.report, sighting.at)
+                    yield sighting
+                if self._signals.stop_was_typed and self.patience.standstill == "prompt":
+                    self._signals.stop_by = math.inf  # To a debugger, Ctrl-C only clears the line.
+        finally:
+            if lookout and lookout.pid in self._children.spared:
+                self._children.spared.remove(lookout.pid)
+                abandon(lookout.pid)
+
+    def clear_up(self) -> str | None:
+        """End all of it, and let its last output through. Returns why we cannot restart here, if so."""
+        obstacle = self._site.clear_up()
+        self._process.returncode = self.returncode  # Or `subprocess` would try to collect it again.
+        # A relay whose reader is slow finishes without us.
+        give_up = time.monotonic() + _SECONDS_TO_DRAIN
+        while self._relay.pid in self._children.spared and time.monotonic() < give_up:
+            self._children.collect()
+            self._signals.wait(0.01)
+        return obstacle
+
+    def _post_lookout(self) -> Lookout:
+        lookout = Lookout(
+            lambda how: self._site.look(self._process.pid, how), pause_between_looks(self._plan)
+        )
+        self._children.spared.add(lookout.pid)
+        return lookout

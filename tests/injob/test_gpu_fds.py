@@ -1,0 +1,91 @@
+"""With stand-in device nodes. CUDA opens and maps them; NVML only opens them."""
+
+import os
+import signal
+import sys
+
+import pytest
+
+from gpudoctor.probes.nvml import read_driver
+from tests.support.cli import GPUDOCTOR, wait_until
+from tests.support.jobs import PROJECT, python
+from tests.support.sandbox import sandboxed
+
+NVML = """
+import mmap
+fds = [os.open(f"/dev/{name}", os.O_RDWR) for name in ("nvidia0", "nvidia-uvm", "zero")]
+def show(*_): print(*(os.readlink(f"/proc/self/fd/{fd}") for fd in fds), flush=True)
+"""
+CUDA = NVML + "context = mmap.mmap(fds[0], 4096, mmap.MAP_PRIVATE)\n"
+FORK = "if os.fork(): os.wait()\nshow()\n"
+HELD, RELEASED = "/dev/nvidia0 /dev/nvidia-uvm /dev/zero", "/dev/null /dev/null /dev/zero"
+
+
+def lines(jobs, source, *interpreter):
+    done = jobs.run(*(interpreter or [sys.executable]), jobs.script(source), env={"PYTHONPATH": PROJECT})
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.13"])
+@sandboxed
+def test_guarded_children_hold_no_device_and_the_parent_keeps_its_own(jobs, version):
+    source = "import gpudoctor; gpudoctor.guard_forks()" + CUDA + FORK
+    assert lines(jobs, source, python(version)) == [RELEASED, HELD]
+
+
+@sandboxed
+def test_a_child_of_nvml_alone_keeps_its_descriptors(jobs):
+    assert lines(jobs, "import gpudoctor; gpudoctor.guard_forks()" + NVML + FORK) == [HELD, HELD]
+
+
+@sandboxed
+def test_run_guards_forks_only_on_request(jobs):
+    assert lines(jobs, CUDA + FORK, GPUDOCTOR, "run", "--guard-forks", sys.executable) == [RELEASED, HELD]
+    assert lines(jobs, CUDA + FORK, GPUDOCTOR, "run", sys.executable) == [HELD, HELD]
+
+
+@sandboxed
+def test_as_a_worker_init_fn_alone_and_wrapped(jobs):
+    source = """
+import pickle, gpudoctor
+from torch.utils.data import DataLoader
+for init in (None, gpudoctor.close_gpu_fds, pickle.loads(pickle.dumps(gpudoctor.close_gpu_fds(print)))):
+    list(DataLoader([0], num_workers=1, collate_fn=show, worker_init_fn=init))
+"""
+    assert lines(jobs, CUDA + source) == [HELD, RELEASED, "0", RELEASED]
+
+
+@sandboxed
+def test_fork_and_monitor_refuses_once_cuda_has_started(jobs):
+    call = "import gpudoctor; gpudoctor.fork_and_monitor(); print('forked')"
+    done = jobs.run(sys.executable, jobs.script(CUDA + call))
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "after CUDA had started" in done.stderr
+    assert lines(jobs, NVML + call) == ["forked"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("guarded", [False, True])
+def test_memory_returns_when_a_rank_is_killed_only_if_it_is_guarded(jobs, guarded):
+    def in_use():
+        return sum(gpu.memory_used for gpu in read_driver().gpus)
+
+    source = f"""
+import gpudoctor, torch
+if {guarded}: gpudoctor.guard_forks()
+weights = torch.ones(1 << 29, device="cuda")
+def stuck(_): print(os.getpid(), flush=True); time.sleep(999)
+list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=stuck, multiprocessing_context="fork"))
+"""
+    before = in_use()
+    rank = jobs.start(sys.executable, jobs.script(source))
+    worker = int(rank.stdout.readline())
+    assert in_use() - before > 2 << 30
+    rank.kill()
+    rank.wait()
+    if not guarded:
+        assert in_use() - before > 2 << 30
+        os.kill(worker, signal.SIGKILL)
+    wait_until(lambda: in_use() - before < 256 << 20, seconds=10)
+    assert not guarded or worker in [process.pid for process in jobs.alive()]

@@ -1,0 +1,92 @@
+"""Each attempt is armed for diagnosis without disturbing what the user has set up."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.probes.signal_dump import dump_by_signal
+from tests.support.cli import GPUDOCTOR
+from tests.support.jobs import python
+
+ENVIRONMENT = "import json; print(json.dumps(dict(os.environ)))"
+
+
+@pytest.mark.parametrize("version", ["2.7", "3.6", "3.8", "3.13"])
+def test_the_users_sitecustomize_and_path_are_as_before(jobs, version):
+    jobs.script("sys.greeting = 'hello'", "site/sitecustomize.py")
+    program = "import sys, sitecustomize; print(sys.greeting, sitecustomize.__file__.rstrip('c'), sys.path)"
+    command, env = [python(version), "-c", program], {"PYTHONPATH": str(jobs.folder / "site")}
+    done = jobs.run(GPUDOCTOR, "run", *command, env=env)
+    assert done.stdout == jobs.run(*command, env=env).stdout != ""
+    assert "Error" not in done.stderr
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.13"])
+def test_stacks_can_be_had_by_signal_where_gpudoctor_is_not_installed(supervised, jobs, version):
+    source = "def stuck_here(): print(os.getpid(), flush=True); time.sleep(999)\nstuck_here()"
+    child = jobs.start(*supervised.command(source, python=python(version)))
+    proc = ProcFs()
+    process = proc.process(int(child.stdout.readline()))
+    proc.describe([process])
+    assert dump_by_signal(proc, process)[0].frames[0].function == "stuck_here"
+    child.terminate()
+    assert "Error" not in child.communicate()[1]
+
+
+def test_each_attempt_has_its_own_recorder_folder(supervised):
+    done = supervised.run(ENVIRONMENT + "; sys.exit(1 - attempt)")
+    for number, line in enumerate(done.stdout.splitlines()):
+        variables = json.loads(line)
+        assert (
+            variables["TORCH_FR_DUMP_TEMP_FILE"] == f"{supervised.evidence}/attempt-{number}/recorder/rank_"
+        )
+        assert "TORCH_NCCL_DEBUG_INFO_TEMP_FILE" not in variables
+    assert number == 1
+
+
+def test_an_older_torch_gets_the_older_names(supervised, jobs):
+    jobs.script("__version__ = '2.6.0+cu124'", "old/torch/version.py")
+    variables = json.loads(supervised.run(ENVIRONMENT, env={"PYTHONPATH": str(jobs.folder / "old")}).stdout)
+    assert variables["TORCH_NCCL_TRACE_BUFFER_SIZE"] == "2000"
+    assert variables["TORCH_NCCL_DEBUG_INFO_TEMP_FILE"] == variables["TORCH_FR_DUMP_TEMP_FILE"]
+
+
+def test_the_users_settings_stand(supervised):
+    own = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0", "TORCH_FR_DUMP_TEMP_FILE": "/mine", "PYTHONFAULTHANDLER": "1"}
+    done = supervised.run(ENVIRONMENT + "; sys.stdout.flush(); os.abort()", "--max-restarts", 0, env=own)
+    variables = json.loads(done.stdout)
+    assert own.items() <= variables.items()
+    assert "TORCH_FR_BUFFER_SIZE" not in variables
+    assert done.stderr.startswith("Fatal Python error: Aborted")
+
+
+def test_a_hung_ranks_recorder_is_asked_for_before_it_is_ended(supervised):
+    source = """
+pipe = os.environ["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] + "0.pipe"
+os.mkfifo(pipe)
+os.read(os.open(pipe, os.O_RDWR), 1)
+with open(os.environ["TORCH_FR_DUMP_TEMP_FILE"] + "0", "w") as dump: dump.write("dumped")
+time.sleep(999)
+"""
+    supervised.run(source, "--hang-after", 1, "--max-restarts", 0)
+    assert (supervised.evidence / "attempt-0/recorder/rank_0").read_text() == "dumped"
+
+
+def test_inherited_descriptors_reach_the_job_and_ours_do_not(jobs):
+    read_end, write_end = os.pipe()
+    command = ["sh", "-c", "ls /proc/$$/fd"]
+    with open(read_end), open(write_end):
+        bare, under = (jobs.run(*run, *command, pass_fds=[write_end]) for run in ([], [GPUDOCTOR, "run"]))
+    assert under.stdout == bare.stdout
+    assert str(write_end) in under.stdout.split()
+
+
+def test_under_yama_the_supervisors_descendants_may_read_the_job(supervised):
+    scope = ProcFs().read("sys/kernel/yama/ptrace_scope")
+    if scope != b"1\n" or os.geteuid() == 0:
+        pytest.skip("needs ptrace_scope 1, and a user other than root")
+    source = f"sys.exit(subprocess.call([{sys.executable!r}, '-c', f'open(\"/proc/{{os.getpid()}}/mem\")']))"
+    assert supervised.run(source, "--max-restarts", 0).returncode == 0

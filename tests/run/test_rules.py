@@ -1,0 +1,100 @@
+"""The supervisor's judgement over times too long to wait for."""
+
+import pytest
+
+from gpudoctor.diagnose.patience import Patience, main_job
+from gpudoctor.diagnose.restarts import advanced
+from gpudoctor.model.report import Report
+from gpudoctor.model.supervision import Plan, Progress
+from gpudoctor.readers.job_output import read_position, read_rank_statuses
+
+
+def report(verdict, **fields):
+    return Report(verdict=verdict, headline="", **{"stalled_seconds": 9e9, **fields})
+
+
+def ended_after(report_at, **limits):
+    patience = Patience(Plan(command=("job",), **limits))
+    for now in range(0, 8000, 10):
+        patience.note(report_at(now), now)
+        if patience.exhausted:
+            return now
+    return None
+
+
+@pytest.mark.parametrize(
+    ("timeout", "hang_after", "seconds"),
+    [(None, None, 540), (60, None, 540), (1800, None, 1740), (1800, 90, 90)],
+)
+def test_the_default_follows_a_longer_timeout(timeout, hang_after, seconds):
+    assert ended_after(lambda _: report("hung", timeout_seconds=timeout), hang_after=hang_after) == seconds
+
+
+@pytest.mark.parametrize("verdict", ["progressing", "unclear"])
+def test_any_other_verdict_resets_the_clock(verdict):
+    assert ended_after(lambda now: report(verdict if now == 500 else "hung")) == 510 + 540
+
+
+def test_progress_between_two_looks_resets_the_clock():
+    assert ended_after(lambda now: report("hung", stalled_seconds=now % 500)) is None
+
+
+def test_our_own_suspension_does_not_count():
+    patience = Patience(Plan(command=("job",)))
+    for now in (0, 10, 4000):
+        patience.note(report("hung"), now)
+    assert not patience.exhausted
+
+
+@pytest.mark.parametrize(
+    "standstill",
+    [
+        report("unclear"),
+        report("hung", suspended=True),
+        report("hung", at_terminal=True),
+        report("progressing", phase="checkpoint-wait"),
+    ],
+)
+def test_only_a_stall_limit_ends_what_may_not_be_a_hang(standstill):
+    assert ended_after(lambda _: standstill) is None
+    assert ended_after(lambda _: standstill, stall_limit=100) == 100
+
+
+def test_a_side_program_neither_dooms_nor_saves_the_training():
+    training, idle, busy = (
+        report("hung", ranks_seen=8),
+        report("hung", ranks_seen=1),
+        report("progressing", ranks_seen=1),
+    )
+    assert main_job([busy, training]) is training
+    assert main_job([idle, busy]) is busy
+
+
+@pytest.mark.parametrize(
+    ("output", "position"),
+    [
+        ("step 9 loss 0.1\nstep 10 loss 0.2\nstep 8", (0, 10)),
+        ("Epoch 1 step=900\nEpoch 2 step=3", (2, 3)),
+        ("max_steps: 1000, warmup step 500\n{'global_step': 7}", (0, 7)),
+        (" iteration      120/  50000 | consumed samples: 9000", (0, 120)),
+        (
+            "Epoch 3:  12%|#   | 12/100 [00:01<00:09]\rEpoch 3:  13%|#   | \x1b[1m13\x1b[0m/100 [00:01<00:09]",
+            (3, 13),
+        ),
+        ("batch_size=64, timestep 5", None),
+    ],
+)
+def test_how_far_a_job_got(output, position):
+    assert read_position(output.encode()) == position
+
+
+def test_rank_statuses_behind_a_launcher():
+    assert read_rank_statuses(b"failed (exitcode: 7) local_rank: 1\n  exitcode  : -15 (pid: 9)") == {7, 143}
+
+
+def test_steps_outweigh_weaker_signs_of_progress():
+    before = Progress(position=(0, 50), checkpoints=frozenset("a"))
+    assert not advanced(before, Progress(position=(0, 50), checkpoints=frozenset("b"), working_seconds=9999))
+    assert not advanced(before, Progress(checkpoints=frozenset("a"), working_seconds=60))
+    assert advanced(before, Progress(checkpoints=frozenset("b")))
+    assert advanced(before, Progress(working_seconds=9999))
