@@ -3,7 +3,7 @@
 from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.line_sign import LineSign, signs
 
-_SOMEONE_ELSES_MEMORY = "another process holds this GPU's memory: find it with `gpudoctor fds`"
+_SOMEONE_ELSES_MEMORY = "Another process holds this GPU's memory: find it with `gpudoctor fds`."
 
 CAUSES = (
     Cause(
@@ -15,9 +15,9 @@ CAUSES = (
         "NVLink, failed firmware or a card that left the bus. Jobs on it die with CUDA errors or hang, and "
         "so does the next job.",
         remedies=(
-            "drain the node and restart the job on other nodes",
-            "look for Xid lines with `dmesg -T | grep -i xid`, and keep the output of nvidia-bug-report.sh",
-            "reset the GPU or reboot the node, then run `dcgmi diag -r 3` before giving it back",
+            "Drain the node and restart the job on other nodes.",
+            "Look for Xid lines with `dmesg -T | grep -i xid`, and keep the output of nvidia-bug-report.sh.",
+            "Reset the GPU or reboot the node, then run `dcgmi diag -r 3` before giving it back.",
         ),
         restart_helps=False,
         lines=(
@@ -50,9 +50,9 @@ CAUSES = (
         "is fragmented, or another process holds the memory: an orphan of an earlier job, or a rank on the "
         "wrong GPU.",
         remedies=(
-            "lower the batch size or sequence length, or turn on activation checkpointing or sharding",
-            "if much is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
-            "check with `gpudoctor fds` and `gpudoctor contexts` that nobody else is on the GPU",
+            "Lower the batch size or sequence length, or turn on activation checkpointing or sharding.",
+            "If much is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+            "Check with `gpudoctor fds` and `gpudoctor contexts` that nobody else is on the GPU.",
         ),
         restart_helps=False,
         lines=(
@@ -98,10 +98,10 @@ CAUSES = (
         "of range. Every later CUDA call in the process fails too, so the traceback shows where the error "
         "was noticed, not where it was made.",
         remedies=(
-            "rerun the failing batch with CUDA_LAUNCH_BLOCKING=1 to find the kernel; check indices, labels "
-            "and token ids against their tables",
-            "run custom kernels under `compute-sanitizer --tool memcheck`",
-            "if different jobs fail on the same GPU, look for Xid lines in dmesg",
+            "Rerun the failing batch with CUDA_LAUNCH_BLOCKING=1 to find the kernel; check indices, labels "
+            "and token ids against their tables.",
+            "Run custom kernels under `compute-sanitizer --tool memcheck`.",
+            "If different jobs fail on the same GPU, look for Xid lines in dmesg.",
         ),
         restart_helps=False,
         lines=(
@@ -142,9 +142,9 @@ CAUSES = (
         "waiting for the GIL, until torch's heartbeat monitor ended the process. No collective timed out on "
         "that rank.",
         remedies=(
-            "look for Xid lines in the node's dmesg, and take `py-spy dump --native` next time to see who "
-            "holds the GIL",
-            "if a long call holds the GIL on purpose, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC",
+            "Look for Xid lines in the node's dmesg, and take `py-spy dump --native` next time to see who "
+            "holds the GIL.",
+            "If a long call holds the GIL on purpose, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.",
         ),
         restart_helps=True,
         lines=(
@@ -166,9 +166,9 @@ CAUSES = (
         "gone. If the work had finished, its results stand and only the exit status is wrong. After an "
         "earlier failure the message is an echo of that failure.",
         remedies=(
-            "tear down in order: stop and join background threads, synchronize, call "
-            "destroy_process_group(), and only then exit",
-            "in C++ extensions, free streams and events from an atexit hook, not from static destructors",
+            "Tear down in order: stop and join background threads, synchronize, call "
+            "destroy_process_group(), and only then exit.",
+            "In C++ extensions, free streams and events from an atexit hook, not from static destructors.",
         ),
         restart_helps=False,
         lines=signs("cause", "driver shutting down", "cudaErrorCudartUnloading", "CUDA_ERROR_DEINITIALIZED"),

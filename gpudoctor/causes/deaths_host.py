@@ -15,9 +15,9 @@ CAUSES = (
         "MiB unless told otherwise. When it fills, writers get a bus error or 'No space left on device', "
         "however empty the disks are.",
         remedies=(
-            "enlarge /dev/shm: `--shm-size=16g` or `--ipc=host` in Docker, an emptyDir with `medium: Memory` "
-            "in Kubernetes",
-            "remove files that dead jobs left in /dev/shm, or lower num_workers and prefetch_factor",
+            "Enlarge /dev/shm: `--shm-size=16g` or `--ipc=host` in Docker, an emptyDir with `medium: Memory` "
+            "in Kubernetes.",
+            "Remove files that dead jobs left in /dev/shm, or lower num_workers and prefetch_factor.",
         ),
         restart_helps=False,
         lines=(
@@ -47,10 +47,10 @@ CAUSES = (
         "process was killed to make room. GPU memory has nothing to do with it. The process killed need not "
         "be the one that grew.",
         remedies=(
-            "ask for more memory (--mem, the pod's limit), or use less: fewer DataLoader workers, smaller "
-            "caches, checkpoints loaded with mmap=True",
-            "if memory grows with every step, look for tensors kept in lists, and for Python objects that "
-            "forked workers copy",
+            "Ask for more memory (--mem, the pod's limit), or use less: fewer DataLoader workers, smaller "
+            "caches, checkpoints loaded with mmap=True.",
+            "If memory grows with every step, look for tensors kept in lists, and for Python objects that "
+            "forked workers copy.",
         ),
         restart_helps=False,
         lines=(
@@ -88,9 +88,9 @@ CAUSES = (
         explanation="A write failed for lack of space, inodes or quota. torch.save reports this only as a "
         "failed write or an unexpected position, and leaves a broken checkpoint behind.",
         remedies=(
-            "check `df -h`, `df -i` and your quota where the job writes, /tmp and ~/.cache included; free "
-            "space, and delete the half-written file",
-            "keep fewer checkpoints, and write each to a temporary name first",
+            "Check `df -h`, `df -i` and your quota where the job writes, /tmp and ~/.cache included; free "
+            "space, and delete the half-written file.",
+            "Keep fewer checkpoints, and write each to a temporary name first.",
         ),
         restart_helps=False,
         lines=(
@@ -119,8 +119,8 @@ CAUSES = (
         explanation="No worker delivered the next batch within DataLoader(timeout=...). The workers were "
         "alive, but stuck or slow: on storage, on the network, or on a lock inherited across fork.",
         remedies=(
-            "check the storage behind the dataset, and stage the data on a local disk",
-            "try num_workers=0: if it still stalls the storage is at fault, and if not, the workers are",
+            "Check the storage behind the dataset, and stage the data on a local disk.",
+            "Try num_workers=0: if it still stalls the storage is at fault, and if not, the workers are.",
         ),
         restart_helps=True,
         lines=(LineSign("DataLoader timed out after"),),
@@ -134,8 +134,8 @@ CAUSES = (
         "traceback shows whatever line it happened to be on. 'Killed' is usually the kernel's OOM killer; a "
         "segfault is usually a native decoder.",
         remedies=(
-            "look for an OOM kill in `dmesg -T`; if there is one, lower num_workers or prefetch_factor",
-            "try num_workers=0, which makes a crash in the dataset show its own stack",
+            "Look for an OOM kill in `dmesg -T`; if there is one, lower num_workers or prefetch_factor.",
+            "Try num_workers=0, which makes a crash in the dataset show its own stack.",
         ),
         restart_helps=True,
         lines=(
@@ -155,9 +155,9 @@ CAUSES = (
         explanation="The scheduler ended the job because its time was up. Errors after that line are only "
         "the teardown.",
         remedies=(
-            "resume from the last checkpoint; ask for more time, or save on a warning signal (sbatch "
-            "--signal=USR1@300)",
-            "if the log fell silent long before the limit, the job had hung: run it under `gpudoctor run`",
+            "Resume from the last checkpoint; ask for more time, or save on a warning signal (sbatch "
+            "--signal=USR1@300).",
+            "If the log fell silent long before the limit, the job had hung: run it under `gpudoctor run`.",
         ),
         restart_helps=True,
         lines=(
@@ -171,6 +171,7 @@ CAUSES = (
                 "exceeded the maximum execution time",
                 "MaxRuntimeExceeded",
                 "has exceeded its time limit",
+                "Job has timed out. Ran",
             ),
             LineSign("TIMEOUT", r"State[:=] ?TIMEOUT|^\d+\S*[ |].*[ |]TIMEOUT(?:[ |]|$)", "outside"),
             LineSign(
@@ -186,7 +187,7 @@ CAUSES = (
         explanation="The scheduler or the cloud took the job's nodes away, for other work or for "
         "maintenance. Nothing was wrong with the job.",
         remedies=(
-            "resume from the last checkpoint; submit with --requeue, and save a checkpoint on SIGTERM",
+            "Resume from the last checkpoint; submit with --requeue, and save a checkpoint on SIGTERM.",
         ),
         restart_helps=True,
         lines=(
@@ -226,8 +227,8 @@ CAUSES = (
         explanation="The process had no chance to say anything. The usual sender is the kernel's OOM killer, "
         "but a scheduler, a container runtime or a person can be too; only the node's own logs tell.",
         remedies=(
-            "look for an OOM kill in that node's `dmesg -T`, in `sacct -o State,MaxRSS` or in `kubectl "
-            "describe pod`, and pass that output to `gpudoctor explain` too",
+            "Look for an OOM kill in that node's `dmesg -T`, in `sacct -o State,MaxRSS` or in `kubectl "
+            "describe pod`, and pass that output to `gpudoctor explain` too.",
         ),
         restart_helps=True,
     ),
@@ -239,8 +240,8 @@ CAUSES = (
         explanation="A segmentation fault, abort or illegal instruction in C or C++ code, with no better "
         "cause in the log. Extensions built against another version of torch are a common source.",
         remedies=(
-            "rerun with PYTHONFAULTHANDLER=1 and `ulimit -c unlimited` to get the Python and native stacks",
-            "rebuild extensions against the installed torch and CUDA",
+            "Rerun with PYTHONFAULTHANDLER=1 and `ulimit -c unlimited` to get the Python and native stacks.",
+            "Rebuild extensions against the installed torch and CUDA.",
         ),
         lines=(
             LineSign("Fatal Python error: ", r"error: (?:Segmentation|Bus error|Illegal|Floating)"),
@@ -276,7 +277,9 @@ CAUSES = (
         doing="raised an exception",
         explanation="An ordinary Python exception ended a process. The other ranks then lose their peer or "
         "time out, often more loudly than the rank that failed.",
-        remedies=("fix the error at the line shown; a restart on the same code and data will meet it again",),
+        remedies=(
+            "Fix the error at the line shown; a restart on the same code and data will meet it again.",
+        ),
         restart_helps=False,
     ),
 )

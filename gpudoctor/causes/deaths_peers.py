@@ -8,7 +8,7 @@ _MEETING = (
     r"rendezvous|init_process_group|_new_process_group_helper|_store_based_barrier|distributed\.py:initialize"
 )
 _IN_TORCH_DISTRIBUTED = r"torch/distributed/|parallel/distributed\.py"
-_FROM_A_PEER = "read that peer's log, in case it died; then check the link with `ibstat` on both ends"
+_FROM_A_PEER = "Read that peer's log, in case it died; then check the link with `ibstat` on both ends."
 
 CAUSES = (
     Cause(
@@ -19,9 +19,9 @@ CAUSES = (
         explanation="Another process already listens on the job's port: a second job on the node, or what is "
         "left of an earlier one.",
         remedies=(
-            "choose a free port (--master-port, or --standalone on one node), or find the listener with `ss "
-            "-ltnp`",
-            "end the leftovers of earlier jobs with `gpudoctor reap`",
+            "Choose a free port (--master-port, or --standalone on one node), or find the listener with `ss "
+            "-ltnp`.",
+            "End the leftovers of earlier jobs with `gpudoctor reap`.",
         ),
         restart_helps=False,
         lines=(
@@ -44,9 +44,9 @@ CAUSES = (
         explanation="A link, adapter or route between nodes failed, or NCCL chose an interface that does not "
         "reach the other nodes. The ranks that report it are only the ones that were using it.",
         remedies=(
-            "check the link on both hosts (`ibstat`, `ip link`, dmesg), and restart without the bad node",
-            "set NCCL_SOCKET_IFNAME and NCCL_IB_HCA to interfaces that reach every node, and test with "
-            "nccl-tests",
+            "Check the link on both hosts (`ibstat`, `ip link`, dmesg), and restart without the bad node.",
+            "Set NCCL_SOCKET_IFNAME and NCCL_IB_HCA to interfaces that reach every node, and test with "
+            "nccl-tests.",
         ),
         restart_helps=True,
         lines=(
@@ -79,10 +79,10 @@ CAUSES = (
         explanation="Starting up, ranks meet at a store on the first node. Some never got there: they failed "
         "or were never started, the world size is wrong, or the address cannot be reached from their node.",
         remedies=(
-            "check that every node started, with the same MASTER_ADDR, port and world size, and read the log "
-            "of the one that is missing",
-            "test the port from another node with `nc -zv HOST PORT`; raise the timeout if nodes start "
-            "minutes apart",
+            "Check that every node started, with the same MASTER_ADDR, port and world size, and read the log "
+            "of the one that is missing.",
+            "Test the port from another node with `nc -zv HOST PORT`; raise the timeout if nodes start "
+            "minutes apart.",
         ),
         restart_helps=True,
         lines=(
@@ -123,11 +123,11 @@ CAUSES = (
         explanation="Ranks waited in a collective until their timeout. Those that report it had arrived, so "
         "they are victims; the culprit is a rank that had not, and its own log is usually silent.",
         remedies=(
-            "find what the missing rank was doing: run the job under `gpudoctor run`, or `gpudoctor "
-            "why-hang` while it hangs",
-            "look for work that only some ranks do: uneven data, logging or saving on rank 0, branches on "
-            "data",
-            "keep flight-recorder dumps: TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1",
+            "Find what the missing rank was doing: run the job under `gpudoctor run`, or `gpudoctor "
+            "why-hang` while it hangs.",
+            "Look for work that only some ranks do: uneven data, logging or saving on rank 0, branches on "
+            "data.",
+            "Keep flight-recorder dumps: TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1.",
         ),
         restart_helps=True,
         lines=(
@@ -162,8 +162,8 @@ CAUSES = (
         explanation="A connection to another process of the job closed. That process failed first, and the "
         "reason is in its own output or its node's logs, which were not among the inputs.",
         remedies=(
-            "collect the output of every rank and node, with each node's dmesg, and pass it all to "
-            "`gpudoctor explain`",
+            "Collect the output of every rank and node, with each node's dmesg, and pass it all to "
+            "`gpudoctor explain`.",
         ),
         restart_helps=True,
         lines=(

@@ -3,7 +3,7 @@
 from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.line_sign import LineSign, signs
 
-_FABRIC_MANAGER = "start nvidia-fabricmanager, in the same version as the driver"
+_FABRIC_MANAGER = "Start nvidia-fabricmanager, in the same version as the driver."
 _CUDA_LIBRARY = (
     r"lib(?:cudart|cublas|cudnn|cufft|curand|cusparse|cusolver|nvrtc|nvJitLink|cupti|nvToolsExt|nccl)\w*\.so"
 )
@@ -31,9 +31,9 @@ CAUSES = (
         explanation="A CUDA context does not survive fork(). A child of a process that had started CUDA "
         "touched the GPU, most often a DataLoader worker whose dataset holds or makes CUDA tensors.",
         remedies=(
-            "keep datasets and collate functions on the CPU, and move batches to the GPU in the training "
-            "loop",
-            "start children with the spawn method, as in DataLoader(multiprocessing_context='spawn')",
+            "Keep datasets and collate functions on the CPU, and move batches to the GPU in the training "
+            "loop.",
+            "Start children with the spawn method, as in DataLoader(multiprocessing_context='spawn').",
         ),
         restart_helps=False,
         lines=(
@@ -61,8 +61,8 @@ CAUSES = (
         explanation="In exclusive-process mode a GPU admits one context. Something already had one: an "
         "orphan, another job, or a rank of this job that touched GPU 0 before choosing its own.",
         remedies=(
-            "see who holds the GPU with `gpudoctor fds`, and end orphans with `gpudoctor reap`",
-            "call torch.cuda.set_device(local_rank) before any other CUDA call",
+            "See who holds the GPU with `gpudoctor fds`, and end orphans with `gpudoctor reap`.",
+            "Call torch.cuda.set_device(local_rank) before any other CUDA call.",
         ),
         restart_helps=False,
         lines=signs(
@@ -82,8 +82,8 @@ CAUSES = (
         explanation="NCCL needs a GPU for each rank. Two ranks used one, because they never chose a device "
         "or because the node shows fewer GPUs than it runs ranks.",
         remedies=(
-            "call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the first collective",
-            "start no more ranks on a node than CUDA_VISIBLE_DEVICES lists",
+            "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the first collective.",
+            "Start no more ranks on a node than CUDA_VISIBLE_DEVICES lists.",
         ),
         restart_helps=False,
         lines=signs("cause", "Duplicate GPU detected", "Multiple Ranks are using the same GPU"),
@@ -96,9 +96,9 @@ CAUSES = (
         explanation="A wheel or extension holds no machine code for this GPU's compute capability, or the "
         "compiler is too old to know it.",
         remedies=(
-            "install a build for this GPU, or rebuild the extension with TORCH_CUDA_ARCH_LIST set to its "
-            "compute capability",
-            "compare torch.cuda.get_arch_list() with torch.cuda.get_device_capability()",
+            "Install a build for this GPU, or rebuild the extension with TORCH_CUDA_ARCH_LIST set to its "
+            "compute capability.",
+            "Compare torch.cuda.get_arch_list() with torch.cuda.get_device_capability().",
         ),
         restart_helps=False,
         lines=(
@@ -130,10 +130,10 @@ CAUSES = (
         explanation="The driver is missing, older than the job's CUDA build needs, or differs from its own "
         "libraries after an upgrade without a reboot. Some frameworks then carry on, slowly, on the CPU.",
         remedies=(
-            "run `gpudoctor cuda-root` on the node; upgrade the driver, or install a build for a CUDA "
-            "version that it supports",
-            "after a driver upgrade, reboot; in containers, drop stale /usr/local/cuda/compat entries from "
-            "LD_LIBRARY_PATH",
+            "Run `gpudoctor cuda-root` on the node; upgrade the driver, or install a build for a CUDA "
+            "version that it supports.",
+            "After a driver upgrade, reboot; in containers, drop stale /usr/local/cuda/compat entries from "
+            "LD_LIBRARY_PATH.",
         ),
         restart_helps=False,
         lines=(
@@ -166,8 +166,8 @@ CAUSES = (
         "libdevice or a library, or found a toolkit of the wrong version. Each tool searches in its own "
         "order.",
         remedies=(
-            "run `gpudoctor cuda-root` on the node to see which toolkit each tool picks, and export "
-            "CUDA_HOME and CUDA_PATH to match",
+            "Run `gpudoctor cuda-root` on the node to see which toolkit each tool picks, and export "
+            "CUDA_HOME and CUDA_PATH to match.",
         ),
         restart_helps=False,
         lines=(
@@ -232,9 +232,9 @@ CAUSES = (
         explanation="The device number is beyond the GPUs that the process can see: more ranks than GPUs, a "
         "global rank used as a device, or a CUDA_VISIBLE_DEVICES that hides some or all of them.",
         remedies=(
-            "choose the device by LOCAL_RANK, and compare the ranks per node with `nvidia-smi -L` and "
-            "CUDA_VISIBLE_DEVICES",
-            "pass map_location to torch.load for checkpoints that were saved on other GPUs",
+            "Choose the device by LOCAL_RANK, and compare the ranks per node with `nvidia-smi -L` and "
+            "CUDA_VISIBLE_DEVICES.",
+            "Pass map_location to torch.load for checkpoints that were saved on other GPUs.",
         ),
         restart_helps=False,
         lines=(

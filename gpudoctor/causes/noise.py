@@ -17,7 +17,7 @@ CAUSES = (
         explanation="The job was cancelled or got SIGTERM, SIGHUP or SIGINT, and its log does not say from "
         "whom or why.",
         remedies=(
-            "ask the scheduler who ended it: `sacct -j JOB -o State%30,Reason` or `kubectl get events`",
+            "Ask the scheduler who ended it: `sacct -j JOB -o State%30,Reason` or `kubectl get events`.",
         ),
         restart_helps=True,
         lines=(
@@ -25,8 +25,8 @@ CAUSES = (
                 "got signal: 1",
                 r"got signal: 1\b",
                 "outside",
-                remedy="its terminal closed, and torchrun handles SIGHUP even under nohup: use tmux or "
-                "setsid",
+                remedy="Its terminal closed, and torchrun handles SIGHUP even under nohup: use tmux or "
+                "setsid.",
             ),
             LineSign("CANCELLED AT", r"CANCELLED AT \S+ \*\*\*", "outside"),
             *signs(
@@ -34,6 +34,8 @@ CAUSES = (
                 "SignalException: Process",
                 "death signal, shutting down workers",
                 "the job was told to stop by",
+                "Received SIGTERM: 15",
+                "exiting program after receiving SIGTERM",
             ),
         ),
     ),
@@ -43,7 +45,7 @@ CAUSES = (
         title="Alarming lines that did no harm",
         explanation="Libraries log errors that they go on to handle, and warnings that do not bear on a "
         "failure. They are listed so that nobody chases them.",
-        remedies=("nothing",),
+        remedies=("Ignore them.",),
         lines=(
             _harmless(
                 "NCCL INFO",
@@ -131,6 +133,7 @@ UNEXPLAINED = (
         "DUE TO TASK FAILURE",
         "srun: Job step aborted",
         "BrokenProcessPool",
+        "Watchdog timeout (",
         "Error waiting on exit barrier",
     ),
     LineSign("CalledProcessError", weight="echo", inside=r"accelerate/commands/|distributed/launch\.py"),

@@ -12,8 +12,8 @@ from gpudoctor.diagnose.verdict import judge_attempts
 from gpudoctor.model.errors import UserError
 from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.render.json import print_json
-from gpudoctor.render.progress import progress_bar
 from gpudoctor.render.report import print_report
+from gpudoctor.render.status_line import status_line
 from gpudoctor.render.terminal import Screen
 
 EXAMPLES = [
@@ -39,7 +39,7 @@ def command(
     """
     if not paths and (sys.stdin is None or sys.stdin.isatty()):
         raise UserError("there is nothing to read", "name the job's logs or dumps, or pipe them in")
-    with progress_bar() as progress:
+    with status_line(delay=0.5) as progress:
         attempts = read_inputs(paths or [STDIN], progress)
     report = judge_attempts(attempts)
     report.gaps += leftover_gaps()

@@ -57,27 +57,25 @@ def _attempts(sources: list[Source]) -> list[_Attempt]:
         if found := _ATTEMPT_FOLDER.search(source.name):
             attempt = numbered[int(found[1] or 1), int(found[2])]
             # torchrun may have restarted within one attempt of ours; its last try is how that one ended.
-            attempt.parts += source.parts[-1:]
+            attempt.parts += [log[-1] for log in source.logs]
             attempt.sources.append(source)
         else:
             loose.append(source)
     attempts = [numbered[number] for number in sorted(numbered)]
-    longest = max((len(source.parts) for source in loose), default=0)
-    attempts[:0] = [_Attempt() for _ in range(max(1, longest) - len(attempts))]
-    for source in sorted(loose, key=lambda source: -len(source.parts)):
-        if len(source.parts) > 1:
-            for attempt, part in zip(attempts[-len(source.parts) :], source.parts, strict=True):
-                attempt.parts.append(part)
-        else:
-            # Dumps are overwritten by each failure, so those that are left belong to the latest.
-            attempt = next(filter(_went_wrong, reversed(attempts)), attempts[-1])
-            attempt.parts += source.parts
-            attempt.sources.append(source)
+    logs = [log for source in loose for log in source.logs]
+    attempts[:0] = [_Attempt() for _ in range(max([1, *map(len, logs)]) - len(attempts))]
+    for log in (log for log in logs if len(log) > 1):
+        for attempt, part in zip(attempts[-len(log) :], log, strict=True):
+            attempt.parts.append(part)
+    # Each failure overwrites the dumps of the one before, so those that are left belong to the latest.
+    latest = next(filter(_went_wrong, reversed(attempts)), attempts[-1])
+    latest.parts += [log[0] for log in logs if len(log) == 1]
+    latest.sources += loose
     return attempts
 
 
 def _went_wrong(attempt: _Attempt) -> bool:
-    return any(clue.event.fatal and clue.event.status != 0 for part in attempt.parts for clue in part.clues)
+    return any(clue.event.fatal for part in attempt.parts for clue in part.clues)
 
 
 def _evidence(attempt: _Attempt) -> Evidence:

@@ -13,12 +13,13 @@ from msgspec import Struct
 from gpudoctor.collect.sources import Source, read_source
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.wording import size
 from gpudoctor.probes.deadline import NoAnswer, map_in_children
 
 STDIN = "-"
 MAX_FILES = 50_000
 
-Progress = Callable[[int, int], None]  # Bytes read, and bytes in all.
+Progress = Callable[[str, float | None], None]  # Takes a label, and the share done if that is known.
 
 _SECONDS_TO_LIST = 60
 _SECONDS_TO_READ = 60  # And a second more for each megabyte.
@@ -55,20 +56,20 @@ def read_sources(paths: Sequence[str], progress: Progress | None) -> tuple[list[
 def _read_all(inputs: list[_Input], progress: Progress | None) -> list[Source | Exception]:
     # Children take over stdin, so a pipe is passed to them under another number.
     stdin = os.dup(sys.stdin.fileno()) if any(one.path == STDIN for one in inputs) else None
+    patient = any(one.stream for one in inputs)
     total = sum(one.size for one in inputs)
     done = memoryview(mmap.mmap(-1, 8 * len(inputs) + 8)).cast("q")  # Shared with the children.
 
     def read(index: int) -> Source:
-        def on_read(size: int) -> None:
-            done[index] = size
+        def on_read(byte_count: int) -> None:
+            done[index] = byte_count
             if progress:
-                progress(sum(done), total)
+                progress(f"read {size(sum(done))}", None if patient else sum(done) / max(1, total))
 
         one = inputs[index]
         with open(stdin, "rb") if stdin is not None and one.path == STDIN else _open(one) as stream:
             return read_source(stream, "stdin" if one.path == STDIN else one.path, on_read)
 
-    patient = any(one.stream for one in inputs)
     seconds = 86400 * 7 if patient else _SECONDS_TO_READ + max((one.size for one in inputs), default=0) / 1e6
     try:
         width = min(_MOST_READERS, len(os.sched_getaffinity(0)))

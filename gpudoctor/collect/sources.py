@@ -16,7 +16,7 @@ from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Citation, Gap
 from gpudoctor.readers.dump_fusion import Dump
-from gpudoctor.readers.job_log import LogPart, read_log
+from gpudoctor.readers.job_log import LogPart, read_logs
 from gpudoctor.readers.prefixes import Speaker
 from gpudoctor.readers.pyspy_json import read_pyspy_json
 from gpudoctor.readers.ras import read_ras
@@ -24,6 +24,7 @@ from gpudoctor.readers.recorder import Recording, is_json_dump, is_pickle, read_
 from gpudoctor.readers.saved import is_saved, read_saved
 from gpudoctor.readers.skim import skim
 from gpudoctor.readers.streams import Unpacked, as_utf8, at_line_ends, is_binary
+from gpudoctor.readers.timeline import Ending
 
 MAX_DOCUMENT = 512 * 2**20  # Of anything that must be read whole: a dump, or saved evidence.
 
@@ -38,7 +39,7 @@ class Source(Struct, kw_only=True):
     """What one file holds."""
 
     name: str
-    parts: list[LogPart] = []  # One for each attempt.
+    logs: list[list[LogPart]] = []  # Each log has a part for each attempt.
     recording: Recording | None = None
     ras: list[RasReply] = []
     saved: list[Evidence] = []
@@ -80,7 +81,7 @@ def _read_text(head: bytes, blocks: Iterator[bytes], name: str) -> Source:
         return Source(name=name, ras=_ras([_whole(blocks).decode(errors="replace")], name))
     if _OUR_REPORT.match(head):
         return Source(name=name)
-    source = Source(name=name, parts=read_log(skim(at_line_ends(blocks), name)))
+    source = Source(name=name, logs=read_logs(skim(at_line_ends(blocks), name)))
     if b"Communicators" in head or b") MISMATCH" in head or b'"communicators"' in head:
         source.ras = _ras(_RAS_TEXT.split(head.decode(errors="replace").replace("\r", "")), name)
     return source
@@ -97,7 +98,7 @@ def _pyspy_json(data: bytes, name: str) -> Source:
         citation=Citation(name),
         threads=member.threads,
     )
-    return Source(name=name, parts=[LogPart(dumps=[dump], dumped=True)])
+    return Source(name=name, logs=[[LogPart(dumps=[dump], ending=Ending(dumped=True))]])
 
 
 def _ras(texts: list[str], name: str) -> list[RasReply]:

@@ -4,6 +4,7 @@ import re
 
 from gpudoctor.causes.deaths import EXPLAINS, NOBODYS_FAULT
 from gpudoctor.model.logs import Event, LogFacts
+from gpudoctor.model.wording import rank_list
 
 # These strike a whole node or job, and torchrun ends the slower ranks before they can say so.
 _SHARED_SETUP = ("driver-mismatch", "cuda-root-missing", "arch-mismatch", "duplicate-gpu")
@@ -23,7 +24,7 @@ def culprits(
     if root.code in NOBODYS_FAULT:
         return [], []
     effects = EXPLAINS.get(root.code or "", frozenset()) - NOBODYS_FAULT
-    alike = [event for event in failures if same_failure(event, root)]
+    alike = [event for event in (root, *failures) if same_failure(event, root)]
     ranks = _ranks(alike) or _ranks([event for event in failures if event.code in effects])
     inferred = []
     if not ranks and (ranks := _by_exit_status(root, alike, events)):
@@ -59,27 +60,32 @@ def victims(events: list[Event], guilty: list[int]) -> list[int]:
     return sorted(_ranks(echoes) - set(guilty))
 
 
-def silent(symptom: Event, events: list[Event], log: LogFacts) -> list[int]:
-    """The ranks that the others waited for, where the log leaves no doubt."""
-    if named := next((event.named for event in events if event.named), None):
-        return named
+def silent(symptom: Event, events: list[Event], log: LogFacts) -> tuple[list[int], list[str]]:
+    """The ranks that the others waited for, where the log leaves no doubt, and what we had to infer."""
+    if named := next((event.named for event in reversed(events) if event.named), None):
+        return sorted(set(named)), []
     reports = [event for event in events if event.code and event.weight in ("timeout", "echo")]
     reporters = _ranks(reports) | set(log.waiting)
-    if not reporters or symptom.code == "collective-mismatch":
-        return []
+    if not reporters or any(event.rank is None and event.raised and event.frame for event in reports):
+        return [], []  # A report without a rank may be the silent one's.
     if symptom.code == "peer-died":
         # A rank that the launcher had to end was alive, so it is not the one whose connections closed.
-        nameless = any(event.rank is None and event.raised for event in reports)
-        gone = _ranks([event for event in events if event.status and event.fatal]) - reporters
-        return sorted(gone) if len(gone) == 1 and not nameless else []
+        gone = sorted(_ranks([event for event in events if event.status and event.fatal]) - reporters)
+        return (gone, [f"{rank_list(gone)} exited without a word"]) if len(gone) == 1 else ([], [])
+    if symptom.code == "collective-timeout" and (quiet := sorted(_quiet(reporters, log))):
+        return quiet, [f"only {rank_list(quiet)} reported no timeout, and so never entered the collective"]
+    return [], []
+
+
+def _quiet(reporters: set[int], log: LogFacts) -> set[int]:
+    """The launcher ends ranks before all of them have timed out, so only a few may be silent."""
     covered = set(log.ranks)
     if log.world_size and len(covered) == log.world_size - 1 == len(reporters) > 1:
         covered = set(range(log.world_size))
-    elif (log.world_size or 0) > len(covered) or min(covered, default=0) > 0:
-        # Some ranks are out of sight, and the launcher ends ranks before all have timed out.
-        return sorted(covered - reporters) if len(covered - reporters) == 1 and len(reporters) > 2 else []
     quiet = covered - reporters
-    return sorted(quiet) if len(quiet) == 1 or 3 * len(quiet) <= len(reporters) else []
+    if (log.world_size or 0) > len(covered) or min(covered, default=0) > 0:  # Some ranks are out of sight.
+        return quiet if len(quiet) == 1 and len(reporters) > 2 else set()
+    return quiet if len(quiet) == 1 or 3 * len(quiet) <= len(reporters) else set()
 
 
 def _ranks(events: list[Event]) -> set[int]:

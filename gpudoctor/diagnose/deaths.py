@@ -1,22 +1,19 @@
 """Order an attempt's failures and drop the echoes."""
 
 import re
-from collections import Counter
 
-from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.causes.deaths import EXPLAINS
-from gpudoctor.diagnose.death_ranks import culprits, same_failure, silent, victims
+from gpudoctor.diagnose.death_notes import notes
+from gpudoctor.diagnose.death_ranks import culprits, silent, victims
 from gpudoctor.diagnose.echoes import own_failures, standing
 from gpudoctor.model.autopsy import Autopsy, Death
-from gpudoctor.model.findings import Finding
 from gpudoctor.model.logs import Event, LogFacts
-from gpudoctor.model.wording import count
+from gpudoctor.model.wording import duration
 
-_UNKNOWN_HAND = "ended-from-outside"
 _OWN_WAITS = ("stdin-wait", "file-lock", "file-io", "stopped")  # These are not waits for another rank.
 _ABOUT_THE_GPU = re.compile(r"(?i)cuda|gpu|nccl|nvidia")
-_LONG_BEFORE = 30  # Seconds.
-_MOST_NOTES = 5
+_LONG_BEFORE = 30  # Seconds. Closer than this, two ranks' lines can be in either order.
+_LONG_SILENCE = 1800
 
 
 def examine(log: LogFacts) -> Autopsy:
@@ -24,13 +21,12 @@ def examine(log: LogFacts) -> Autopsy:
     failures = own_failures(events)
     symptom = _symptom(events)
     root = _root(failures, events, symptom, log)
-    failed = root is not None or any(event.weight != "wait" for event in events)
     autopsy = Autopsy(
-        failed=failed,
-        finished=not events
-        and (log.finished or any(e.status == 0 and not e.progress_after for e in log.events)),
+        failed=root is not None or any(event.weight != "wait" for event in events),
+        finished=log.finished and not events,
         working=log.working and not events,
         launcher_blames=log.launcher_blames,
+        notes=notes(root or symptom, failures, events, log),
     )
     if root and root.weight == "outside" and log.dumped:
         root, symptom = None, root  # The job had been found stuck: the scheduler only ended its wait.
@@ -42,8 +38,8 @@ def examine(log: LogFacts) -> Autopsy:
     if symptom:
         autopsy.symptom = _death(symptom)
         autopsy.symptom.ranks = autopsy.victims
-        autopsy.silent = [] if root else silent(symptom, events, log)
-    autopsy.notes = _other_failures(root, failures, events, symptom) + _harmless(log, events, root)
+        if not root:
+            autopsy.silent, autopsy.symptom.inferred = silent(symptom, events, log)
     return autopsy
 
 
@@ -57,63 +53,6 @@ def _in_order(events: list[Event]) -> list[Event]:
     return sorted(events, key=lambda event: starts.get(event.citation.file, 0.0))
 
 
-def _root(failures: list[Event], events: list[Event], symptom: Event | None, log: LogFacts) -> Event | None:
-    outside = next(
-        (event for event in events if event.weight == "outside" and event.code != _UNKNOWN_HAND), None
-    )
-    first = _first_failure(failures, symptom)
-    if (
-        outside
-        and first
-        and first.citation.file != outside.citation.file
-        and first.code in ("sigkill", "dataloader-worker-died")
-    ):
-        first = None
-    fallback = next((event for event in log.events if event.weight == "fallback"), None)
-    if first:
-        ran_without_gpu = first.code in ("bad-device", "user-exception") and _ABOUT_THE_GPU.search(
-            first.detail
-        )
-        if fallback and ran_without_gpu and not (log.used_gpu and first.code == "user-exception"):
-            return fallback
-        return next((event for event in failures if first.code in EXPLAINS.get(event.code or "", ())), first)
-    if fallback and not log.used_gpu and not symptom:
-        return fallback
-    if symptom and symptom.code in _OWN_WAITS and symptom.weight == "wait" and symptom.rank is not None:
-        return symptom
-    if outside:
-        earlier = symptom and symptom.code != "peer-died" and events.index(symptom) < events.index(outside)
-        return None if earlier else outside
-    if symptom or not any(event.fatal and event.weight != "outside" for event in events):
-        return None
-    return next((e for e in reversed(log.events) if e.weight == "hint" and _may_explain(e)), None)
-
-
-def _may_explain(hint: Event) -> bool:
-    return (
-        hint.code not in (None, "user-exception", "peer-died")
-        and not hint.progress_after
-        and not hint.finish_after
-    )
-
-
-def _first_failure(failures: list[Event], symptom: Event | None) -> Event | None:
-    failures = [event for event in failures if event.code]
-    # CUDA unloads at every exit, so its complaint counts only if nothing else went wrong before it.
-    shutdown = next((event for event in failures if event.code == "driver-shutdown"), None)
-    if shutdown and any(
-        e.code != "native-crash" or e.weight == "cause" for e in failures[: failures.index(shutdown)]
-    ):
-        failures = [event for event in failures if event.code != "driver-shutdown"]
-    sure = [e for e in failures if e.weight == "cause" or (e.fatal and e.raised)]
-    # The kernel logs other jobs' faults too, so the job's own account goes first.
-    if candidates := [event for event in sure if not event.kernel] or sure:
-        return candidates[0]
-    return next(
-        (event for event in failures if event.code != "user-exception" or event.frame or not symptom), None
-    )
-
-
 def _symptom(events: list[Event]) -> Event | None:
     waits = [event for event in events if event.weight == "wait"]
     timeout = next((event for event in events if event.weight == "timeout"), None)
@@ -125,89 +64,90 @@ def _symptom(events: list[Event]) -> Event | None:
     return timeout or (waits[-1] if waits else echo)
 
 
+def _root(failures: list[Event], events: list[Event], symptom: Event | None, log: LogFacts) -> Event | None:
+    scheduler = next((e for e in events if e.weight == "outside" and e.code != "ended-from-outside"), None)
+    fallback = next((event for event in log.events if event.weight == "fallback"), None)
+    first = _first_failure(failures, symptom)
+    if first and not (scheduler and _may_be_its_doing(first, scheduler)):
+        if fallback and _missed_the_gpu(first, log):
+            return fallback
+        return next((event for event in failures if first.code in EXPLAINS.get(event.code or "", ())), first)
+    if fallback and not log.used_gpu and not symptom:
+        return fallback
+    if symptom and symptom.code in _OWN_WAITS and symptom.rank is not None:
+        return symptom
+    if scheduler:
+        hung_first = (
+            symptom and symptom.code != "peer-died" and events.index(symptom) < events.index(scheduler)
+        )
+        return None if hung_first else scheduler
+    return None if symptom else _last_hint(events, log)
+
+
+def _first_failure(failures: list[Event], symptom: Event | None) -> Event | None:
+    failures = [event for event in failures if event.code]
+    # CUDA unloads at every exit, so its complaint counts only if nothing but its own abort went wrong.
+    others = [event for event in failures if event.code != "driver-shutdown"]
+    if any(event.code != "native-crash" and (event.fatal or event.weight == "cause") for event in others):
+        failures = others
+    sure = [event for event in failures if event.weight == "cause" or (event.fatal and event.raised)]
+    # The kernel logs other jobs' faults too, so the job's own account goes first.
+    if candidates := [event for event in sure if not event.kernel] or sure:
+        return candidates[0]
+    # An exception that was caught is the last thing to suspect.
+    uncaught = [event for event in failures if event.code != "user-exception"]
+    caught = [event for event in failures if event.frame or not symptom]
+    return next(iter(uncaught or caught), None)
+
+
+def _may_be_its_doing(failure: Event, scheduler: Event) -> bool:
+    """A scheduler ends a job with signals, and says so in its own time and place."""
+    elsewhere = failure.citation.file != scheduler.citation.file
+    if failure.code in ("sigkill", "dataloader-worker-died"):
+        return elsewhere or not failure.fatal
+    return failure.code == "user-exception" and not failure.fatal and not failure.frame
+
+
+def _missed_the_gpu(failure: Event, log: LogFacts) -> bool:
+    if failure.code == "user-exception":
+        return not log.used_gpu and bool(_ABOUT_THE_GPU.search(failure.detail))
+    return failure.code == "bad-device"
+
+
+def _last_hint(events: list[Event], log: LogFacts) -> Event | None:
+    """Where a job died without saying why, its last warning may."""
+    if not any(event.fatal and event.weight != "outside" for event in events):
+        return None
+    hints = (event for event in reversed(log.events) if event.weight == "hint")
+    telling = (hint for hint in hints if hint.code not in (None, "user-exception", "peer-died"))
+    return next((hint for hint in telling if not hint.progress_after and not hint.finish_after), None)
+
+
 def _death(event: Event) -> Death:
-    death = Death(
+    return Death(
         code=event.code or "",
         host=event.host,
         pid=event.pid,
         detail=event.detail,
         frame=event.frame,
         citation=event.citation,
+        inferred=_circumstances(event),
         remedy=event.remedy,
         restart_helps=event.restart_helps,
     )
+
+
+def _circumstances(event: Event) -> list[str]:
+    if event.weight == "hint":
+        return ["this is only a warning, but it is the last one before the job died"]
     if event.weight == "fallback" and (event.progress_after or event.finish_after):
-        death.inferred.append("the job went on without its GPU, on the CPU")
+        return ["the job went on without its GPU, on the CPU"]
     if event.code == "driver-shutdown":
-        finished = event.finish_before or event.finish_after
-        death.inferred.append(
-            "the work had finished before this, so its results stand"
-            if finished
-            else "the process was already exiting; the log does not show whether its work had finished"
-        )
-    return death
-
-
-def _other_failures(
-    root: Event | None, failures: list[Event], events: list[Event], symptom: Event | None
-) -> list[Finding]:
-    """Failures that the root does not account for, one finding for each cause."""
-    others = [event for event in failures if event.code and (event.weight == "cause" or event.fatal)]
-    if root:
-        expected = {*EXPLAINS.get(root.code or "", ()), "native-crash", "sigkill", "driver-shutdown"}
-        others = [
-            e
-            for e in others
-            if not same_failure(e, root) and e.code not in expected and (e.rank != root.rank or e.kernel)
+        if event.finish_before or event.finish_after:
+            return ["the work had finished before this, so its results stand"]
+        return ["the process was already exiting; the log does not show whether its work had finished"]
+    if event.silence and event.silence > _LONG_SILENCE:
+        return [
+            f"by the log's clocks there had been no progress for {duration(event.silence)}: it may have hung"
         ]
-    elif not symptom:
-        others += [event for event in events if event.code == _UNKNOWN_HAND]
-    return [_note(event) for event in {event.code: event for event in reversed(others)}.values()][
-        :_MOST_NOTES
-    ]
-
-
-def _note(event: Event) -> Finding:
-    cause = CATALOGUE[event.code or ""]
-    return Finding(
-        code=cause.code,
-        severity="warning",
-        summary=cause.title if event.rank is None else f"Also, rank {event.rank} {cause.doing}",
-        evidence=[str(event.citation)],
-        remedy=event.remedy or cause.remedies[0],
-        restart_helps=cause.restart_helps,
-        host=event.host,
-    )
-
-
-def _harmless(log: LogFacts, events: list[Event], root: Event | None) -> list[Finding]:
-    counted = {id(event) for event in (*events, root)}
-    reasons = [
-        (reason, event)
-        for event in log.events
-        if id(event) not in counted and (reason := _why_harmless(event))
-    ]
-    if not reasons:
-        return []
-    times = Counter(reason for reason, _ in reasons)
-    first = dict(reversed(reasons))
-    lines = [
-        f"{first[reason].citation.file}:{first[reason].citation.line}: {first[reason].detail[:70]} ({reason})"
-        for reason in list(times)[:_MOST_NOTES]
-    ]
-    summary = f"{count(len(times), 'kind')} of alarming line did no harm"
-    return [
-        Finding(code="harmless-noise", severity="info", summary=summary, evidence=lines, remedy="ignore them")
-    ]
-
-
-def _why_harmless(event: Event) -> str | None:
-    if event.weight == "noise":
-        return event.remedy
-    if event.code == "driver-shutdown":
-        return "CUDA unloading at exit"
-    if event.code and event.status is None and event.weight not in ("fallback", "wait") and not event.kernel:
-        if event.progress_after or event.finish_after:
-            return "the job went on afterwards"
-        return "the work was done by then" if event.finish_before else None
-    return None
+    return []

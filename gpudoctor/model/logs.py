@@ -31,6 +31,7 @@ class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
     host: str | None = None
     pid: int | None = None
     time: float | None = None  # Seconds into the year by the log's own clock; most logs omit year and zone.
+    uptime: float | None = None  # The kernel's own clock.
     fatal: bool = False  # An uncaught exception or an exit, as opposed to a line that was merely logged.
     raised: bool = False  # A Python exception.
     kernel: bool = False  # From the kernel's log, which also covers other jobs.
@@ -40,6 +41,8 @@ class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
     progress_after: int = 0  # Lines of ordinary progress between its last repeat and the end of its file.
     finish_after: bool = False
     finish_before: bool = False
+    clean_exit_after: bool = False
+    silence: float | None = None  # Seconds from the last progress to the scheduler's ending the job.
     remedy: str | None = None
     restart_helps: bool | None = None
 

@@ -3,6 +3,7 @@
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpudoctor.model.logs import Event, Weight
 from gpudoctor.readers.exits import ProcessExit
@@ -19,7 +20,11 @@ _MERELY_WARNED = re.compile(
 )
 _DYING = ("terminate called", "Fatal Python error", "Caught signal", "Signal: ", "*** SIG", "what():")
 _KERNEL = re.compile(r"kernel: |\[ *\d+\.\d{6}\] |NVRM: |^\[\w{3} \w{3} [ \d]\d ")
+_UPTIME = re.compile(r"\[ *(\d{1,12}\.\d{6})\] ")
 _KILLED_PID = re.compile(r"Kill(?:ed)? process (\d{1,7})|,pid=(\d{1,7})|\[(\d{1,7})\]: segfault")
+_OWN_RANK = re.compile(
+    r"(?i)(?:(?:error|exception) (?:on|in) )?rank (\d{1,6})(?::| (?:failed|caught|hit|got)\b(?! to pass))"
+)
 _OOM_TASK = re.compile(r"([\w.-]+): tasks? (\d{1,6}): Out Of Memory")
 _BY_SIGNAL: dict[int, tuple[str, Weight]] = {
     -9: ("sigkill", "cause"),
@@ -55,6 +60,8 @@ def line_clue(line: Line) -> Clue | None:
         )
     elif found := _OOM_TASK.search(line.text, 0, 300):
         clue.speaker = Speaker(line.speaker.file, task=int(found[2]), host=found[1])
+    elif line.speaker.rank is None and not line.level and (found := _OWN_RANK.match(line.text)):
+        clue.speaker = replace(line.speaker, rank=int(found[1]))
     return clue
 
 
@@ -71,10 +78,12 @@ def exception_clue(traceback: Traceback) -> Clue:
     event = clue.event
     event.raised, event.fatal = True, traceback.fatal
     event.frame = next(filter(is_users, traceback.frames), None)
-    if event.weight in ("wait", "hint", "noise", "fallback"):
-        # Raised, it is a failure, whatever the same words mean in a warning.
-        event.code = event.code if event.weight in ("hint", "fallback") else "user-exception"
-        event.weight, event.remedy = "vague", None
+    if event.weight in ("wait", "noise"):
+        event.code, event.weight, event.remedy = "user-exception", "vague", None
+    elif event.weight in ("hint", "fallback") and event.fatal:
+        event.weight = "cause"  # It was raised, whatever the same words mean in a warning.
+    if traceback.ignored and event.code != "driver-shutdown":
+        event.weight = "hint"
     return clue
 
 
@@ -97,7 +106,9 @@ def _xid_clue(line: Line) -> Clue | None:
     else:
         event = _event(line, "harmless-noise", "noise")
     event.detail = f"{xid.name} on {xid.address}: {xid.kind.meaning}"
-    event.remedy = event.detail if event.weight == "noise" else xid.kind.action
+    event.remedy = (
+        event.detail if event.weight == "noise" else f"{xid.kind.action[0].upper()}{xid.kind.action[1:]}."
+    )
     event.kernel = True
     # A hardware fault's pid is often a bystander's.
     pid = xid.pid if xid.kind.blame == "application" else None
@@ -117,8 +128,14 @@ def _clue(line: Line, match: Match) -> Clue:
 
 def _event(line: Line, code: str | None, weight: Weight, start: int = 0) -> Event:
     citation = line.cite(start)
+    uptime = _UPTIME.search(line.whole, 0, 100)
     return Event(
-        code=code, weight=weight, citation=citation, detail=_gist(citation.text), time=time_of(line.whole)
+        code=code,
+        weight=weight,
+        citation=citation,
+        detail=_gist(citation.text),
+        time=time_of(line.whole),
+        uptime=float(uptime[1]) if uptime else None,
     )
 
 

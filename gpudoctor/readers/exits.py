@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections import Counter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -67,9 +68,10 @@ class ProcessExit(Struct, kw_only=True):
 
 class ExitReader:
     def __init__(self) -> None:
-        self.blamed: Speaker | None = None  # torchrun's "Root Cause".
-        self.closed: dict[Speaker, set[int]] = {}  # The pids that each launcher has told to stop.
-        self.agents: set[Speaker] = set()  # Where torchrun spoke.
+        self.blamed: set[Speaker] = set()  # By torchrun's "Root Cause".
+        self._closed: dict[Speaker, set[int]] = {}  # The pids that each launcher has told to stop.
+        self._closing: Counter[Speaker] = Counter()  # How many, since its last report of a failure.
+        self._widths: dict[Speaker, int] = {}
         self._tearing_down = False
         self._entries: dict[Speaker, Speaker] = {}
         self._blaming: set[Speaker] = set()
@@ -86,7 +88,8 @@ class ExitReader:
         if not _MARKS.search(text):
             return []
         if found := _TORCHRUN.search(text):
-            self.agents.add(line.speaker)
+            stopped = self._closing.pop(line.speaker, 0)
+            self._widths[line.speaker] = max(self._widths.get(line.speaker, 0), stopped + 1)
             return self._exits(line, found.groupdict())
         text = text[:300] + text[300:][-300:]
         for shape in _EXITS:
@@ -96,14 +99,19 @@ class ExitReader:
             return [ProcessExit(speaker=line.speaker, status=_status(found.groupdict()), certain=False)]
         return []
 
-    def new_attempt(self) -> None:
+    def widths(self) -> dict[Speaker, int]:
+        """How many ranks each torchrun ran, at least: one that failed, and those that it then ended."""
+        return self._widths
+
+    def forget_teardown(self) -> None:
         self._tearing_down = False
         self._entries.clear()
 
     def _follow_launcher(self, line: Line) -> None:
         text = line.text
         if "process " in text and (found := _CLOSING.search(text)):
-            self.closed.setdefault(line.speaker, set()).add(int(found[1]))
+            self._closed.setdefault(line.speaker, set()).add(int(found[1]))
+            self._closing[line.speaker] += "closing signal" in text
         elif any(mark in text for mark in _TEARDOWN):
             self._tearing_down = True
         elif text.startswith("Root Cause"):
@@ -124,7 +132,7 @@ class ExitReader:
             entry = self._entries[line.speaker] = replace(entry, pid=int(found["pid"]))
             if line.speaker in self._blaming:
                 self._blaming.remove(line.speaker)
-                self.blamed = self.blamed or entry
+                self.blamed.add(entry)
             return [self._exit(line, entry, _status(found.groupdict()))]
         return []
 
@@ -135,12 +143,13 @@ class ExitReader:
         speakers = [replace(line.speaker, **known)]
         if tasks := part.get("tasks"):
             speakers = [
-                Speaker(line.speaker.file, task=task, host=part["host"]) for task in rank_numbers(tasks)
+                Speaker(line.speaker.file, line.speaker.section, task=task, host=part["host"])
+                for task in rank_numbers(tasks)
             ]
         return [self._exit(line, speaker, _status(part)) for speaker in speakers]
 
     def _exit(self, line: Line, speaker: Speaker, status: int) -> ProcessExit:
-        told = self._tearing_down or speaker.pid in self.closed.get(line.speaker, ())
+        told = self._tearing_down or speaker.pid in self._closed.get(line.speaker, ())
         return ProcessExit(speaker=speaker, status=status, ordered=told and status in (-9, -15))
 
 

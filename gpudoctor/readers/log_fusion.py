@@ -54,16 +54,17 @@ def fuse_logs(parts: Sequence[LogPart], book: RankBook) -> Evidence:
     covered = sorted(rank for rank in ranks if rank is not None)
     size = book.world_size if book.world_size and book.world_size > max(covered, default=0) else None
     members = fuse_dumps((dump for part in parts for dump in part.dumps), book)
-    stalled = any(part.dumped for part in parts)
+    stalled = any(part.ending.dumped for part in parts)
+    alarmed = any(part.ending.alarmed for part in parts)
     log = LogFacts(
         events=events,
         ranks=covered,
         waiting=sorted({track.rank for track in tracks if track.calls}),
         world_size=size,
         launcher_blames=next((book.resolve(part.blamed) for part in parts if part.blamed), None),
-        finished=any(part.finished for part in parts),
+        finished=any(part.ending.finished for part in parts),
         # A dump in a file of its own may be later than all progress.
-        working=any(part.working for part in parts) and not stalled,
+        working=any(part.ending.working for part in parts) and not (stalled or alarmed),
         dumped=stalled,
         used_gpu=any(part.used_gpu for part in parts),
     )

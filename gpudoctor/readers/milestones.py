@@ -1,4 +1,4 @@
-"""What a log's ordinary lines tell: how the work is going, where an attempt starts, and who takes part."""
+"""What a log's ordinary lines tell: how the work is going, and who takes part."""
 
 import re
 from typing import Literal
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpudoctor.readers.prefixes import Line, Speaker
 
-Kind = Literal["progress", "finish", "alarm", "other"]
+Kind = Literal["progress", "finish", "alarm", "relief", "other"]
 
 _ALARM = re.compile(
     r"\b(?:h[au]ng(?:s|ing)?|stuck|stall(?:ed|s)?|fr[eo]e?z(?:es?|en)|nothing|no (?:new|more|further|output"
@@ -16,6 +16,9 @@ _ALARM = re.compile(
     r"|never|dead(?:lock)?|died?|crash\w*|kill\w*|abort\w*|fail(?:ed|ure|s)|fatal|waiting|silen\w+|stops"
     r"|timed out)\b"
     r"|\berror\b(?![ =:_]*(?:rate|[\d.]+))|\^c"
+)
+_RELIEF = re.compile(
+    r"lock \d+ acquired|nfs: server \S+ ok|completed store-based barrier|network error resolved"
 )
 _PROGRESS = re.compile(
     r"(?<![a-z])(?<!max_)(?<!global )(?:step|iter|iteration|it|epoch|update|batch|episode"
@@ -25,25 +28,15 @@ _PROGRESS = re.compile(
 )
 _PREPARATION = re.compile(r"loading|download|fetching|resum|restor|nccl|rank \d+ ?/|attempt|retr|world")
 _FINISH = re.compile(
-    r"(?:train(?:ing)?|job|run|tuning|evaluation|inference)(?: has| is| was)?(?: successfully)? (?:complete"
+    r"(?:train(?:ing)?|tuning|inference)(?: has| is| was)?(?: successfully)? (?:complete"
     r"|finish|done|succeeded)"
-    r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)|train_runtime|trainer\.fit` stopped"
+    r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)|train_runtime|(?:finished"
+    r"|completed) successfully|job succeeded|trainer\.fit` stopped"
     r"|state[:=] ?completed"
 )
 _FAINT_FINISH = re.compile(
     r"^\W*(?:all )?(?:done|finished|completed?)\b|(?:final|best) (?:model|checkpoint|weights)|(?:saved|wrote"
     r"|written).*final"
-)
-_START = re.compile(
-    r"Setting OMP_NUM_THREADS environment|Starting elastic_operator|WORLD INFO DICT|[Rr]esum(?:ing"
-    r"|ed) (?:training )?from"
-    r"|Restoring states from|Initializing distributed: GLOBAL_RANK: 0"
-)
-_RESTART = re.compile(
-    r"\d+/\d+ attempts left|will restart worker group|gpudoctor: starting attempt \d+"
-    r"|^\W*(?i:(?:starting |launching )?(?:attempt|restart|try)[ #]+\d+(?: ?(?:/|of) ?\d+)?(?:\W*$| (?:start"
-    r"|on |at )))"
-    r"|(?i:restart[ _]count)\W{1,3}[1-9]\d*"
 )
 _RANK = re.compile(
     r"(?<![a-z_-])(?<!local )(?<!node )(?<!group )(?:global[ _]|world_)?rank[ =:]{1,2}(\d{1,6})\b"
@@ -67,21 +60,13 @@ class Introduction(Struct):
 
 def kind_of(text: str) -> Kind:
     text = text[:400].lower()
+    if _RELIEF.search(text):
+        return "relief"
     if _ALARM.search(text):
         return "alarm"
     if _FINISH.search(text) or _FAINT_FINISH.search(text):
         return "finish"
     return "progress" if _PROGRESS.search(text) and not _PREPARATION.search(text) else "other"
-
-
-def starts_job(text: str) -> bool:
-    return bool(_START.search(text, 0, 300))
-
-
-def restart_notice(text: str) -> str | None:
-    """The words that announce a new attempt. Every node of a job prints the same ones."""
-    found = _RESTART.search(text, 0, 300)
-    return found[0] if found else None
 
 
 def uses_gpu(text: str) -> bool:

@@ -17,6 +17,7 @@ class Speaker(Struct, frozen=True, gc=False, cache_hash=True):
     """All that a line tells about the process that wrote it. Only `rank` is a global rank."""
 
     file: str = ""
+    section: str = ""  # The name of the file that was pasted into `file` here.
     rank: int | None = None
     local_rank: int | None = None
     task: int | None = None  # srun's or mpirun's number: a rank, or a node under `srun torchrun`.
@@ -50,7 +51,7 @@ _SHAPES = (
     rf"\[(?i:(?:global[ _])?rank)[ :=_]{{0,2}}(?P<rank1>{_NUMBER})(?:/\d+)?\]:?",
     rf"(?i:rank) ?(?P<rank2>{_NUMBER})(?::(?= )| \|)",
     rf"\[(?:[\w.@-]{{1,80}},(?:mpirank:)?)?(?P<task>{_NUMBER})(?:,[\w-]+)?\] ?<std(?:out|err)>:",
-    rf" {{0,4}}(?P<task1>{_NUMBER}):(?= |$)",
+    rf" {{0,3}}(?P<task1>{_NUMBER}):(?= |$)(?! <?\w+(?:::| as )| main$)",  # srun, not a Rust backtrace
     r"\[(?P<host>[A-Za-z][\w.-]{0,60}):(?P<local_rank>\d{1,2})\]:",
     r"\[[a-z_]{1,30}(?P<local_rank1>\d{1,2})\]:",
     r"\[(?P<host1>[A-Za-z][\w.-]{0,60}):(?P<pid>\d{3,7})(?: *:\d+(?::\d+)?)?\]",  # Open MPI, UCX
@@ -59,6 +60,7 @@ _SHAPES = (
     rf"\((?:\w{{0,30}}Worker\w{{0,9}}?(?: rank=|(?<!\d)_TP)(?P<rank3>{_NUMBER})(?:_EP\d+)? "
     rf"|[\w.:<> -]{{0,80}}?)"
     rf"pid=(?P<pid2>{_NUMBER})(?:, ip=(?P<host3>[\d.]+))?\)",
+    r"[\w./-]{0,200}?(?:(?<![a-z_-])rank[_-]?(?P<rank5>\d{1,6}))?\.(?:log|out|err)[:-](?:\d+[:-])?",  # grep
     r"\((?:raylet|autoscaler)[^)]{0,60}\)",
     rf"\[{_STAMP}(?: TP(?P<rank4>{_NUMBER})(?: EP\d+)?|(?: [A-Z]{{2,4}}\d+)+"
     rf"|: (?P<level>{_LEVEL})/[\w-]+)?\]:?",

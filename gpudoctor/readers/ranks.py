@@ -2,19 +2,23 @@
 
 import re
 from collections import defaultdict
+from functools import lru_cache
 from pathlib import PurePath
 
 from msgspec.structs import replace
 
 from gpudoctor.readers.prefixes import Speaker
 
-_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node[_-])(local[_-]?)?rank[_.=-]?(\d{1,6})(?!\d)", re.IGNORECASE)
+_RANK_IN_NAME = re.compile(
+    r"(?<![a-z])(?<!node[ _-])(local[ _-]?)?rank[ _.=-]?(\d{1,6})(?!\d)", re.IGNORECASE
+)
 _PID_IN_NAME = re.compile(r"pid[_.-]?(\d{1,7})(?!\d)|^(\d{1,7})\.(?:py-?spy|pystack|gdb|lldb|stack)")
 _ELASTIC_TREE = re.compile(r"attempt_\d+/(\d{1,3})/[^/]+$")
 
 _Node = tuple[str, int | str | None]
 
 
+@lru_cache(maxsize=8192)
 def speaker_of_file(file: str) -> Speaker:
     """Whose file this is, if its name or its folder's name says so."""
     path = PurePath(file)
@@ -48,10 +52,9 @@ class RankBook:
         self._ranks: dict[_Node, set[int]] = defaultdict(set)
         self._widths: dict[_Node, int] = defaultdict(int)
         self._file_ranks: dict[str, set[int]] = defaultdict(set)
-        self._owners: dict[str, Speaker] = {}
 
     def learn(self, speaker: Speaker) -> None:
-        speaker = self._with_file_name(speaker, "local_rank")
+        speaker = _with_file_name(speaker, "local_rank")
         rank, local_rank, node = speaker.rank, speaker.local_rank, _node(speaker)
         if speaker.pid is not None and (rank, local_rank, speaker.task) != (None, None, None):
             self._by_pid[speaker.pid].add(speaker)
@@ -61,7 +64,7 @@ class RankBook:
             self.learn_width(speaker, local_rank + 1)
         if rank is not None:
             self._ranks[node].add(rank)
-            self._file_ranks[speaker.file].add(rank)
+            self._file_ranks[_source(speaker)].add(rank)
             if local_rank is not None and rank >= local_rank:
                 self._offsets[node].add(rank - local_rank)
 
@@ -72,7 +75,7 @@ class RankBook:
     def resolve(self, speaker: Speaker) -> int | None:
         if speaker.rank is not None:
             return speaker.rank
-        speaker = self._with_file_name(speaker, "pid")
+        speaker = _with_file_name(speaker, "pid")
         twins = [
             twin
             for twin in self._by_pid.get(speaker.pid or 0, ())
@@ -89,14 +92,14 @@ class RankBook:
         return range(0) if offset is None else range(offset, offset + self._widths[_node(agent)])
 
     def _deduce(self, speaker: Speaker) -> int | None:
-        speaker = self._with_file_name(speaker, "local_rank")
+        speaker = _with_file_name(speaker, "local_rank")
         if speaker.local_rank is not None:
             offset = self._offset(speaker)
             return None if offset is None else offset + speaker.local_rank
         if speaker.task is not None and not self.tasks_are_nodes:
             return speaker.task
-        named = self._owner(speaker.file).rank
-        return named if self._file_ranks[speaker.file] <= {named} else None
+        named = speaker_of_file(_source(speaker)).rank
+        return named if self._file_ranks[_source(speaker)] <= {named} else None
 
     def _offset(self, speaker: Speaker) -> int | None:
         node = _node(speaker)
@@ -119,23 +122,24 @@ class RankBook:
             return None
         return 0
 
-    def _with_file_name(self, speaker: Speaker, field: str) -> Speaker:
-        value = getattr(self._owner(speaker.file), field)
-        return (
-            speaker
-            if value is None or getattr(speaker, field) is not None
-            else replace(speaker, **{field: value})
-        )
 
-    def _owner(self, file: str) -> Speaker:
-        if file not in self._owners:
-            self._owners[file] = speaker_of_file(file)
-        return self._owners[file]
+def _with_file_name(speaker: Speaker, field: str) -> Speaker:
+    value = getattr(speaker_of_file(_source(speaker)), field)
+    return (
+        speaker
+        if value is None or getattr(speaker, field) is not None
+        else replace(speaker, **{field: value})
+    )
+
+
+def _source(speaker: Speaker) -> str:
+    return speaker.section or speaker.file
 
 
 def _node(speaker: Speaker) -> _Node:
+    source = _source(speaker)
     # torchrun's log tree has one folder for each node and attempt.
-    source = speaker.file.rsplit("/", 2)[0] if _ELASTIC_TREE.search(speaker.file) else speaker.file
+    source = source.rsplit("/", 2)[0] if _ELASTIC_TREE.search(source) else source
     return source, _short(speaker.host) if speaker.task is None else speaker.task
 
 

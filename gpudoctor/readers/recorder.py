@@ -187,7 +187,7 @@ def _signature(entry: _Entry) -> Signature:
     op = op_name(entry.profiling_name.rpartition(":")[2].partition(" ")[0])
     if op not in EQUAL_SIZED or not entry.input_sizes:
         return op, None
-    return op, f"{_elements(entry.input_sizes)} x {'/'.join(sorted(set(entry.input_dtypes))) or 'element'}"
+    return op, " ".join([str(_elements(entry.input_sizes)), *sorted(set(entry.input_dtypes)), "elements"])
 
 
 def _elements(sizes: tuple[tuple[int, ...], ...]) -> int:

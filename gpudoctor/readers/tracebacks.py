@@ -15,8 +15,11 @@ _KNOWN_EXCEPTION = re.compile(
 )
 _ANY_EXCEPTION = re.compile(rf"{_NAME}(?:_?[A-Z]\w{{0,60}}|(?<=\.)\w{{1,60}})(?::(?: |$)|$)")
 _CHAINED = ("During handling of the above", "The above exception was the direct", "Original Traceback")
-_ASIDE = re.compile(r"Exception ignored|Error in atexit|--- Logging error|Exception in (?:thread|callback)")
-_CAUGHT = re.compile(r"(?i)retry|retries|skipp|ignor|non-?fatal|continuing|falling back|will try")
+_IGNORED = ("Exception ignored", "Error in atexit", "--- Logging error")
+_CAUGHT = re.compile(
+    r"(?i)^exception in (?:thread|callback)|retry|retries|skipp|ignor|non-?fatal|continuing|falling back"
+    r"|will try"
+)
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "run_job", "decorated_main")
 _DECORATION = ("│", "╭", "╰", "---", "^", "~", "(...)", "[Previous line")
 _PATIENCE = 40  # Lines of other output that may come between two lines of one traceback.
@@ -31,6 +34,7 @@ class Traceback(Struct, kw_only=True):
     headed: bool = False
     chained: bool = False  # It continues the one before.
     handled: bool = False  # The lines above it say that the process lives on.
+    ignored: bool = False  # It was raised in a destructor or an exit hook.
     indent: int = 0
     idle: int = 0
     expects_source: bool = False
@@ -39,7 +43,7 @@ class Traceback(Struct, kw_only=True):
     def fatal(self) -> bool:
         """Nothing caught it. A caught exception's traceback starts at the frame that caught it."""
         if self.start.whole.endswith(f"]: {self.start.text}") and "[rank" in self.start.whole:
-            return not self.handled  # The prefix of torch's own excepthook.
+            return True  # The prefix of torch's own excepthook.
         outermost = self.frames[-1].function if self.frames and self.headed else "<module>"
         return not self.handled and outermost in _ENTRY_POINTS
 
@@ -66,9 +70,9 @@ class TracebackReader:
             return True, None
         if current:
             return self._continue(current, line, text, indent)
-        if ":" in text and not indent and _KNOWN_EXCEPTION.match(text):
+        if ":" in text and not indent and not text.startswith("Error") and _KNOWN_EXCEPTION.match(text):
             return True, Traceback(start=line, exception=line, handled="[rank" not in line.whole)
-        if text and not text.startswith(_DECORATION):
+        if text:
             self._above[line.speaker] = text[:300]
         return False, None
 
@@ -80,10 +84,9 @@ class TracebackReader:
     def _begin(self, line: Line) -> Traceback:
         above = self._above.pop(line.speaker, "")
         chained = above.startswith(_CHAINED) or above == "Original"
-        handled = bool(_ASIDE.match(above) or _CAUGHT.search(above)) and not chained
-        self._open[line.speaker] = Traceback(
-            start=line, chained=chained, handled=handled or line.level == "W"
-        )
+        ignored = above.startswith(_IGNORED)
+        handled = ignored or line.level == "W" or (bool(_CAUGHT.search(above)) and not chained)
+        self._open[line.speaker] = Traceback(start=line, chained=chained, handled=handled, ignored=ignored)
         return self._open[line.speaker]
 
     def _continue(

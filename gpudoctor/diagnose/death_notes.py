@@ -1,0 +1,78 @@
+"""What a log holds besides the cause: other failures, and lines that only look like one."""
+
+from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.causes.deaths import EXPLAINS
+from gpudoctor.diagnose.death_ranks import same_failure
+from gpudoctor.model.findings import Finding
+from gpudoctor.model.logs import Event, LogFacts
+from gpudoctor.model.wording import count
+
+_PART_OF_ANY_DEATH = ("native-crash", "sigkill", "driver-shutdown")
+_MOST_NOTES = 5
+
+
+def notes(cause: Event | None, failures: list[Event], events: list[Event], log: LogFacts) -> list[Finding]:
+    counted = {id(event) for event in (*events, cause)}
+    dropped = [event for event in log.events if id(event) not in counted]
+    if cause:
+        others = [event for event in failures if _is_separate(event, cause)]
+    else:
+        others = [event for event in events if event.code == "ended-from-outside"]
+    # A GPU's fault matters to the node even where it was not this job's end.
+    others += [event for event in dropped if event.kernel and event.code == "gpu-hardware"]
+    first_of_each = {event.code: event for event in reversed(others)}
+    return [*map(_other_failure, first_of_each.values())][:_MOST_NOTES] + _harmless(dropped)
+
+
+def _is_separate(failure: Event, cause: Event) -> bool:
+    if (
+        failure.code is None
+        or not (failure.fatal or failure.weight == "cause")
+        or same_failure(failure, cause)
+    ):
+        return False
+    explained = failure.code in _PART_OF_ANY_DEATH or failure.code in EXPLAINS.get(cause.code or "", ())
+    return not explained and (failure.rank != cause.rank or failure.kernel)
+
+
+def _other_failure(event: Event) -> Finding:
+    cause = CATALOGUE[event.code or ""]
+    return Finding(
+        code=cause.code,
+        severity="warning",
+        summary=cause.title if event.rank is None else f"Besides that, rank {event.rank} {cause.doing}",
+        evidence=[str(event.citation)],
+        remedy=event.remedy or cause.remedies[0],
+        restart_helps=cause.restart_helps,
+        host=event.host,
+    )
+
+
+def _harmless(dropped: list[Event]) -> list[Finding]:
+    examples: dict[str, Event] = {}
+    for event in dropped:
+        if reason := _why_harmless(event):
+            examples.setdefault(reason, event)
+    if not examples:
+        return []
+    lines = [f"{e.citation.file}:{e.citation.line}: {e.detail[:70]} ({why})" for why, e in examples.items()]
+    finding = Finding(
+        code="harmless-noise",
+        severity="info",
+        summary=f"{count(len(lines), 'kind')} of alarming line did no harm",
+        evidence=lines[:_MOST_NOTES],
+        remedy=CATALOGUE["harmless-noise"].remedies[0],
+    )
+    return [finding]
+
+
+def _why_harmless(event: Event) -> str | None:
+    if event.weight == "noise":
+        return event.remedy
+    if event.code == "driver-shutdown":
+        return "CUDA unloading at exit"
+    if not event.code or event.kernel or event.weight in ("fallback", "wait"):
+        return None
+    if event.progress_after or event.finish_after:
+        return "the job went on afterwards"
+    return "the work was done by then" if event.finish_before else None

@@ -1,0 +1,105 @@
+"""Keep a log's clues: one for each failure, however many lines it takes and however often it is repeated."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable
+
+from gpudoctor.readers.clues import Clue, exception_clue, line_clue
+from gpudoctor.readers.prefixes import Line, Speaker, time_of
+from gpudoctor.readers.timeline import Timeline
+from gpudoctor.readers.tracebacks import Traceback
+
+MOST_KEPT = 100_000
+
+_MESSAGE_REACH = 8  # Lines of one speaker that an exception's message may span.
+_MOST_WORDINGS = 4  # Of one kind of event from one speaker.
+_NUMBERS = re.compile(r"0x[\da-f]+|\d+")
+_STALLED_RANK = re.compile(r"(\d{1,6})!?: \[[^\]]")
+
+
+class Casefile:
+    def __init__(self, timeline: Timeline) -> None:
+        self.round = 0  # Rises wherever an attempt may have ended, so that no repeat is folded across it.
+        self._timeline = timeline
+        self._clues: dict[Hashable, Clue] = {}
+        self._wordings: Counter[Hashable] = Counter()
+        self._latest_failure: dict[Speaker, tuple[Clue, int]] = {}  # With the lines left in its reach.
+        self._stall: Clue | None = None
+
+    def in_order(self) -> list[Clue]:
+        return sorted(self._clues.values(), key=lambda clue: clue.first)
+
+    def add(self, clue: Clue) -> Clue:
+        """Return the clue that now stands for this one."""
+        event = clue.event
+        if event.weight not in ("noise", "hint", "wait", "fallback"):
+            self._timeline.mark("failure")
+        if event.weight == "outside" and event.time and (since := time_of(self._timeline.last_progress)):
+            event.silence = event.time - since
+        kind = self.round, event.code, event.weight, event.fatal, event.status
+        teller = kind, clue.speaker, clue.group_rank
+        key: Hashable = teller, _NUMBERS.sub("", event.detail[:80])
+        if key not in self._clues:
+            if len(self._clues) < MOST_KEPT and self._wordings[teller] < _MOST_WORDINGS:
+                self._wordings[teller] += 1
+            else:
+                key = teller if teller in self._wordings else kind
+        kept = self._clues.setdefault(key, clue)
+        if kept is not clue and self._timeline.latest("progress") > kept.last:
+            kept = self._clues[key] = clue  # The job got over the earlier one.
+        kept.first, kept.last = kept.first or self._timeline.position, self._timeline.position
+        return kept
+
+    def add_exception(self, traceback: Traceback) -> None:
+        clue = exception_clue(traceback)
+        earlier, _ = self._latest_failure.pop(clue.speaker, (None, 0))
+        if earlier and traceback.chained:
+            # A chain is one failure. Any link can show that it was fatal, and the most telling one says why.
+            earlier.event.fatal = clue.event.fatal = clue.event.fatal or earlier.event.fatal
+            if earlier.event.code not in (None, "user-exception") and clue.event.weight != "cause":
+                clue = earlier
+            elif earlier.event.weight == "vague" and (
+                clue.event.code != "user-exception" or clue.event.frame
+            ):
+                earlier.event.weight = "hint"
+        self._latest_failure[clue.speaker] = clue if clue is earlier else self.add(clue), _MESSAGE_REACH
+
+    def add_line(self, line: Line) -> bool:
+        """Return whether the line is a clue, or part of one."""
+        if self._names_stalled_rank(line):
+            return True
+        clue = line_clue(line)
+        failure, reach = self._latest_failure.pop(line.speaker, (None, 0))
+        if failure and clue and _explains(clue, failure, line):
+            new, old = clue.event, failure.event
+            new.fatal, new.raised, new.frame = old.fatal, old.raised, old.frame
+            failure.event, failure.group_rank = new, clue.group_rank
+        elif clue:
+            clue = self.add(clue)
+            if "remainder of ranks" in line.text:
+                self._stall, clue.event.named = clue, []
+            elif "terminate called" in line.text:
+                failure, reach = clue, _MESSAGE_REACH
+        if failure and reach:
+            self._latest_failure[line.speaker] = failure, reach - 1
+        return clue is not None
+
+    def _names_stalled_rank(self, line: Line) -> bool:
+        """Horovod lists the missing ranks under its warning, one to a line."""
+        stall = self._stall
+        if stall and self._timeline.position - stall.last < 4 and (found := _STALLED_RANK.search(line.whole)):
+            stall.event.named.append(int(found[1]))
+            stall.last = self._timeline.position
+            return True
+        return False
+
+
+def _explains(clue: Clue, failure: Clue, line: Line) -> bool:
+    """Whether a line just after a vague failure is the rest of its message."""
+    event = clue.event
+    if failure.event.weight != "vague" or event.code is None or event.weight in ("noise", "wait", "outside"):
+        return False
+    if "what():" in line.text:
+        return True
+    unstamped = not line.level and not event.kernel
+    return unstamped and (failure.event.code is None or (event.weight == "cause" and not event.fatal))

@@ -1,0 +1,75 @@
+"""Where in a log the job made progress, finished or showed distress. What follows a failure says if it counts."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from typing import Literal
+
+from msgspec import Struct
+
+from gpudoctor.model.logs import Event
+from gpudoctor.readers.milestones import Kind
+
+Mark = Kind | Literal["failure", "dump", "clean exit"]
+
+_TRAILING_LINES = 3  # Other output that may follow the last progress of a working job, or a lasting wait.
+
+
+class Ending(Struct, kw_only=True):
+    finished: bool = False
+    working: bool = False
+    alarmed: bool = False  # Its progress is followed by words of distress.
+    dumped: bool = False
+
+
+class Timeline:
+    """Positions count the lines that were read, and only rise."""
+
+    def __init__(self) -> None:
+        self.position = 0
+        self.last_progress = ""  # The line itself.
+        self._marks: dict[Mark, list[int]] = defaultdict(list)
+
+    def mark(self, mark: Mark) -> None:
+        self._marks[mark].append(self.position)
+
+    def latest(self, mark: Mark, span: range | None = None) -> int:
+        """-1 if there is none."""
+        positions = self._marks[mark]
+        index = len(positions) if span is None else bisect_left(positions, span.stop)
+        return positions[index - 1] if index and (span is None or positions[index - 1] in span) else -1
+
+    def ending(self, attempt: range) -> Ending:
+        progress, finish = self.latest("progress", attempt), self.latest("finish", attempt)
+        dump, alarm = self.latest("dump", attempt), self.latest("alarm", attempt)
+        calm = max(alarm, dump) < max(progress, finish)
+        chatter = self._count("other", range(progress, attempt.stop))
+        return Ending(
+            finished=finish > progress and (calm or dump > finish),
+            working=calm and self._count("progress", attempt) > 1 and chatter <= _TRAILING_LINES,
+            alarmed=progress >= 0 and alarm > max(progress, finish),
+            dumped=dump > progress,
+        )
+
+    def place(self, event: Event, appearances: range, attempt: range) -> None:
+        before, after = range(attempt.start, appearances.start), range(appearances.stop, attempt.stop)
+        event.progress_after = self._count("progress", after) + (
+            event.weight == "wait" and self._moved_on(after)
+        )
+        event.finish_after = self._count("finish", after) > 0
+        event.clean_exit_after = self._count("clean exit", after) > 0
+        event.finish_before = self.latest("finish", before) > self.latest("progress", before)
+
+    def _moved_on(self, after: range) -> bool:
+        """A wait's end is seldom announced, but a job that is still waiting prints little else."""
+        stop = min(self._earliest("failure", after), self._earliest("dump", after))
+        return (
+            self._count("relief", after) > 0
+            or self._count("other", range(after.start, stop)) > _TRAILING_LINES
+        )
+
+    def _earliest(self, mark: Mark, span: range) -> int:
+        index = bisect_left(self._marks[mark], span.start)
+        return min([*self._marks[mark][index : index + 1], span.stop])
+
+    def _count(self, mark: Mark, span: range) -> int:
+        return bisect_left(self._marks[mark], span.stop) - bisect_left(self._marks[mark], span.start)
