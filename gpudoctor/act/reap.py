@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpudoctor.act.signals import end_pinned, pinned
 from gpudoctor.act.syslog import log
-from gpudoctor.collect.holders import survey_holders, survey_node
+from gpudoctor.collect.holders import inspection_fix, survey_holders, survey_node
 from gpudoctor.diagnose.holders import describe_holders, judge_holders
 from gpudoctor.diagnose.reaping import choose_targets, confirmed
 from gpudoctor.model.errors import UserError
@@ -78,9 +78,7 @@ def _look_again() -> dict[int, Holder]:
 def _named_in_vain(plan: Reaping, survey: Survey, selection: Selection) -> list[Spared]:
     """Why each named pid that is not among the chosen holders is left alone."""
     if denied := sorted(survey.uninspected.intersection(selection.pids) - survey.holds.keys()):
-        raise UserError(
-            f"pid {listing(denied)} cannot be inspected", "run as root: sudo $(which gpudoctor) ..."
-        )
+        raise UserError(f"pid {listing(denied)} cannot be inspected", inspection_fix())
     judged = {target.pid for target in plan.targets} | {spared.pid for spared in plan.spared}
     processes = {pid: _proc.process(pid) for pid in selection.pids if pid not in judged}
     if processes and not judged and not any(processes.values()):

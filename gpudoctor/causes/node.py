@@ -81,10 +81,17 @@ CAUSES: tuple[Cause, ...] = (
     Cause(
         code="driver-unavailable",
         kind="node",
-        title="The NVIDIA driver does not answer",
-        explanation="NVML could not start or never returned: the kernel module is not loaded, or is wedged.",
-        remedies=("Look for NVRM lines in `sudo dmesg`; reload the driver or reboot.",),
+        title="The NVIDIA driver is not loaded",
+        explanation="The device nodes exist but the kernel module does not, as after a kernel upgrade.",
+        remedies=("Run `sudo modprobe nvidia`; if that fails, rebuild the module for this kernel.",),
         restart_helps=False,
+    ),
+    Cause(
+        code="xid",
+        kind="node",
+        title="The driver logged an Xid that does not point at the hardware",
+        explanation="Most such Xids record a fault in a job's own kernels, or the clean-up after one.",
+        remedies=("Find the job that ran then; suspect the GPU only if different jobs cause the same Xid.",),
     ),
     Cause(
         code="shm-pressure",

@@ -3,12 +3,14 @@
 import contextlib
 import os
 import pwd
+import time
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from gpudoctor.collect.selection import named_devices
 from gpudoctor.diagnose.holders import judge_holders
+from gpudoctor.diagnose.memory import unlisted_memory
 from gpudoctor.diagnose.orphans import WORKERS, creator_fate, is_part, own_role, role_in_stacks
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import Driver
@@ -19,6 +21,7 @@ from gpudoctor.probes.deadline import leftover_gaps, map_in_children
 from gpudoctor.probes.descriptors import private_pipes, same_open_file
 from gpudoctor.probes.devices import FileId, GpuDevices
 from gpudoctor.probes.nvml import read_driver
+from gpudoctor.probes.permissions import has_ptrace_capability, with_sudo
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.probes.scan import Scan, scan
 from gpudoctor.readers.procfs import text
@@ -26,6 +29,7 @@ from gpudoctor.readers.procfs import text
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _SECONDS_FOR_STACKS = 6.0
 _SECONDS_FOR_USERS = 1.0
+_SECONDS_TO_SETTLE = 0.3
 _proc = ProcFs()
 
 
@@ -46,8 +50,9 @@ def survey_node(others: dict[str, FileId] | None = None) -> tuple[Survey, Driver
     """The holders, and NVML's account of the memory."""
     survey = survey_holders(others)
     driver = read_driver()
-    if _add_clients(survey, driver):
-        # A process that ended between the two looks must not pass for the dead owner of a leak.
+    if _add_clients(survey, driver) or any(map(unlisted_memory, driver.gpus)):
+        # A process that is just starting or ending must not pass for a leak.
+        time.sleep(_SECONDS_TO_SETTLE)
         driver = read_driver()
         _add_clients(survey, driver)
     survey.users = user_names(process.uid for process in survey.table.values())
@@ -74,9 +79,15 @@ def survey_holders(others: dict[str, FileId] | None = None) -> Survey:
     return survey
 
 
+def inspection_fix() -> str:
+    """How to get to see every process's files."""
+    if os.geteuid() != 0:
+        return f"run `{with_sudo()}`"
+    return "check the security policy" if has_ptrace_capability(_proc) else "give the container SYS_PTRACE"
+
+
 def scan_gaps(found: Scan, hidden: bool) -> list[Gap]:
-    root = os.geteuid() == 0
-    fix = "grant the SYS_PTRACE capability" if root else "run as root: sudo $(which gpudoctor) ..."
+    fix = inspection_fix()
     gaps = []
     if found.denied:
         what = f"the open files of {count(len(found.denied), 'process', 'processes')}"
@@ -141,9 +152,7 @@ def _add_stuck_in_exit(survey: Survey, pids: Iterable[int]) -> None:
 def _add_pipes(survey: Survey) -> None:
     for process in filter(is_part, survey.table.values()):
         parent = survey.table.get(process.parent)
-        if parent is None or (process.forked and parent.stack_start and parent.session == process.session):
-            continue  # Their stacks' addresses settle it.
-        for one in (process, parent):
+        for one in (process, parent) if parent else ():
             if (
                 one.pid not in survey.pipes
                 and (pipes := private_pipes(_proc, _proc.live_task(one))) is not None
@@ -179,7 +188,7 @@ def _add_stack_roles(survey: Survey) -> None:
             survey.stack_roles[process.pid] = role
     if unread:
         what = f"whether pid {listing(unread)} is a DataLoader worker"
-        survey.gaps.append(Gap(what, str(next(iter(unread.values()))), "run as root, with SYS_PTRACE"))
+        survey.gaps.append(Gap(what, str(next(iter(unread.values()))), inspection_fix()))
 
 
 def _add_sharers(survey: Survey) -> None:
@@ -202,7 +211,7 @@ def _shares_all(worker: Process, program: Process, survey: Survey) -> bool:
     # A fork keeps its descriptors' numbers.
     fds = [fd for hold in survey.holds[worker.pid] for fd in hold.fds]
     ours, theirs = _proc.live_task(worker), _proc.live_task(program)
-    return bool(fds) and all(same_open_file(ours, fd, theirs, fd) for fd in fds)
+    return bool(fds) and all(same_open_file(ours, theirs, fd) for fd in fds)
 
 
 def user_names(uids: Iterable[int | None]) -> dict[int, str]:

@@ -107,6 +107,7 @@ def _gaps(survey: Survey, driver: Driver) -> list[Gap]:
         gaps.append(Gap(f"the contexts on GPU {listing(unlisted)}", "NVML does not list them", "run as root"))
     clients = [client for gpu in driver.gpus for client in gpu.clients or ()]
     unknown = {client.pid for client in clients if owner_of(client, survey, driver) is None}
+    unknown -= {survey.table[pid].session for pid in survey.holds}  # Dead ranks, which `fds` reports.
     if unknown and (survey.contained or survey.hidden):
         why = "NVML lists it, but no such holder can be seen from here"
         gaps.append(Gap(f"pid {listing(sorted(unknown))}", why, "run as root on the host"))

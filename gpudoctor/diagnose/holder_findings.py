@@ -104,11 +104,15 @@ def _unexplained(gpu: GpuUse, leak: Leak, survey: Survey) -> Finding:
     return finding
 
 
-def _reasons(holders: list[Holder]) -> list[str]:
+def _by_reason(holders: list[Holder]) -> list[tuple[str, list[int]]]:
     pids: dict[str, list[int]] = {}
     for holder in holders:
         pids.setdefault(holder.reason, []).append(holder.pid)
-    return [f"pid {listing(group)}: {reason}" for reason, group in pids.items()][:_MOST_EVIDENCE]
+    return list(pids.items())[:_MOST_EVIDENCE]
+
+
+def _reasons(holders: list[Holder]) -> list[str]:
+    return [f"pid {listing(pids)}: {reason}" for reason, pids in _by_reason(holders)]
 
 
 def _orphans(orphans: list[Holder], selection: Selection) -> Finding:
@@ -137,5 +141,5 @@ def _doubtful(doubtful: list[Holder], survey: Survey) -> Finding:
         summary=f"{count(len(pids), 'holder')} ({listing(pids)}) may be left over from a job that has ended",
         evidence=_reasons(doubtful),
         remedy="If their work is not needed, end them by name:",
-        commands=[reap_command(pids)],
+        commands=[reap_command(alike) for _, alike in _by_reason(doubtful)],
     )

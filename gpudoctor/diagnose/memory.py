@@ -34,7 +34,7 @@ def find_leaks(gpu: Gpu, holders: Mapping[int, Holder], survey: Survey, driver: 
         for client in gpu.clients or ()
         if owner_of(client, survey, driver) is None
     ]
-    if rest := _unlisted(gpu):
+    if rest := unlisted_memory(gpu):
         leaks.append(Leak(memory=rest))
     explained = {pid for leak in leaks for pid in leak.pinned_by}
     suspects = [
@@ -84,7 +84,7 @@ def _trace(client: Client, openers: list[Holder], survey: Survey, driver: Driver
     return leak
 
 
-def _unlisted(gpu: Gpu) -> int:
+def unlisted_memory(gpu: Gpu) -> int:
     if gpu.clients is None or gpu.memory_used is None or any(c.memory is None for c in gpu.clients):
         return 0
     rest = gpu.memory_used - sum(client.memory or 0 for client in gpu.clients)

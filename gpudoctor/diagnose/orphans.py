@@ -125,7 +125,8 @@ def _judge_part(process: Process, survey: Survey) -> Judgement:
         return Judgement(
             "live", "the process that started it is alive" if fate.gone is False else fate.evidence
         )
-    if is_part(parent) and creator_fate(parent, survey).gone:
+    maybe_worker = process.has_framework and process.pid not in survey.stack_roles and not is_engine(process)
+    if is_part(parent) and creator_fate(parent, survey).gone and not maybe_worker:
         return Judgement("doubtful", f"its parent, pid {parent.pid}, has lost its own creator")
     if process.communicates or is_engine(process):
         return Judgement("live", f"it is a rank, and pid {parent.pid} that started it is alive")
@@ -147,7 +148,8 @@ def _parent_fate(child: Process, parent: Process, survey: Survey) -> Fate:
     if child.session != parent.session and _session_was_left(child, survey):
         if not (connected and parent.session == parent.pid):
             return Fate(True, f"its session's leader, pid {child.session}, is dead; {adopted.evidence}")
-    if stacks_known:
+    # An adopter that is a forked ancestor has the same stack address, but not torch's queues.
+    if stacks_known and not (_uses_queues(child, survey) and ours and theirs is not None):
         return created
     if not child.forked and (named := _named_parent(child)):
         return created if named in (parent.pid, parent.inner_pid) else adopted
@@ -161,6 +163,12 @@ def _parent_fate(child: Process, parent: Process, survey: Survey) -> Fate:
 def _session_was_left(process: Process, survey: Survey) -> bool:
     """Whether its session's leader is dead. Session 0 is led from outside our namespace."""
     return process.session > 0 and not survey.alive(process.session)
+
+
+def _uses_queues(process: Process, survey: Survey) -> bool:
+    """It is a DataLoader worker that talks to its parent directly, as one from a fork server does not."""
+    worker = process.has_framework and own_role(process, survey) == "dataloader-worker"
+    return worker and not _from_fork_server(process)
 
 
 def _named_parent(process: Process) -> int | None:

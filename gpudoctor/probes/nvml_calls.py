@@ -102,6 +102,9 @@ def _add_clients(gpu: Gpu, handle: object) -> None:
     mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
     if not (mig_mode and mig_mode[0]):
         gpu.clients = _clients(handle, None)
+        # Memory that a busy job freed between the two calls must not look unaccounted for.
+        if gpu.memory_used is not None and (memory := _memory(handle)):
+            gpu.memory_used = min(gpu.memory_used, memory.used)
         return
     # The parent's own list and memory need privileges; those of its instances do not.
     lists = []

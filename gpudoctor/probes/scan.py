@@ -1,6 +1,6 @@
 """Find every process that has certain files open or mapped.
 
-The time goes in the kernel, a few microseconds a descriptor, so the scan makes one call for each,
+The time goes in the kernel, a few microseconds a descriptor, so the scan makes one call for each
 and shares the processes out among the cores.
 """
 
@@ -13,7 +13,7 @@ from msgspec import Struct
 from gpudoctor.model.holders import Hold
 from gpudoctor.model.process import Process
 from gpudoctor.probes.deadline import map_in_children
-from gpudoctor.probes.descriptors import file_behind, has_own_descriptors, open_flags
+from gpudoctor.probes.descriptors import file_behind, has_own_descriptors, open_flags, open_paths
 from gpudoctor.probes.devices import FileId, Files, Inode
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.readers.procfs import text
@@ -22,8 +22,6 @@ _BATCH = 32
 _MOST_CHILDREN = 8
 _SECONDS_PER_BATCH = 2.0
 _SECONDS_PER_PASS = 15.0
-_NUMBERS = [b"%d" % number for number in range(1024)]
-_SLASH = ord("/")
 _GONE = (FileNotFoundError, ProcessLookupError)
 
 
@@ -79,6 +77,7 @@ class _Scanner:
         self._threads = threads
         self._links = ("root", "cwd", "exe") if any(f.device is None for f in wanted.files.values()) else ()
         self._unwanted: dict[str, set[bytes]] = {}  # Paths already ruled out, by mount namespace.
+        self._last_without: int | None = None  # The last task found to have no wanted descriptor.
 
     def scan(self, pids: Sequence[int], maps: bool) -> Scan:
         found = Scan()
@@ -115,11 +114,7 @@ class _Scanner:
     def _scan_task(self, task: int, folder: int, maps: bool, holds: dict[str, Hold]) -> bool:
         """Add what it holds. False if it has no files at all, as when it is exiting."""
         try:
-            unwanted = self._unwanted.setdefault(os.readlink("ns/mnt", dir_fd=folder), set())
-            with _opened("fd", folder) as fds:
-                paths = _open_paths(fds, unwanted)
-                for name, path in paths or ():
-                    self._check_descriptor(task, fds, name, path, unwanted, holds)
+            any_open = self._check_descriptors(task, folder, holds)
         except (FileNotFoundError, PermissionError):
             # A task that has given up its memory belongs to root, whoever started it.
             if (process := self._proc.process(task)) and not process.exiting and not process.kernel_thread:
@@ -130,23 +125,31 @@ class _Scanner:
         for link in self._links:
             if device := self._wanted.match("", file_behind(link.encode(), folder)):
                 holds.setdefault(device, Hold(device=device)).links.append(link)
+        return any_open
+
+    def _check_descriptors(self, task: int, folder: int, holds: dict[str, Hold]) -> bool:
+        unwanted = self._unwanted.setdefault(os.readlink("ns/mnt", dir_fd=folder), set())
+        with _opened("fd", folder) as fds:
+            paths = open_paths(task, fds, unwanted, self._last_without)
+            for name, raw in paths or ():
+                if raw in unwanted:
+                    continue
+                path, file = text(raw), file_behind(name, fds)
+                if device := self._wanted.match(path, file):
+                    self._add_descriptor(task, int(name), device, file, holds)
+                # One path can stand for several files: detached mounts, deleted files, files mounted over.
+                elif file and path != "/" and not path.endswith(")") and path not in self._wanted.files:
+                    unwanted.add(raw)
+        if paths is not None and not holds:
+            self._last_without = task
         return paths is not None
 
-    def _check_descriptor(
-        self, task: int, fds: int, name: bytes, path: bytes, unwanted: set[bytes], holds: dict[str, Hold]
+    def _add_descriptor(
+        self, task: int, fd: int, device: str, file: FileId | None, holds: dict[str, Hold]
     ) -> None:
-        if path in unwanted:
-            return
-        file = file_behind(name, fds)
-        device = self._wanted.match(text(path), file)
-        if device is None:
-            # One path can stand for several files: a detached mount, a deleted file, one mounted over.
-            if file and path != b"/" and not path.endswith(b")") and text(path) not in self._wanted.files:
-                unwanted.add(path)
-            return
-        flags = open_flags(self._proc, task, int(name))
+        flags = open_flags(self._proc, task, fd)
         hold = holds.setdefault(device, Hold(device=device, path_only=True))
-        hold.fds.append(int(name))
+        hold.fds.append(fd)
         hold.writes |= flags & os.O_ACCMODE != os.O_RDONLY
         hold.path_only &= bool(flags & os.O_PATH)
         hold.other_node |= file is not None and file.inode not in self._wanted.names
@@ -168,38 +171,6 @@ class _Scanner:
     def _note_if_exiting(self, pid: int, found: Scan) -> None:
         if (process := self._proc.process(pid)) and process.exiting and not process.dead:
             found.processes[pid] = process
-
-
-def _open_paths(fds: int, unwanted: set[bytes]) -> list[tuple[bytes, bytes]] | None:
-    """Each descriptor whose path is not yet ruled out, with that path. None if there are no descriptors."""
-    # Since Linux 6.2 the folder's size is the number of descriptors. Most tables have few holes, and
-    # trying the numbers in turn is much cheaper than listing them.
-    count = os.fstat(fds).st_size
-    paths: list[tuple[bytes, bytes]] = []
-    tried = seen = 0
-    while seen < count and tried < min(count + 16, len(_NUMBERS)):
-        names = _NUMBERS[tried : tried + count - seen]
-        seen += _read_links(fds, names, unwanted, paths)
-        tried += len(names)
-    if seen < count or not count or os.fstat(fds).st_size != count:
-        names = [name.encode() for name in os.listdir(fds) if int(name) >= tried]
-        seen += _read_links(fds, names, unwanted, paths)
-    return paths if seen else None
-
-
-def _read_links(fds: int, names: list[bytes], unwanted: set[bytes], paths: list[tuple[bytes, bytes]]) -> int:
-    readlink, missing = os.readlink, 0
-    for name in names:
-        try:
-            link = readlink(name, dir_fd=fds)
-        except PermissionError:
-            raise
-        except OSError:  # Closed meanwhile, or a path too long to show.
-            missing += 1
-            continue
-        if link[0] == _SLASH and link not in unwanted:
-            paths.append((name, link))
-    return len(names) - missing
 
 
 def _lines_with(hint: bytes, content: bytes) -> Iterator[bytes]:

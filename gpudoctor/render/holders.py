@@ -63,41 +63,44 @@ def role_name(role: Role, rank: int | None = None) -> str:
 
 
 class _Table:
-    """Columns as wide as their contents. The command takes the rest, or a line of its own."""
+    """Columns as wide as their contents. What does not fit goes on a line below, the command first."""
 
     def __init__(self, screen: Screen, rows: Sequence[tuple[str, Holder]]) -> None:
         self._screen = screen
-        columns = zip(*(_cells(*row) for row in rows), strict=True)
-        self._widths = [
-            max(map(cell_len, (heading, *column))) if any(column) else 0
-            for heading, column in zip(_HEADINGS, columns, strict=False)
-        ]
-        self._room = screen.width - 2 - sum(width + 2 for width in self._widths if width)
+        cells = [_cells(*row) for row in rows]
+        self._widths = {
+            heading: max(cell_len(heading), *(cell_len(row[heading]) for row in cells))
+            for heading in _HEADINGS
+            if any(row[heading] for row in cells)
+        }
+        for heading in ("JOB", "DEVICES"):
+            if self._room() < -2:
+                self._widths.pop(heading, None)
+        self._inline = self._room() >= _LEAST_COMMAND
 
     def print(self, rows: Sequence[tuple[str, Holder]]) -> None:
         if not rows:
             return
-        inline = self._room >= _LEAST_COMMAND
-        lines = Text.assemble((self._line(_HEADINGS, "COMMAND" if inline else ""), "dim"))
+        lines = [Text(self._line({heading: heading for heading in _HEADINGS}, "COMMAND"), "dim")]
+        indent, previous = " " * (self._widths["PID"] + 4), None
         for branch, holder in rows:
-            command = _command(holder)
-            lines.append(
-                "\n" + self._line(_cells(branch, holder), command if inline else ""),
-                _STYLES.get(holder.standing),
-            )
-            below = [] if inline else [command]
-            below += [", ".join(holder.notes)] if holder.notes else []
-            for extra in below:
-                lines.append(
-                    "\n" + _cut(" " * (self._widths[0] + 4) + harmless(extra), self._screen.width), "dim"
-                )
-        self._screen.print(lines, soft_wrap=True)
+            cells, command = _cells(branch, holder), _command(holder)
+            lines.append(Text(self._line(cells, command), _STYLES.get(holder.standing, "")))
+            below = [
+                f"{name.lower()} {cell}" for name, cell in cells.items() if cell and name not in self._widths
+            ]
+            below += holder.notes + ([] if self._inline else [command])
+            if below and (holder.notes or not branch or below != previous):
+                lines.append(Text(_cut(indent + "; ".join(below), self._screen.width), "dim"))
+            previous = below
+        self._screen.print(Text("\n").join(lines), soft_wrap=True)
 
-    def _line(self, cells: Sequence[str], command: str) -> str:
-        padded = [
-            set_cell_size(cell, width) for cell, width in zip(cells, self._widths, strict=True) if width
-        ]
-        return "  ".join(["", *padded, _cut(command, self._room) if command else ""]).rstrip()
+    def _room(self) -> int:
+        return self._screen.width - 2 - sum(width + 2 for width in self._widths.values())
+
+    def _line(self, cells: dict[str, str], command: str) -> str:
+        padded = [set_cell_size(cells[heading], width) for heading, width in self._widths.items()]
+        return "  ".join(["", *padded, _cut(command, self._room()) if self._inline else ""]).rstrip()
 
 
 def _heading(gpu: GpuUse, remark: str) -> Text:
@@ -125,19 +128,23 @@ def _tree(holders: list[Holder]) -> Iterator[tuple[str, Holder]]:
         stack += ((depth + 1, child) for child in children[holder.pid])
 
 
-def _cells(branch: str, holder: Holder) -> list[str]:
-    mark = {"orphan": "orphan ", "doubtful": "left-over? "}.get(holder.standing, "")
+def _cells(branch: str, holder: Holder) -> dict[str, str]:
+    role = role_name(holder.role, holder.rank)
+    if holder.orphan:
+        role = role.replace("worker", "orphan")
+    elif holder.standing == "doubtful":
+        role = "left over?" if holder.role == "other" else f"{role}, left over?"
     job = holder.slurm_job or holder.container or ""
     cells = (
         f"{branch}{holder.pid}",
         _cut(holder.user or "?", 12),
-        mark + role_name(holder.role, holder.rank),
+        role,
         _devices(holder),
         size(holder.memory) if holder.contexts else "",
         "?" if holder.age_seconds is None else duration(holder.age_seconds),
         job,
     )
-    return [harmless(cell) for cell in cells]
+    return dict(zip(_HEADINGS, map(harmless, cells), strict=True))
 
 
 def _devices(holder: Holder) -> str:
@@ -148,7 +155,7 @@ def _devices(holder: Holder) -> str:
         "caps" if name.startswith("caps") else name for name in names if not name.isdecimal()
     )
     how = {"fd": "fd", "mapping": "mapping only", "path": "O_PATH only", None: "(from NVML)"}[holder.access]
-    return f"{_cut(','.join(filter(None, [numbers, *others])), 24)} {how}".strip()
+    return f"{_cut(','.join(filter(None, [numbers, *sorted(others)])), 24)} {how}".strip()
 
 
 def _command(holder: Holder) -> str:

@@ -21,7 +21,7 @@ def print_plan(screen: Screen, plan: Reaping) -> None:
         screen.print(NO_GPU)
         return
     if not plan.targets:
-        screen.print("Nothing to end: no proven orphan was seen holding a GPU.", style="bold")
+        screen.print("Nothing to end.", style="bold")
     else:
         memory = "" if plan.expected_memory is None else f", which should free {size(plan.expected_memory)}"
         screen.print(f"Plan: end {count(len(plan.targets), 'process', 'processes')}{memory}.", style="bold")

@@ -17,6 +17,13 @@ SUBREAPER = [
     "import ctypes, signal, subprocess, sys; ctypes.CDLL(None).prctl(36, 1); "
     "signal.signal(signal.SIGCHLD, signal.SIG_IGN); subprocess.Popen(sys.argv[1:]); signal.pause()",
 ]
+# This one shares their stack address too, because it never calls exec.
+FORKING_SUBREAPER = [
+    sys.executable,
+    "-c",
+    "import ctypes, os, runpy, signal, sys; ctypes.CDLL(None).prctl(36, 1); del sys.argv[:2]; "
+    "os.fork() and (os.wait(), signal.pause()); runpy.run_path(sys.argv[0], run_name='__main__')",
+]
 
 
 @pytest.mark.parametrize(
@@ -26,8 +33,9 @@ SUBREAPER = [
         (["fork", "--unnamed"], SUBREAPER),
         (["spawn", "--unnamed"], SUBREAPER),
         (["forkserver"], SUBREAPER),
+        (["fork"], FORKING_SUBREAPER),
     ],
-    ids=["fork", "fork-unnamed", "spawn-unnamed", "forkserver"],
+    ids=["fork", "fork-unnamed", "spawn-unnamed", "forkserver", "forked-ancestor"],
 )
 @sandboxed
 def test_a_worker_is_spared_while_its_trainer_lives_and_reaped_after(arguments, prefix):

@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 _LOOKUP, _GETATTR, _OPEN, _READ, _RELEASE, _FLUSH, _INIT = 1, 3, 14, 15, 18, 25, 26
+_OPENDIR, _READDIR, _RELEASEDIR = 27, 28, 29
 _NEED_NO_REPLY = (2, 36, 42)
 _ROOT = 1
 
@@ -70,9 +71,10 @@ def _answer(files, operation, node, argument):
     if operation == _READ:
         _, offset, length = struct.unpack_from("=QQI", argument)
         return 0, contents[node][offset : offset + length]
-    if operation == _OPEN:
+    if operation in (_OPEN, _OPENDIR):
         return 0, bytes(16)
-    return (0 if operation in (_FLUSH, _RELEASE) else errno.ENOSYS), b""
+    # Files open by name, but the folder lists as empty.
+    return (0 if operation in (_FLUSH, _RELEASE, _READDIR, _RELEASEDIR) else errno.ENOSYS), b""
 
 
 def _attributes(node, contents):

@@ -1,0 +1,51 @@
+"""`gpudoctor check`"""
+
+import math
+import sys
+from typing import Annotated
+
+import typer
+
+from gpudoctor.cli.options import Json
+from gpudoctor.collect.checkup import check_node
+from gpudoctor.model.errors import UserError
+from gpudoctor.render.checkup import print_checkup, prometheus_text
+from gpudoctor.render.json import print_json
+from gpudoctor.render.terminal import Screen
+
+EXAMPLES = [
+    "gpudoctor check",
+    "gpudoctor check --hang-after 120 --watch 150 --json",
+    "gpudoctor check --prometheus",
+]
+
+
+def command(
+    hang_after: Annotated[
+        float,
+        typer.Option(metavar="SECONDS", min=0, help="A stall is a problem once it is known to be this old."),
+    ] = 300.0,
+    watch: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, help="The longest to watch a stall to learn that.")
+    ] = 20.0,
+    prometheus: Annotated[
+        bool, typer.Option("--prometheus", help="Print metrics in the text format.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Check everything on this node at once.
+
+    Changes nothing. Exits 1 on a problem, and otherwise 3 if something could not be looked at.
+    """
+    if prometheus and json:
+        raise UserError("--prometheus and --json cannot be combined", "choose one")
+    if not math.isfinite(hang_after + watch):
+        raise UserError("--hang-after and --watch must be finite", "give a number of seconds")
+    result = check_node(hang_after, watch)
+    if json:
+        print_json(result)
+    elif prometheus:
+        sys.stdout.buffer.write(prometheus_text(result).encode())
+    else:
+        print_checkup(Screen(), result)
+    raise typer.Exit(result.exit_status)
