@@ -7,10 +7,8 @@ from gpudoctor.act.evidence_folder import EvidenceFolder, remove_empty_crash_fil
 from gpudoctor.act.job_environment import armed_environment, request_recorder_dumps
 from gpudoctor.act.lookout import Sighting
 from gpudoctor.act.running_job import RunningJob, Supervisor
-from gpudoctor.collect.files import read_inputs
 from gpudoctor.collect.saved import encode_evidence
 from gpudoctor.diagnose.patience import Standstill
-from gpudoctor.diagnose.verdict import judge_attempts
 from gpudoctor.injob.children import describe_end, describe_signal, exit_status
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.report import Report
@@ -54,14 +52,14 @@ class Attempt:
             output, report = self._job.output(), self._sighting.report
             self._keep_standstill(output, report)
             yield report
-            obstacle = self._job.clear_up()
+            obstacle = self._clear_up()
         else:
-            obstacle = self._job.clear_up()
+            obstacle = self._clear_up()
             output = self._job.output()
             report = self._examine_end(output)
-            if self._job.returncode != 0 and not self._stop_signal():
+            if self._job.returncode and not self._stop_signal():
+                yield Notice(f"the job {describe_end(self._job.returncode)}")
                 yield report
-        self._sweep()
         status = 1 if self._job.returncode is None else exit_status(self._job.returncode)
         may_restart = (ended_by_us or status != 0) and not self._stop_signal()
         return Outcome(
@@ -128,6 +126,10 @@ class Attempt:
         """Just as `explain` would later. With no folder to read, the log alone will do."""
 
         def judge(_: None) -> Report:
+            # Loaded here, so that the job's start does not wait for it.
+            from gpudoctor.collect.files import read_inputs
+            from gpudoctor.diagnose.verdict import judge_attempts
+
             return judge_attempts(read_inputs([folder or self._evidence.spill("output.log", log)]))
 
         [report] = map_in_children(judge, [None], _SECONDS_TO_DIAGNOSE)
@@ -149,6 +151,11 @@ class Attempt:
             checkpoints=checkpoint_digests(self._plan.command, self._evidence.made_at),
             working_seconds=self.seconds - stood_still,
         )
+
+    def _clear_up(self) -> str | None:
+        obstacle = self._job.clear_up()
+        self._sweep()
+        return obstacle
 
     def _sweep(self) -> None:
         if self._folder:

@@ -6,12 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from gpudoctor.collect.live import DEFAULT_WINDOW, Look
-from gpudoctor.collect.watch import StallClock
 from gpudoctor.diagnose.patience import main_job
-from gpudoctor.diagnose.verdict import judge
 from gpudoctor.injob.kernel import PR_SET_NAME, prctl
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence
@@ -19,9 +16,12 @@ from gpudoctor.model.findings import Gap
 from gpudoctor.model.report import Report
 from gpudoctor.probes.deadline import die_with_parent
 
+if TYPE_CHECKING:
+    from gpudoctor.collect.live import Look
+
 _SHORTEST_WINDOW = 1.0
 
-Observer = Callable[[Look], list[Evidence]]
+Observer = Callable[["Look"], list[Evidence]]
 
 
 class Sighting(NamedTuple):
@@ -52,6 +52,7 @@ def _serve(observe: Observer, pause: float, sender: Connection) -> NoReturn:
         null = os.open(os.devnull, os.O_RDWR)
         for stream in (0, 1, 2):
             os.dup2(null, stream)
+        time.sleep(pause)
         for sighting in _sightings(observe, pause):
             sender.send(sighting)
     finally:
@@ -59,11 +60,15 @@ def _serve(observe: Observer, pause: float, sender: Connection) -> NoReturn:
 
 
 def _sightings(observe: Observer, pause: float) -> Iterator[Sighting]:
+    # Loaded here, so that the job's start does not wait for it.
+    from gpudoctor.collect.live import DEFAULT_WINDOW, Look
+    from gpudoctor.collect.watch import StallClock
+    from gpudoctor.diagnose.verdict import judge
+
     clocks: dict[str | None, StallClock] = defaultdict(StallClock)
     window = min(DEFAULT_WINDOW, max(_SHORTEST_WINDOW, pause))
     suspect = False
     while True:
-        time.sleep(pause)
         try:
             # A signal disturbs, so even without ptrace only a job that seems hung is asked for its stacks.
             jobs = observe(Look(window=window, stacks="fallback" if suspect else "py-spy"))
@@ -76,6 +81,7 @@ def _sightings(observe: Observer, pause: float) -> Iterator[Sighting]:
             report, evidence = _unseen(error), None
         suspect = report.verdict == "hung"
         yield Sighting(time.monotonic(), report, evidence)
+        time.sleep(pause)
 
 
 def _unseen(error: Exception) -> Report:

@@ -18,6 +18,7 @@ from gpudoctor.probes.deadline import abandon
 
 _SECONDS_BETWEEN_POLLS = 0.25
 _SECONDS_TO_DRAIN = 2.0
+_SECONDS_BEFORE_STALE = 10.0
 
 
 class CannotStart(Exception):
@@ -76,9 +77,7 @@ class RunningJob:
                     lookout = self._post_lookout()
                 self._signals.wait(_SECONDS_BETWEEN_POLLS, self._children.job)
                 self._children.collect()
-                for sighting in lookout.news():
-                    self.patience.note(sighting.report, sighting.at)
-                    yield sighting
+                yield from self._news(lookout) if lookout else ()
                 if self._signals.stop_was_typed and self.patience.standstill == "prompt":
                     self._signals.stop_by = math.inf  # To a debugger, Ctrl-C only clears the line.
         finally:
@@ -97,9 +96,20 @@ class RunningJob:
             self._signals.wait(0.01)
         return obstacle
 
-    def _post_lookout(self) -> Lookout:
-        lookout = Lookout(
-            lambda how: self._site.look(self._process.pid, how), pause_between_looks(self._plan)
-        )
+    def _post_lookout(self) -> Lookout | None:
+        pause = pause_between_looks(self._plan)
+        try:
+            lookout = Lookout(lambda how: self._site.look(self._process.pid, how), pause)
+        except OSError:  # The node is out of memory or of processes, for now.
+            return None
         self._children.spared.add(lookout.pid)
         return lookout
+
+    def _news(self, lookout: Lookout) -> Iterator[Sighting]:
+        for sighting in lookout.news():
+            if time.monotonic() - sighting.at > _SECONDS_BEFORE_STALE:
+                # We were suspended, and perhaps a part of the job with us, for which the rest waited.
+                self.patience.start_again()
+            else:
+                self.patience.note(sighting.report, sighting.at)
+                yield sighting

@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from gpudoctor.collect.live import Look, observe
 from gpudoctor.injob.children import Children
 from gpudoctor.injob.signals import Signals
 from gpudoctor.model.evidence import Evidence
@@ -14,12 +13,15 @@ from gpudoctor.model.wording import listing, size
 from gpudoctor.probes.nvml import read_driver
 from gpudoctor.probes.procfs import ProcFs
 
+if TYPE_CHECKING:
+    from gpudoctor.collect.live import Look
+
 _SECONDS_FOR_MEMORY = 30.0
 _MEMORY_SLACK = 256 << 20  # Less than the smallest context.
 
 
 class Site(Protocol):
-    def look(self, job: int, how: Look) -> list[Evidence]:
+    def look(self, job: int, how: "Look") -> list[Evidence]:
         """One look at everything that the process `job` has started. It is called in a helper process."""
 
     def clear_up(self) -> str | None:
@@ -35,7 +37,9 @@ class ThisNode:
         self._signals = signals
         self._at_start = {gpu.index: gpu for gpu in read_driver().gpus}
 
-    def look(self, job: int, how: Look) -> list[Evidence]:
+    def look(self, job: int, how: "Look") -> list[Evidence]:
+        from gpudoctor.collect.live import observe
+
         return observe(job, how)
 
     def clear_up(self) -> str | None:

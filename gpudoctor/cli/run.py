@@ -33,7 +33,7 @@ def _finite(seconds: float | None) -> float | None:
 
 def command(
     job: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="The job, as you would start it.")
+        list[str], typer.Argument(metavar="COMMAND", help="The job, as you would start it, after --.")
     ],
     max_restarts: Annotated[
         int, typer.Option(min=0, metavar="N", help="Give up after this many restarts.")

@@ -46,6 +46,9 @@ class Patience:
         # The engine's own clock starts again when anything has moved between two looks.
         self._hung_seconds = min(hung, report.stalled_seconds or 0.0)
 
+    def start_again(self) -> None:
+        self.standstill = None
+
     @property
     def seconds(self) -> float:
         """How long the present standstill has lasted."""

@@ -44,11 +44,15 @@ def final_status(last: Outcome) -> int:
 
 def advanced(before: Progress, after: Progress) -> bool:
     """By the best sign there is. A job that starts from scratch gets as far as before, and no further."""
-    if after.position and before.position:
-        return after.position > before.position
-    if after.position or after.checkpoints - before.checkpoints:
+    saved_more = bool(after.checkpoints - before.checkpoints)
+    if not after.position:
+        return saved_more or after.working_seconds > _SECONDS_THAT_IMPLY_PROGRESS
+    if not before.position:
         return True
-    return after.working_seconds > _SECONDS_THAT_IMPLY_PROGRESS
+    epoch, step = before.position
+    if after.position == (epoch, step + 1) and after.checkpoints:
+        return saved_more  # It may only have announced the step that it then failed at again.
+    return after.position > before.position
 
 
 def _asked_to_stop(plan: Plan, outcome: Outcome) -> str | None:
@@ -85,7 +89,7 @@ def _hope(outcome: Outcome) -> str:
         return "only a new process gets a new CUDA context"
     if outcome.report.restart_helps:
         return "such a failure often passes"
-    return "it may pass; a repeat with no progress will not be restarted"
+    return "it may not happen again"
 
 
 def _title(cause: str) -> str:

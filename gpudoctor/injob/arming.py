@@ -79,9 +79,10 @@ class _CrashFile:
 
 
 def _prepare_recorder() -> None:
-    # torch aborts if it cannot make the pipe, so ask for one only where the folder exists.
+    # torch aborts if it cannot make the pipe, so ask only where the folder exists, and only in a rank:
+    # a launcher may copy its variables to other nodes.
     triggers = os.environ.get(TRIGGER_FOLDER)
-    if triggers and os.access(triggers, os.W_OK | os.X_OK):
+    if triggers and "RANK" in os.environ and os.access(triggers, os.W_OK | os.X_OK):
         os.environ.setdefault("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", f"{triggers}/rank_")
     if _torch_is_older_than(2, 8):
         for name, old_name in OLD_NAMES.items():

@@ -19,7 +19,7 @@ from .team import Disbanded, Solo, Team
 
 _NAME = b"gpudoctor-mon"
 _SECONDS_BETWEEN_POLLS = 0.1
-_SECONDS_FOR_EXIT_HANDLERS = 10.0
+_SECONDS_FOR_EXIT_HANDLERS = 5.0
 
 
 class Restarter:

@@ -9,8 +9,12 @@ _COUNTER = re.compile(
     rb"(?<![a-z])(?:(epoch)|step|iter(?:ation)?|batch(?:_idx)?|update)['\"]?[ =:#\[(]{0,10}(\d{1,12})"
     rb"|\| *(\d{1,12})/\d+ \[\d"  # A tqdm bar.
 )
-# Totals and settings, which say nothing about how far it came.
-_NOT_A_COUNTER = re.compile(rb"(?:max|num|total|last|per|every|warmup|save|log|eval|micro)[ _-]?$")
+# What comes before a total, a setting, or the place that it resumed from.
+_NOT_A_COUNTER = re.compile(
+    rb"(?:max|num|total|last|per|every|warmup|save|log|eval|micro)[ _-]?\Z"
+    rb"|(?:resum|restor|load(?:ed|ing)|start|continu|from)[^\r\n]*\Z"
+)
+_REACH = 60
 _RANK_STATUS = re.compile(rb"exitcode {0,4}: (-?\d{1,3})\b|exits with return code = (-?\d{1,3})\b")
 
 
@@ -19,7 +23,7 @@ def read_position(output: bytes) -> tuple[int, int] | None:
     lowered = _COLOUR.sub(b"", output).lower()
     epoch, highest = 0, None
     for found in _COUNTER.finditer(lowered):
-        if _NOT_A_COUNTER.search(lowered[max(0, found.start() - 8) : found.start()]):
+        if _NOT_A_COUNTER.search(lowered, max(0, found.start() - _REACH), found.start()):
             continue
         number = int(found[2] or found[3])
         epoch, step = (number, 0) if found[1] else (epoch, number)

@@ -50,6 +50,15 @@ sys.exit(1)
     assert jobs.run(sys.executable, monitored(jobs, source, "max_restarts=1")).returncode == 0
 
 
+def test_a_failure_that_hangs_on_its_way_out_is_restarted(jobs):
+    source = """
+if not gpudoctor.attempt():
+    threading.Thread(target=time.sleep, args=[999]).start()
+    raise ValueError
+"""
+    assert jobs.run(sys.executable, monitored(jobs, source)).returncode == 0
+
+
 def test_passes_signals_on_and_does_not_restart_after_sigterm(jobs):
     source = """
 signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"notice\\n"))

@@ -71,7 +71,7 @@ os.read(os.open(pipe, os.O_RDWR), 1)
 with open(os.environ["TORCH_FR_DUMP_TEMP_FILE"] + "0", "w") as dump: dump.write("dumped")
 time.sleep(999)
 """
-    supervised.run(source, "--hang-after", 1, "--max-restarts", 0)
+    supervised.run(source, "--hang-after", 1, "--max-restarts", 0, env={"RANK": "0"})
     assert (supervised.evidence / "attempt-0/recorder/rank_0").read_text() == "dumped"
 
 

@@ -130,7 +130,7 @@ if not attempt: raise RuntimeError("CUDA error: an illegal memory access was enc
 """
     done = jobs.run(*private, *mount, *supervised.command(source))
     assert (done.returncode, done.stdout) == (0, "attempt 0\nattempt 1\n")
-    assert "cuda-context-corrupt" in done.stderr
+    assert "cuda-context-corrupt" in done.stderr, done.stderr
     assert "No space left on device" in " ".join(done.stderr.split())
 
 

@@ -81,6 +81,7 @@ def test_a_side_program_neither_dooms_nor_saves_the_training():
             "Epoch 3:  12%|#   | 12/100 [00:01<00:09]\rEpoch 3:  13%|#   | \x1b[1m13\x1b[0m/100 [00:01<00:09]",
             (3, 13),
         ),
+        ("Resuming from the checkpoint of epoch 2, step 5", None),
         ("batch_size=64, timestep 5", None),
     ],
 )
@@ -96,5 +97,7 @@ def test_steps_outweigh_weaker_signs_of_progress():
     before = Progress(position=(0, 50), checkpoints=frozenset("a"))
     assert not advanced(before, Progress(position=(0, 50), checkpoints=frozenset("b"), working_seconds=9999))
     assert not advanced(before, Progress(checkpoints=frozenset("a"), working_seconds=60))
+    assert not advanced(before, Progress(position=(0, 51), checkpoints=frozenset("a")))
+    assert advanced(before, Progress(position=(0, 51), checkpoints=frozenset("b")))
     assert advanced(before, Progress(checkpoints=frozenset("b")))
     assert advanced(before, Progress(working_seconds=9999))

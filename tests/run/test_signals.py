@@ -1,9 +1,9 @@
 import os
 import signal
 
-import psutil
 import pytest
 
+from gpudoctor.probes.procfs import ProcFs
 from tests.support.cli import wait_until
 
 ECHO = """
@@ -79,11 +79,13 @@ def test_a_killed_lookout_is_replaced(supervised):
     child = start_ready(supervised, ECHO)
 
     def lookouts():
-        return [
-            helper for helper in psutil.Process(child.pid).children() if helper.name() == "gpudoctor-watch"
-        ]
+        return {
+            one.pid
+            for one in ProcFs().table().values()
+            if (one.parent, one.name) == (child.pid, "gpudoctor-watch")
+        }
 
     [first] = wait_until(lookouts)
-    first.kill()
-    wait_until(lambda: set(lookouts()) - {first})
+    os.kill(first, signal.SIGKILL)
+    wait_until(lambda: lookouts() - {first})
     assert child.poll() is None

@@ -1,5 +1,6 @@
 """Small Python programs as real processes, in this Python and in whichever others are installed."""
 
+import contextlib
 import functools
 import os
 import shutil
@@ -70,10 +71,10 @@ class Jobs:
     def close(self):
         while survivors := self.alive():
             for process in survivors:
-                try:
+                with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-                except psutil.NoSuchProcess:
-                    continue
+                if scratch := process.info["environ"].get("GPUDOCTOR_TRIGGER_FOLDER"):
+                    shutil.rmtree(scratch, ignore_errors=True)  # A killed supervisor leaves it.
         for child in self._started:
             with child:
                 child.kill()

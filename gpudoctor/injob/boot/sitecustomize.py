@@ -10,10 +10,13 @@ import sys
 _boot = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _boot]
 
-if sys.hexversion >= 0x03080000:
+if sys.hexversion >= 0x03080000 and "_gpudoctor_injob" not in sys.modules:
     _package = sys.modules["_gpudoctor_injob"] = type(sys)("_gpudoctor_injob")
     _package.__path__ = [os.path.dirname(_boot)]
-    __import__("_gpudoctor_injob.arming").arming.arm()
+    try:
+        __import__("_gpudoctor_injob.arming").arming.arm()
+    except Exception as error:  # The job, and its own sitecustomize, must run all the same.
+        sys.stderr.write("gpudoctor: this Python runs unarmed: " + repr(error) + "\n")
 
 _ours = sys.modules.pop("sitecustomize")
 try:
