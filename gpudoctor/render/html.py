@@ -1,0 +1,62 @@
+"""One self-contained page for a ticket. It has no script and fetches nothing."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.model.checkup import Check, Checkup, Status
+from gpudoctor.model.merged_stacks import MergedStacks
+from gpudoctor.model.report import Report
+from gpudoctor.model.wording import count, duration, listing, rank_list
+from gpudoctor.render.rank_grid import arrange, state_name
+from gpudoctor.render.stacks import frame_text, title_of
+from gpudoctor.render.terminal import harmless
+from gpudoctor.render.wait_graph import lay_out
+
+_WORST_FIRST: tuple[Status, ...] = ("problem", "unknown", "note", "ok")
+
+
+class CheckRow(NamedTuple):
+    """The nodes that gave one check the same answer."""
+
+    check: Check
+    hosts: list[str]
+
+
+def report_page(jobs: Sequence[tuple[Report, MergedStacks]]) -> str:
+    """The first job is the page's subject; the rest share its node."""
+    return _render("report.html", jobs=jobs)
+
+
+def checkup_page(checkup: Checkup) -> str:
+    alike: dict[object, list[Check]] = defaultdict(list)
+    for check in sorted(checkup.checks, key=lambda check: _WORST_FIRST.index(check.status)):
+        alike[check.name, check.status, check.summary].append(check)
+    rows = [CheckRow(checks[0], [one.host for one in checks if one.host]) for checks in alike.values()]
+    return _render("checkup.html", checkup=checkup, rows=rows)
+
+
+def _render(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("gpudoctor.render"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    helpers = (arrange, count, duration, frame_text, lay_out, listing, rank_list, state_name, title_of)
+    environment.globals.update({helper.__name__: helper for helper in helpers}, catalogue=CATALOGUE)
+    made = f"gpudoctor {version('gpudoctor')}, {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"
+    return environment.get_template(template).render(made=made, **values)
+
+
+def _printable(value: object) -> object:
+    """Escaping does nothing about characters that reorder their neighbours or cannot be encoded."""
+    return harmless(value) if isinstance(value, str) and not isinstance(value, Markup) else value
