@@ -1,0 +1,144 @@
+# bash completion for gpudoctor. Source it; bash-completion is not needed. `make generated` writes this file.
+# shellcheck shell=bash
+
+_gpudoctor() {
+    local program=${1/#\~\//$HOME/} word=$2 previous=$3 flags='' values='' n
+    COMPREPLY=()
+    # Bash splits --flag=value into three words.
+    [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}
+
+    if ((COMP_CWORD == 1)); then
+        flags='--help --version' values=commands
+    else
+        case ${COMP_WORDS[1]} in
+        why-hang)
+            flags='--window --save --watch --hang-after --native --faulthandler --json --html --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
+            case $previous in
+            --save) values=files ;;
+            --html) values=files ;;
+            --hosts) values=hosts ;;
+            --hostfile) values=files ;;
+            --exec) values=programs ;;
+            --remote-command) values=programs ;;
+            --window | --hang-after | --slurm-job | --node-timeout | --fan-out) return ;;
+            *) values=pids ;;
+            esac
+            ;;
+        stacks)
+            flags='--all --native --faulthandler --json --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
+            case $previous in
+            --hosts) values=hosts ;;
+            --hostfile) values=files ;;
+            --exec) values=programs ;;
+            --remote-command) values=programs ;;
+            --slurm-job | --node-timeout | --fan-out) return ;;
+            *) values=pids ;;
+            esac
+            ;;
+        explain)
+            flags='--json --html --help'
+            case $previous in
+            --html) values=files ;;
+            *) values=files ;;
+            esac
+            ;;
+        fds)
+            flags='--gpu --user --pids --json --help'
+            case $previous in
+            --user) values=users ;;
+            --gpu) return ;;
+            *) values=devices ;;
+            esac
+            ;;
+        reap)
+            flags='--dry-run --yes -y --gpu --user --job --grace --json --help'
+            case $previous in
+            --user) values=users ;;
+            --gpu | --job | --grace) return ;;
+            esac
+            ;;
+        fuser)
+            flags='--help'
+            values=devices
+            ;;
+        contexts)
+            flags='--json --help'
+            values=pids
+            ;;
+        cuda-root)
+            flags='--python --print --export --json --help'
+            case $previous in
+            --python) values=files ;;
+            esac
+            ;;
+        check)
+            flags='--hang-after --watch --prometheus --json --html --help'
+            case $previous in
+            --html) values=files ;;
+            --hang-after | --watch) return ;;
+            esac
+            ;;
+        run)
+            flags='--max-restarts --hang-after --stall-limit --restart-delay --stop-code --evidence --guard-forks --help'
+            case $previous in
+            --evidence) values=folders ;;
+            --max-restarts | --hang-after | --stall-limit | --restart-delay | --stop-code) return ;;
+            *) values=programs ;;
+            esac
+            ;;
+        causes)
+            flags='--json --help'
+            values=causes
+            ;;
+        demo)
+            flags='--list --json --help'
+            values=demos
+            ;;
+        esac
+    fi
+
+    for ((n = 2; n < COMP_CWORD; n++)); do
+        [[ ${COMP_WORDS[n]} == -- ]] || continue
+        flags=''
+        if [[ ${COMP_WORDS[1]} == run ]]; then
+            values=programs
+            ((n + 1 < COMP_CWORD)) && values=files
+        fi
+        break
+    done
+
+    local -a ask
+    [[ $flags && ($word == -* || ! $values) ]] && values=flags
+    [[ $values == devices && $word ]] && values=files
+    case $values in
+    flags) ask=(-W "$flags") ;;
+    commands) ask=(-W 'why-hang stacks explain fds reap fuser contexts cuda-root check run causes demo') ;;
+    causes) ask=(-W '
+        dataloader-wait checkpoint-wait compile-wait shutdown-wait rendezvous-wait collective-wait
+        collective-mismatch gpu-sync-wait file-io network-io file-lock lock-wait child-wait stdin-wait
+        stdout-blocked ipc-wait stopped busy-loop sleep gpu-hardware cuda-oom cuda-context-corrupt
+        watchdog-stuck driver-shutdown fork-after-cuda device-busy duplicate-gpu arch-mismatch
+        driver-mismatch cuda-root-missing bad-device shm-exhausted host-oom disk-full dataloader-timeout
+        dataloader-worker-died time-limit preempted sigkill native-crash user-exception port-in-use
+        network-error rendezvous-failed collective-timeout peer-died ended-from-outside harmless-noise
+        orphan-holder leaked-memory unaccounted-memory doubtful-holder unkillable-holder stray-context
+        ranks-share-gpu driver-unavailable xid shm-pressure descriptor-pressure cuda-variable-invalid
+        cuda-pick-broken cuda-picks-differ nvcc-broken cuda-torch-mismatch libcuda-shadowed') ;;
+    demos) ask=(-W '
+        stalled-worker forked-lock mismatch send-cycle lost-link wrong-world-size endless-kernel
+        stalled-file silent-server held-lock stale-build-lock lock-order stuck-compiler stalled-checkpoint
+        stuck-child stuck-exit forgotten-breakpoint full-pipe silent-helper stopped-rank endless-loop
+        endless-poll transitive healthy slow-input solo-evaluation') ;;
+    pids) ask=(-W "$("$program" job-pids 2>/dev/null | cut -f 1)") ;;
+    users) ask=(-u) ;;
+    hosts) ask=(-A hostname) ;;
+    programs) ask=(-c) ;;
+    folders) compopt -o dirnames; return ;;
+    files) compopt -o default; return ;;
+    devices) ask=(-G '/dev/nvidia*') ;;
+    *) return ;;
+    esac
+    mapfile -t COMPREPLY < <(compgen "${ask[@]}" -- "$word")
+}
+
+complete -F _gpudoctor gpudoctor

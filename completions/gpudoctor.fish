@@ -1,0 +1,221 @@
+# fish completion for gpudoctor. Put it in ~/.config/fish/completions. `make generated` writes this file.
+
+function __gpudoctor_in --argument-names name
+    set -l words (commandline -opc)
+    test "$words[2]" = "$name"
+end
+
+function __gpudoctor_flags_of --argument-names name
+    __gpudoctor_in $name; and not contains -- -- (commandline -opc)
+end
+
+function __gpudoctor_pids
+    set -l program (string replace -r '^~/' $HOME/ -- (commandline -opc)[1])
+    command -q $program; and $program job-pids 2>/dev/null
+end
+
+function __gpudoctor_devices
+    set -l word (commandline -ct)
+    set -l devices /dev/nvidia*
+    test -z "$word"; and string join \n -- $devices; or __fish_complete_path $word
+end
+
+function __gpudoctor_job
+    set -l words (commandline -opc)
+    set -l dashes (contains -i -- -- $words); or return
+    set -e words[1..$dashes]
+    complete -C (string join ' ' -- (string escape -- $words) (commandline -ct))
+end
+
+function __gpudoctor_causes
+    printf '%s\t%s\n' dataloader-wait 'A rank is waiting for its DataLoader'
+    printf '%s\t%s\n' checkpoint-wait 'A checkpoint is not getting written or read'
+    printf '%s\t%s\n' compile-wait 'A rank is waiting for a compiler'
+    printf '%s\t%s\n' shutdown-wait 'A rank cannot finish exiting'
+    printf '%s\t%s\n' rendezvous-wait 'The ranks have not all joined'
+    printf '%s\t%s\n' collective-wait 'Ranks are waiting in a collective'
+    printf '%s\t%s\n' collective-mismatch 'Ranks are waiting for each other in different collectives'
+    printf '%s\t%s\n' gpu-sync-wait 'A rank is waiting for its GPU'
+    printf '%s\t%s\n' file-io 'A file operation does not return'
+    printf '%s\t%s\n' network-io 'A server does not answer'
+    printf '%s\t%s\n' file-lock 'A lock file is not released'
+    printf '%s\t%s\n' lock-wait 'A lock in memory is not released'
+    printf '%s\t%s\n' child-wait 'A child process does not finish'
+    printf '%s\t%s\n' stdin-wait 'A prompt is waiting for input'
+    printf '%s\t%s\n' stdout-blocked 'Nobody is reading the job'"'"'s output'
+    printf '%s\t%s\n' ipc-wait 'A message from another process of the job does not come'
+    printf '%s\t%s\n' stopped 'A process is stopped'
+    printf '%s\t%s\n' busy-loop 'A rank is computing and reaches no collective'
+    printf '%s\t%s\n' sleep 'A rank is sleeping'
+    printf '%s\t%s\n' gpu-hardware 'A GPU has a hardware fault'
+    printf '%s\t%s\n' cuda-oom 'A GPU ran out of memory'
+    printf '%s\t%s\n' cuda-context-corrupt 'A kernel faulted and ruined its CUDA context'
+    printf '%s\t%s\n' watchdog-stuck 'torch'"'"'s NCCL watchdog stopped answering'
+    printf '%s\t%s\n' driver-shutdown 'CUDA was called after its runtime had unloaded'
+    printf '%s\t%s\n' fork-after-cuda 'A forked child used CUDA'
+    printf '%s\t%s\n' device-busy 'A GPU in exclusive mode was already taken'
+    printf '%s\t%s\n' duplicate-gpu 'Two ranks chose the same GPU'
+    printf '%s\t%s\n' arch-mismatch 'The code was not built for this GPU'
+    printf '%s\t%s\n' driver-mismatch 'The NVIDIA driver does not fit the CUDA build'
+    printf '%s\t%s\n' cuda-root-missing 'The CUDA toolkit was not found'
+    printf '%s\t%s\n' bad-device 'The job asked for a GPU that is not there'
+    printf '%s\t%s\n' shm-exhausted 'Shared memory ran out'
+    printf '%s\t%s\n' host-oom 'The host ran out of memory'
+    printf '%s\t%s\n' disk-full 'A disk or quota is full'
+    printf '%s\t%s\n' dataloader-timeout 'A DataLoader timed out'
+    printf '%s\t%s\n' dataloader-worker-died 'A DataLoader worker died'
+    printf '%s\t%s\n' time-limit 'The job reached its time limit'
+    printf '%s\t%s\n' preempted 'The job was preempted'
+    printf '%s\t%s\n' sigkill 'A process was killed with SIGKILL'
+    printf '%s\t%s\n' native-crash 'Native code crashed'
+    printf '%s\t%s\n' user-exception 'The program raised an exception'
+    printf '%s\t%s\n' port-in-use 'The rendezvous port was taken'
+    printf '%s\t%s\n' network-error 'The network between ranks failed'
+    printf '%s\t%s\n' rendezvous-failed 'The ranks never all met'
+    printf '%s\t%s\n' collective-timeout 'A collective timed out'
+    printf '%s\t%s\n' peer-died 'A peer went away'
+    printf '%s\t%s\n' ended-from-outside 'Something outside the job ended it'
+    printf '%s\t%s\n' harmless-noise 'Alarming lines that did no harm'
+    printf '%s\t%s\n' orphan-holder 'Workers of a dead rank still hold a GPU'
+    printf '%s\t%s\n' leaked-memory 'GPU memory has outlived its owner'
+    printf '%s\t%s\n' unaccounted-memory 'GPU memory is in use, and nothing visible accounts for it'
+    printf '%s\t%s\n' doubtful-holder 'A GPU holder may be left over'
+    printf '%s\t%s\n' unkillable-holder 'A process outlived SIGKILL'
+    printf '%s\t%s\n' stray-context 'A rank has a context on a GPU that is not its own'
+    printf '%s\t%s\n' ranks-share-gpu 'All ranks of a job are on one GPU'
+    printf '%s\t%s\n' driver-unavailable 'The NVIDIA driver is not loaded'
+    printf '%s\t%s\n' xid 'The driver logged an Xid that does not point at the hardware'
+    printf '%s\t%s\n' shm-pressure '/dev/shm is nearly full, or very small'
+    printf '%s\t%s\n' descriptor-pressure 'A process is close to its limit of open files'
+    printf '%s\t%s\n' cuda-variable-invalid 'A CUDA variable points at no usable toolkit'
+    printf '%s\t%s\n' cuda-pick-broken 'A build tool would look for CUDA in the wrong place'
+    printf '%s\t%s\n' cuda-picks-differ 'Build tools would use different CUDA toolkits'
+    printf '%s\t%s\n' nvcc-broken 'nvcc is installed but cannot compile'
+    printf '%s\t%s\n' cuda-torch-mismatch 'The toolkit is not the CUDA version that torch was built for'
+    printf '%s\t%s\n' libcuda-shadowed 'Programs would load a libcuda that is not the driver'"'"'s'
+end
+
+function __gpudoctor_demos
+    printf '%s\t%s\n' stalled-worker dataloader-wait
+    printf '%s\t%s\n' forked-lock dataloader-wait
+    printf '%s\t%s\n' mismatch collective-mismatch
+    printf '%s\t%s\n' send-cycle collective-mismatch
+    printf '%s\t%s\n' lost-link collective-wait
+    printf '%s\t%s\n' wrong-world-size rendezvous-wait
+    printf '%s\t%s\n' endless-kernel gpu-sync-wait
+    printf '%s\t%s\n' stalled-file file-io
+    printf '%s\t%s\n' silent-server network-io
+    printf '%s\t%s\n' held-lock file-lock
+    printf '%s\t%s\n' stale-build-lock file-lock
+    printf '%s\t%s\n' lock-order lock-wait
+    printf '%s\t%s\n' stuck-compiler compile-wait
+    printf '%s\t%s\n' stalled-checkpoint checkpoint-wait
+    printf '%s\t%s\n' stuck-child child-wait
+    printf '%s\t%s\n' stuck-exit shutdown-wait
+    printf '%s\t%s\n' forgotten-breakpoint stdin-wait
+    printf '%s\t%s\n' full-pipe stdout-blocked
+    printf '%s\t%s\n' silent-helper ipc-wait
+    printf '%s\t%s\n' stopped-rank stopped
+    printf '%s\t%s\n' endless-loop busy-loop
+    printf '%s\t%s\n' endless-poll sleep
+    printf '%s\t%s\n' transitive sleep
+    printf '%s\t%s\n' healthy 'no hang'
+    printf '%s\t%s\n' slow-input 'no hang'
+    printf '%s\t%s\n' solo-evaluation 'no hang'
+end
+
+complete -c gpudoctor -f
+complete -c gpudoctor -n 'not contains -- -- (commandline -opc)' -l help -d 'Show the help'
+complete -c gpudoctor -n '__gpudoctor_in ""' -l version -d 'Show the version'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a why-hang -d 'Say whether a job is hung, who is to blame, and why'
+complete -c gpudoctor -n '__gpudoctor_in why-hang' -a '(__gpudoctor_pids)'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l window -x -d 'How long to look'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l save -r -F -d 'Write the evidence, for `gpudoctor explain`'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l watch -d 'Keep looking until a hang has lasted, then save it'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l hang-after -x -d 'With --watch: how long a hang must last'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l native -d 'Add C and C++ frames'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l faulthandler -d 'Signal for stacks, in a job that called gpudoctor.enable_stack_dumps()'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l json -d 'Print one JSON object instead of text'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l html -r -F -d 'Also write one self-contained page, for a ticket'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l slurm-job -x -d 'Look at this job'"'"'s nodes, through srun or else ssh'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l hosts -x -a '(__fish_print_hostnames)' -d 'Look at these nodes, through ssh: '"'"'n[01-16],m3'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l hostfile -r -F -d 'The same, one host a line'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l node-timeout -x -d 'How long a node may keep us waiting'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l fan-out -x -d 'Connections to set up at a time'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a stacks -d 'Show a job'"'"'s stacks, merged, the odd ones first'
+complete -c gpudoctor -n '__gpudoctor_in stacks' -a '(__gpudoctor_pids)'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l all -d 'Show idle workers and helper threads too'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l native -d 'Add C and C++ frames'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l faulthandler -d 'Signal for stacks, in a job that called gpudoctor.enable_stack_dumps()'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l json -d 'Print one JSON object instead of text'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l slurm-job -x -d 'Look at this job'"'"'s nodes, through srun or else ssh'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l hosts -x -a '(__fish_print_hostnames)' -d 'Look at these nodes, through ssh: '"'"'n[01-16],m3'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l hostfile -r -F -d 'The same, one host a line'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l node-timeout -x -d 'How long a node may keep us waiting'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l fan-out -x -d 'Connections to set up at a time'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a explain -d 'Find the true cause of a dead job in what it left behind'
+complete -c gpudoctor -n '__gpudoctor_in explain' -F
+complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l json -d 'Print one JSON object instead of text'
+complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l html -r -F -d 'Also write one self-contained page, for a ticket'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a fds -d 'Show who holds the GPUs, and whose memory that is'
+complete -c gpudoctor -n '__gpudoctor_in fds' -a '(__gpudoctor_devices)'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l gpu -x -d 'Only this GPU, as nvidia-smi numbers them'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l user -x -a '(__fish_complete_users)' -d 'Only this user'"'"'s processes'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l pids -d 'Print only the holders'"'"' pids, one a line'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l json -d 'Print one JSON object instead of text'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a reap -d 'End the orphans that pin GPU memory'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l dry-run -d 'Show the plan and signal nothing'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l yes -s y -d 'Do not ask'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l gpu -x -d 'Only this GPU, as nvidia-smi numbers them'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l user -x -a '(__fish_complete_users)' -d 'Only this user'"'"'s processes'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l job -x -d 'Only this Slurm job'"'"'s processes'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l grace -x -d 'Time between SIGTERM and SIGKILL'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l json -d 'Print one JSON object instead of text'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a fuser -d 'Stand in for fuser on device files, in scripts'
+complete -c gpudoctor -n '__gpudoctor_in fuser' -a '(__gpudoctor_devices)'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a contexts -d 'Show which ranks sit on a GPU that is not theirs'
+complete -c gpudoctor -n '__gpudoctor_in contexts' -a '(__gpudoctor_pids)'
+complete -c gpudoctor -n '__gpudoctor_flags_of contexts' -l json -d 'Print one JSON object instead of text'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a cuda-root -d 'Find the CUDA toolkit, and check that it fits'
+complete -c gpudoctor -n '__gpudoctor_flags_of cuda-root' -l python -r -F -d 'The Python whose torch and wheels count'
+complete -c gpudoctor -n '__gpudoctor_flags_of cuda-root' -l print -d 'Print only the toolkit'"'"'s root'
+complete -c gpudoctor -n '__gpudoctor_flags_of cuda-root' -l export -d 'Print lines for sh, bash, zsh or fish that select the toolkit'
+complete -c gpudoctor -n '__gpudoctor_flags_of cuda-root' -l json -d 'Print one JSON object instead of text'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a check -d 'Check everything on this node at once'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l hang-after -x -d 'A stall is a problem once it is known to be this old'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l watch -x -d 'The longest to watch a stall to learn that'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l prometheus -d 'Print metrics in the text format'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l json -d 'Print one JSON object instead of text'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l html -r -F -d 'Also write one self-contained page, for a ticket'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a run -d 'Supervise a job: diagnose, clean up and restart it'
+complete -c gpudoctor -n '__gpudoctor_in run' -a '(__gpudoctor_job)'
+complete -c gpudoctor -n '__gpudoctor_flags_of run' -l max-restarts -x -d 'Give up after this many restarts'
+complete -c gpudoctor -n '__gpudoctor_flags_of run' -l hang-after -x -d 'End a job that has been hung this long'
+complete -c gpudoctor -n '__gpudoctor_flags_of run' -l stall-limit -x -d 'Also end a job that has spent this long unclear, suspended, at a prompt, or in one checkpoint or compile'
+complete -c gpudoctor -n '__gpudoctor_flags_of run' -l restart-delay -x -d 'Pause before a restart; it doubles each time'
+complete -c gpudoctor -n '__gpudoctor_flags_of run' -l stop-code -x -d 'Do not restart after this exit status'
+complete -c gpudoctor -n '__gpudoctor_flags_of run' -l evidence -x -a '(__fish_complete_directories)' -d 'Keep the evidence here'
+complete -c gpudoctor -n '__gpudoctor_flags_of run' -l guard-forks -d 'Keep forked workers from pinning GPU memory'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a causes -d 'List the causes, or explain one and its remedies'
+complete -c gpudoctor -n '__gpudoctor_in causes' -a '(__gpudoctor_causes)'
+complete -c gpudoctor -n '__gpudoctor_flags_of causes' -l json -d 'Print one JSON object instead of text'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a demo -d 'Hang a real torch job, diagnose it and clean up'
+complete -c gpudoctor -n '__gpudoctor_in demo' -a '(__gpudoctor_demos)'
+complete -c gpudoctor -n '__gpudoctor_flags_of demo' -l list -d 'List the scenarios'
+complete -c gpudoctor -n '__gpudoctor_flags_of demo' -l json -d 'Print one JSON object instead of text'

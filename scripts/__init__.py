@@ -1,0 +1,1 @@
+"""Chores of this repository. They are not installed."""

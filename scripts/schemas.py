@@ -1,0 +1,57 @@
+"""JSON Schemas for everything that gpudoctor prints or saves as JSON."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from gpudoctor.cli.causes import Causes
+from gpudoctor.model.checkup import Checkup
+from gpudoctor.model.contexts import Contexts
+from gpudoctor.model.evidence import SavedEvidence
+from gpudoctor.model.holders import Holders
+from gpudoctor.model.merged_stacks import MergedStacks
+from gpudoctor.model.reaping import Reaping
+from gpudoctor.model.report import Report
+from gpudoctor.model.supervision import Supervision
+from gpudoctor.model.toolkit import CudaReport
+
+SCHEMAS: dict[str, type] = {
+    "report": Report,
+    "stacks": MergedStacks,
+    "fds": Holders,
+    "reap": Reaping,
+    "contexts": Contexts,
+    "cuda-root": CudaReport,
+    "check": Checkup,
+    "causes": Causes,
+    "attempts": Supervision,
+    "evidence": SavedEvidence,
+}
+
+
+def schema_name(command: str) -> str:
+    """The schema of a command's `--json`."""
+    return "report" if command in ("why-hang", "explain", "demo") else command
+
+
+def schema_text(struct: type) -> str:
+    schema = msgspec.json.schema(struct, schema_hook=lambda _: {"description": "Any value."})
+    # msgspec describes what it would accept. A script wants to know which keys it can count on.
+    for name, info in _structs_in(msgspec.inspect.type_info(struct), {}).items():
+        if not info.cls.__struct_config__.omit_defaults:
+            schema["$defs"][name]["required"] = [field.encode_name for field in info.fields]
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(dialect | schema, indent=1, sort_keys=True) + "\n"
+
+
+def _structs_in(info: Any, found: dict[str, Any]) -> dict[str, Any]:
+    """Add to `found` each struct that msgspec's description of a type leads to, by name."""
+    if isinstance(info, msgspec.inspect.StructType):
+        if info.cls.__name__ in found:
+            return found
+        found[info.cls.__name__] = info
+    if isinstance(info, msgspec.Struct | tuple):
+        for part in info if isinstance(info, tuple) else msgspec.structs.astuple(info):
+            _structs_in(part, found)
+    return found
