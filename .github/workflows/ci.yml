@@ -1,0 +1,49 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  make:
+    name: make ${{ matrix.target }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - target: test
+            packages: fish lsof psmisc zsh
+          - target: test-cluster
+            packages: iproute2 munge openssh-server slurm-client slurmctld slurmd
+          - target: test-compat
+            packages: cmake
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          # All are on PATH for the tests; the last is `python3`.
+          python-version: |
+            3.8
+            3.10
+            3.12
+            3.13
+            3.11
+      - name: Install what the tests drive
+        env:
+          PACKAGES: ${{ matrix.packages }}
+        run: |
+          sudo apt-get update
+          xargs sudo apt-get install --yes --no-install-recommends <<< "$PACKAGES"
+      - run: make setup
+      # As root, since the tests make namespaces and device nodes, and would otherwise skip.
+      - run: sudo --set-home env "PATH=$PATH" make ${{ matrix.target }}
