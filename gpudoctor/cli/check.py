@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from gpudoctor.cli.html_option import Html, write_html
 from gpudoctor.cli.options import Json
 from gpudoctor.collect.checkup import check_node
 from gpudoctor.model.errors import UserError
@@ -32,6 +33,7 @@ def command(
         bool, typer.Option("--prometheus", help="Print metrics in the text format.")
     ] = False,
     json: Json = False,
+    html: Html = None,
 ) -> None:
     """Check everything on this node at once.
 
@@ -48,4 +50,5 @@ def command(
         sys.stdout.buffer.write(prometheus_text(result).encode())
     else:
         print_checkup(Screen(), result)
+    write_html(html, result)
     raise typer.Exit(result.exit_status)

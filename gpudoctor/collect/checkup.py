@@ -1,6 +1,7 @@
 """Run every check of a node side by side, each in a child that can be abandoned."""
 
 import os
+import socket
 from collections.abc import Callable
 
 import psutil
@@ -16,6 +17,7 @@ from gpudoctor.diagnose.holders import describe_holders, judge_holders
 from gpudoctor.diagnose.toolkit import judge_cuda
 from gpudoctor.model.checkup import Check, Checkup, Measure
 from gpudoctor.model.findings import Exit, Gap
+from gpudoctor.model.gpus import NO_NVML
 from gpudoctor.model.holders import Holders, Selection
 from gpudoctor.model.wording import count
 from gpudoctor.probes.deadline import leftover_gaps, map_in_children
@@ -57,6 +59,8 @@ def check_node(hang_after: float, watch: float) -> Checkup:
         else:
             result.checks += answer[0]
             leftovers += answer[1]
+    for check in result.checks:
+        check.host = socket.gethostname()
     result.findings = [finding for check in result.checks for finding in check.findings]
     result.gaps = list(dict.fromkeys([*(gap for check in result.checks for gap in check.gaps), *leftovers]))
     return result
@@ -67,7 +71,7 @@ def _check_holders() -> list[Check]:
     found = judge_holders(survey, driver, Selection())
     contexts = judge_contexts(describe_holders(survey, driver), survey, driver, None)
     findings = [finding for finding in found.findings if finding not in contexts.findings]
-    unclear = replace(found, findings=[]).exit_status == Exit.UNCLEAR
+    unclear = NO_NVML in found.gaps or replace(found, findings=[]).exit_status == Exit.UNCLEAR
     fine = (
         "no GPU on this machine"
         if found.no_gpu

@@ -51,7 +51,7 @@ def judge_holders(survey: Survey, driver: Driver, selection: Selection) -> Holde
         rows = place_contexts(holders, survey, driver)
         result.findings = holder_findings(result, holders, survey, selection)
         result.findings += context_findings([row for row in rows if row.pid in pids], driver)
-        result.gaps = [*survey.gaps, *driver.gaps, *_gaps_in_sight(result, survey)]
+        result.gaps = _gaps(result, survey, driver)
     return result
 
 
@@ -81,8 +81,10 @@ def _holder(process: Process, place: Placement, contexts: list[Context], survey:
     holds = survey.holds.get(process.pid, [])
     standing, reason = judge_holder(process, survey)
     role, rank = own_role(process, survey), place.rank
+    # A dead rank's child inherited its variables, but is no rank for that.
+    heir = standing == "doubtful" and process.forked and not (contexts or process.communicates)
     if role not in WORKERS:
-        role = place.role
+        role = role if heir else place.role
     elif standing == "orphan" or place.role == "rank":
         rank = who.rank if (who := identity(process)) else None
     sizes = [context.memory for context in contexts]
@@ -207,10 +209,8 @@ def _is_blind(survey: Survey, driver: Driver) -> bool:
     return bool(survey.uninspected or survey.hidden) and not vouched
 
 
-def _gaps_in_sight(result: Holders, survey: Survey) -> list[Gap]:
-    gaps = []
-    if result.nvml == "absent" and result.gpus:
-        gaps.append(NO_NVML)
+def _gaps(result: Holders, survey: Survey, driver: Driver) -> list[Gap]:
+    gaps = ([NO_NVML] if driver.state == "absent" and result.gpus else driver.gaps) + survey.gaps
     if survey.contained:
         gaps.append(
             Gap("processes outside this container", "it has its own PID namespace", "run on the host")

@@ -40,7 +40,7 @@ def print_holders(screen: Screen, result: Holders) -> None:
         idle = (
             f"open in {count(elsewhere, 'process', 'processes')} listed elsewhere"
             if elsewhere
-            else "no holders"
+            else "no holder seen"
         )
         screen.hanging(Text(), _heading(gpu, "" if gpu.index in trees else idle))
         table.print(trees.get(gpu.index, []))

@@ -81,7 +81,8 @@ def test_a_stall_is_a_problem_only_once_it_is_old_enough(tmp_path):
     os.mkfifo(tmp_path / "shard")
     kernel_log()
     [rank] = start(f"ready(); open('{tmp_path}/shard')", env={"RANK": "0", "WORLD_SIZE": "1"})
-    assert check()[2]["jobs"] == "note"
+    lines = check()[2]
+    assert (lines["jobs"], lines["memory"]) == ("note", "unknown")  # There is no NVML to rule out a leak.
     status, result, lines = check("--hang-after", 5, "--watch", 60)
     assert (status, lines["jobs"]) == (1, "problem")
     assert [line["command"] for line in result["checks"] if line["name"] == "jobs"] == [

@@ -62,12 +62,13 @@ def test_detached_jobs_daemons_and_writers_are_spared(tmp_path):
         if os.fork(): os._exit(0)
         gpu(); ready(fork('pt_data_worker'))
     """)
-    rank, writer, orphan = start("gpu(); ready(fork(), fork('pt_data_worker'))")
+    rank, writer, orphan = start("gpu(); ready(fork(), fork('pt_data_worker'))", env={"RANK": "5"})
     server, engine = start("gpu(); ready(fork('VLLM::EngineCore'))")
     [persistenced] = start("os.fork() and os._exit(0); name('nvidia-persistenced'); gpu(); ready()")
     [desktop] = start("name('Xorg'); gpu(); ready()")
     kill(rank), kill(server)
 
+    assert holders()[writer]["role"] == "other"
     result = gpudoctor_json("reap", "--yes")
     spared = by_pid(result["spared"])
     assert list(by_pid(result["targets"])) == [orphan]
