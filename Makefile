@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: help setup demo lint format test
+.PHONY: help setup demo lint format generated test test-cluster test-compat bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' Makefile
@@ -30,3 +30,15 @@ format: $(READY) ## Reformat the code
 
 test: lint ## Lint, then run the tests
 	$(BIN)/pytest -n 3 -m "not cluster and not compat"
+
+test-cluster: $(READY) ## Test on real Slurm and ssh nodes in private namespaces (as root)
+	$(BIN)/pytest -m cluster
+
+test-compat: $(READY) ## Test other Pythons, dependency versions, frameworks and CUDA toolkits
+	$(BIN)/pytest -n 2 -m compat
+
+generated: $(READY) ## Rewrite the completions, schemas and generated pages
+	$(BIN)/python -m scripts.generate
+
+bench: $(READY) ## Run every benchmark beside its peer
+	$(BIN)/python -m benchmarks

@@ -72,7 +72,7 @@ CAUSES = (
         restart_helps=False,
         frames=(
             BUILD_LOCK,
-            FrameSign(r"filelock(/_\w+)?\.py$|portalocker/|fasteners/", "acquire _acquire lock __enter__"),
+            FrameSign(r"filelock(/|\.py$)|portalocker/|fasteners/", "acquire _acquire lock __enter__"),
             FrameSign(r"huggingface_hub/utils/_fixes\.py$", "WeakFileLock"),
             FrameSign("", "flock fcntl_flock fcntl_lockf"),
         ),
@@ -193,12 +193,11 @@ CAUSES = (
             FrameSign(r"(multiprocessing/|^)connection\.py$", generic=True),
             FrameSign(r"(^|/)synchronize\.py$", "wait"),
             FrameSign(r"shm_broadcast\.py$|zmq/sugar/", generic=True),
-            FrameSign(r"ray/_private/worker\.py$", "get_objects wait"),
             FrameSign(r"_utils/worker\.py$|(^|/)pool\.py$", "_worker_loop worker", idle=True),
             FrameSign(r"futures/(process|thread)\.py$", "_process_worker _worker", idle=True),
             FrameSign(r"(resource_tracker|forkserver)\.py$|_inductor/compile_worker/", "main", idle=True),
             FrameSign(r"vllm/|sglang/", "worker_busy_loop _process_input_queue recv_requests", idle=True),
-            FrameSign(r"ray/_private/worker\.py$", "main_loop", idle=True),
+            FrameSign(r"ray/_private/worker\.py$", "main_loop get_objects wait", idle=True),
             FrameSign(
                 r"asyncio/base_events\.py$|(^|/)socketserver\.py$", "_run_once serve_forever", idle=True
             ),

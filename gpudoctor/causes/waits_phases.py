@@ -133,5 +133,6 @@ CAUSES = (
             FrameSign(r"jax/_src/distributed\.py$", "initialize"),
             FrameSign("", "ncclCommInitRank ncclCommInitRankConfig connectFullMesh broadcastUniqueNCCLID"),
         ),
+        source=r"store\w*(\(\))?\.(wait|get)\(",
     ),
 )

@@ -42,7 +42,12 @@ def _waiting_threads(member: Member) -> list[Thread]:
     if member.role == "launcher" and not any(thread.frames for thread in member.threads):
         return []
     threads = [thread for thread in member.threads if not is_helper(thread)][:_MOST_THREADS]
-    return [thread for thread in threads if not wait_of(member, thread).idle]
+    # An event loop is idle or not according to the sockets that it watches.
+    return [
+        thread
+        for thread in threads
+        if (thread.syscall and thread.syscall.name.startswith("epoll")) or not wait_of(member, thread).idle
+    ]
 
 
 def _lock_path(thread: Thread) -> str | None:
@@ -122,7 +127,10 @@ def _add_file_facts(proc: ProcFs, blocked: Sequence[Blocked]) -> list[Gap]:
         frame = read_stack(thread.frames).user_frame
         if frame and frame.line and not frame.file.startswith(tuple(stalled)):
             places[id(thread)] = frame.file, frame.line
-    locks = [thread.resource for _, thread in blocked if thread.resource and _lock_path(thread)]
+    # Only a lock that is held by existing can go stale; the kernel releases an flock.
+    locks = [
+        thread.resource for _, thread in blocked if thread.resource and "build_directory" in thread.facts
+    ]
 
     def read() -> tuple[dict[tuple[str, int], str], dict[str, float]]:
         become_owner(proc, blocked[0][0])

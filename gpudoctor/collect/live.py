@@ -18,7 +18,7 @@ from gpudoctor.diagnose.jobs import Placement
 from gpudoctor.diagnose.numbering import number_spawned_ranks
 from gpudoctor.diagnose.roles import role_of, slurm_job
 from gpudoctor.diagnose.standstill import seconds_worth_waiting
-from gpudoctor.diagnose.waits import main_thread
+from gpudoctor.diagnose.waits import main_thread, wait_of
 from gpudoctor.model.autopsy import Autopsy
 from gpudoctor.model.collectives import Track
 from gpudoctor.model.evidence import Evidence, Member, Node
@@ -36,6 +36,7 @@ class Look(Struct, frozen=True, kw_only=True):
     window: float | None = None  # None: two seconds, and a little more if the job is due to move soon.
     stacks: StackSource = "py-spy"
     native: bool = False
+    ras: bool = True  # One node's reply covers the whole job, so most nodes of a large one need not ask.
     slurm_job: str | None = None
 
 
@@ -50,7 +51,7 @@ def observe(
 def observe_targets(
     proc: ProcFs, targets: Targets, look: Look, on_progress: Callable[[float], None] | None = None
 ) -> list[Evidence]:
-    samplers = [Sampler(proc, job, targets.table, look.stacks) for job in targets.jobs]
+    samplers = [Sampler(proc, job, targets.table, look.stacks, look.ras) for job in targets.jobs]
     if not samplers:
         return []
     for sampler in samplers:
@@ -117,8 +118,9 @@ def _adopt_newcomers(sampler: Sampler) -> None:
 
 def _evidence(sampler: Sampler, look: Look) -> Evidence:
     job, (started, _), (ended, _) = sampler.job, sampler.counters[0], sampler.counters[-1]
-    # The kernel's view comes first: pausing for native frames interrupts system calls.
+    # The kernel's view comes first: a signal, or pausing for native frames, interrupts system calls.
     kernel = sampler.ask("the threads", lambda pid: read_threads(sampler.proc, pid), list(job.places))
+    sampler.add_stacks_by_signal()
     if look.native:
         sampler.add_native_frames()
     members = [member for pid, threads in kernel.items() if (member := _member(sampler, pid, threads))]
@@ -130,6 +132,12 @@ def _evidence(sampler: Sampler, look: Look) -> Evidence:
     host = socket.gethostname()
     for member in members:
         member.host = host
+    node = Node(host=host, addresses=_addresses() if sampler.ras else [])
+    if any(member.uses_gpu and wait_of(member).mechanism == "gpu-sync-wait" for member in members):
+        driver = read_load()
+        loads = [gpu.memory_utilisation for gpu in driver.gpus if gpu.memory_utilisation is not None]
+        node.gpu_memory_busy = any(loads) if loads else None
+        gaps += driver.gaps
     evidence = Evidence(
         job=f"{_program(first.command) or first.name} (pid {first.pid})",
         job_key=job.key,
@@ -138,7 +146,7 @@ def _evidence(sampler: Sampler, look: Look) -> Evidence:
         window=round(max(ended - started, 0.001), 3),
         world_size=job.world_size,
         gone_ranks=sorted({*job.gone_ranks, *(rank for rank in exited if rank is not None)} - present),
-        nodes=[_node(host, members, bool(sampler.ras))],
+        nodes=[node],
         members=members,
         tracks=[track for samples in sampler.tracks.values() for track in _marked(samples[0], samples[-1])],
         ras=sampler.ras if len(sampler.ras) > 1 else [],  # One reply cannot show that the counts are frozen.
@@ -161,6 +169,8 @@ def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, Target]]
         ]
     (started, before), (ended, after) = sampler.counters[0], sampler.counters[-1]
     activity = activities(before.get(pid, {}), after.get(pid, {}), max(ended - started, 0.001))
+    for one in activity.values() if pid in sampler.signalled else ():
+        one.total_io_bytes = 0  # Our own dumps add to it between looks.
     member = build_member(
         process, sampler.job.places[pid], [thread for thread, _ in threads], dumps, activity
     )
@@ -178,17 +188,9 @@ def _marked(before: Sequence[Track], after: Sequence[Track]) -> list[Track]:
     return [structs.replace(track, advanced=earlier.get(track.group) != position(track)) for track in after]
 
 
-def _node(host: str, members: Sequence[Member], with_addresses: bool) -> Node:
-    node = Node(host=host)
-    if with_addresses:
-        everywhere = (one for card in psutil.net_if_addrs().values() for one in card)
-        node.addresses = [
-            one.address for one in everywhere if one.family in (socket.AF_INET, socket.AF_INET6)
-        ]
-    if any(member.uses_gpu for member in members):
-        loads = [gpu.memory_utilisation for gpu in read_load().gpus if gpu.memory_utilisation is not None]
-        node.gpu_memory_busy = any(loads) if loads else None
-    return node
+def _addresses() -> list[str]:
+    everywhere = (one for card in psutil.net_if_addrs().values() for one in card)
+    return [one.address for one in everywhere if one.family in (socket.AF_INET, socket.AF_INET6)]
 
 
 def _program(command: Sequence[str]) -> str:

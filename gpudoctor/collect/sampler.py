@@ -33,12 +33,15 @@ _SECONDS_A_PASS = 10.0
 class Sampler:
     """Keeps the first and the latest reading of each source. A source that fails is not asked again."""
 
-    def __init__(self, proc: ProcFs, job: Job, table: dict[int, Process], stacks: StackSource) -> None:
+    def __init__(
+        self, proc: ProcFs, job: Job, table: dict[int, Process], stacks: StackSource, with_ras: bool
+    ) -> None:
         self.proc, self.job, self.table = proc, job, table
-        self._source = stacks
+        self._source, self._with_ras = stacks, with_ras
         self.stacks: dict[int, list[list[Thread]]] = defaultdict(list)
         self.counters: list[tuple[float, dict[int, dict[int, Counters]]]] = []
         self.tracks: dict[int, list[list[Track]]] = defaultdict(list)
+        self.signalled: set[int] = set()
         self.ras: list[RasReply] = []
         self._failures: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         self._given_up: set[tuple[str, int]] = set()
@@ -46,15 +49,12 @@ class Sampler:
     def begin(self) -> None:
         self._count()
         self._read_collectives()
-        self._dump(
-            [pid for pid, place in self.job.places.items() if place.role != "launcher" or not self.job.ranks]
-        )
+        self._dump(self._with_stacks())
 
     def again(self) -> None:
         """More stacks of the ranks, and of the others unless they were idle and have barely run."""
         self._count()
-        if self._source != "faulthandler":
-            self._dump([pid for pid in self.stacks if self._may_have_moved(pid)])
+        self._dump([pid for pid in self.stacks if self._may_have_moved(pid)])
 
     def end(self) -> None:
         self._read_collectives()
@@ -64,6 +64,17 @@ class Sampler:
         """Take in processes that the job started during the window, or that it waits for."""
         self.table.update((process.pid, process) for process in processes)
         self._dump([process.pid for process in processes if process.pid in self.job.places])
+
+    def add_stacks_by_signal(self) -> None:
+        """Only after the last count: a dump wakes the process and writes, which would pass for work."""
+        wanted = [pid for pid in self._with_stacks() if self.table[pid].python and self._source != "py-spy"]
+        wanted = [pid for pid in wanted if pid in self.signalled or pid not in self.stacks]
+        dumps = self.ask(
+            "the dump", lambda pid: dump_by_signal(self.proc, self.table[pid]), wanted, pyspy.SECONDS_PER_DUMP
+        )
+        self.signalled.update(dumps)
+        for pid, threads in dumps.items():
+            self.stacks[pid] = [threads]
 
     def add_native_frames(self) -> None:
         # Attaching fails on a stopped or traced process, and on one in state D it freezes the other threads.
@@ -110,6 +121,11 @@ class Sampler:
                 gaps.append(Gap(f"{what} of pid {listing(lost, 4)}", why, fix))
         return gaps
 
+    def _with_stacks(self) -> list[int]:
+        return [
+            pid for pid, place in self.job.places.items() if place.role != "launcher" or not self.job.ranks
+        ]
+
     def _excuse(self, error: Exception) -> tuple[str, str]:
         if isinstance(error, NoDump):
             return error.gap.why, error.gap.fix
@@ -140,27 +156,23 @@ class Sampler:
             self.tracks[pid].append(tracks)
         processes = [self.table[pid] for pid in self.job.ranks]
         replies = self.ask(
-            "NCCL's RAS report", lambda _: ras.ask_ras(self.proc, processes), self.job.ranks[:1], ras.SECONDS
+            "NCCL's RAS report",
+            lambda _: ras.ask_ras(self.proc, processes),
+            self.job.ranks[:1] if self._with_ras else [],
+            ras.SECONDS,
         )
         for reply in filter(None, replies.values()):
             self.ras[1:] = []
             self.ras.append(reply)
 
     def _dump(self, pids: Sequence[int]) -> None:
-        python = [pid for pid in pids if self.table[pid].python]
-        python.sort(key=lambda pid: self.job.places[pid].role != "rank")
-        for pid, threads in self.ask("the stack", self._stack_of, python, pyspy.SECONDS_PER_DUMP).items():
-            self.stacks[pid].append(threads)
+        def dump(pid: int) -> list[Thread]:
+            return pyspy.dump_stacks(self.proc.live_task(self.table[pid]))
 
-    def _stack_of(self, pid: int) -> list[Thread]:
-        process = self.table[pid]
-        if self._source != "faulthandler":
-            try:
-                return pyspy.dump_stacks(self.proc.live_task(process))
-            except pyspy.Denied:
-                if self._source == "py-spy":
-                    raise
-        return dump_by_signal(self.proc, process)
+        python = [pid for pid in pids if self.table[pid].python and self._source != "faulthandler"]
+        python.sort(key=lambda pid: self.job.places[pid].role != "rank")
+        for pid, threads in self.ask("the stack", dump, python, pyspy.SECONDS_PER_DUMP).items():
+            self.stacks[pid].append(threads)
 
     def _may_have_moved(self, pid: int) -> bool:
         (_, first), (_, latest) = self.counters[0], self.counters[-1]

@@ -20,7 +20,7 @@ def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
     remedies = list(cause.remedies) if cause else []
     trails = [blame.trails[actor] for actor in blame.culprits if actor in blame.trails]
     if trails:
-        if particular := _at_the_end(trails[0], finding):
+        if particular := _at_the_end(trails[0], finding, evidence, blame):
             remedies = particular + remedies[:1]
         finding.inferred += _shared_by(trails, evidence)
     if (
@@ -44,14 +44,19 @@ def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
     finding.remedy = " ".join(remedies)
 
 
-def _at_the_end(trail: Trail, finding: Finding) -> list[str]:
+def _command(words: list[str], host: str | None) -> str:
+    return shlex.join(["ssh", "--", host, shlex.join(words)] if host else words)
+
+
+def _at_the_end(trail: Trail, finding: Finding, evidence: Evidence, blame: Blame) -> list[str]:
     last = trail.last
+    host = last.member.host if len(evidence.nodes) > 1 else None
     if last.guessed and last.mechanism:
         finding.inferred.append(
             f"no frame shows what it waits for; {last.mechanism} is the likeliest reading"
         )
     if last.mechanism == "stopped" and last.member.pid and not last.member.tracer:
-        finding.commands.append(f"kill -CONT {last.member.pid}")
+        finding.commands.append(_command(["kill", "-CONT", str(last.member.pid)], host))
     raw_locks = [
         wait
         for wait in trail.waits
@@ -68,7 +73,8 @@ def _at_the_end(trail: Trail, finding: Finding) -> list[str]:
         resource = wait.thread.resource
         if resource and resource.kind == "lock" and resource.idle_seconds is not None and not resource.pids:
             finding.inferred.append("no process on this node has the lock file open, so it is probably stale")
-            finding.commands.append(shlex.join(["rm", "--", resource.name]))
+            if not blame.roster.unseen():
+                finding.commands.append(_command(["rm", "--", resource.name], host))
         if resource and wait.mechanism == "file-io" and not wait.member.outsider:
             if resource.kind == "fifo":
                 return [f"Start whatever should be at the other end of {resource.name}."]

@@ -29,12 +29,29 @@ class Blame(Struct, kw_only=True):
     inferred: list[str] = []
 
     @property
+    def locked_out(self) -> list[int]:
+        """Victims of another rank that holds what they want."""
+        culprits = set(self.culprits)
+        return [actor for actor, trail in self.trails.items() if trail.holder and actor not in culprits]
+
+    @property
     def victims(self) -> set[int]:
-        return {actor for meeting in self.meetings for actor in meeting.waiters}.difference(self.culprits)
+        waiters = {actor for meeting in self.meetings for actor in meeting.waiters}
+        return waiters.union(self.locked_out).difference(self.culprits)
 
 
 def find_blame(evidence: Evidence, autopsy: Autopsy) -> Blame:
     return _Graph(evidence, autopsy).blame()
+
+
+def _may_await_a_peer(trail: Trail | None) -> bool:
+    """An idle server, or a rank that polls, is probably behind any other rank that is stuck."""
+    if trail is None:
+        return False
+    first = trail.waits[0]
+    return first.idle or (
+        first.code == "sleep" and bool(first.thread.activity and first.thread.activity.slices)
+    )
 
 
 class _Graph:
@@ -133,10 +150,7 @@ class _Graph:
         elif not seen and (twins := self._unnumbered_stuck()) and len(twins) <= len(culprits):
             self._trails.update(zip(culprits, (self._trails.pop(twin) for twin in twins), strict=False))
             blame.inferred.append("the stack that waits in no collective is that of the rank that is behind")
-        # Idle servers are behind whoever should feed them.
-        culprits = [
-            one for one in culprits if not (one in self._trails and self._trails[one].last.idle)
-        ] or culprits
+        culprits = [one for one in culprits if not _may_await_a_peer(self._trails.get(one))] or culprits
         codes = Counter(self._trails[actor].code for actor in culprits if actor in self._trails)
         blame.shape, blame.culprits = "ranks", sorted(culprits)
         blame.cause = next((code for code, _ in codes.most_common() if code), None)

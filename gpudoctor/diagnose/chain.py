@@ -61,6 +61,10 @@ def build_chain(blame: Blame) -> list[Link]:
         for position, link in enumerate(chain):
             link.waits_for = [other for other in range(len(chain)) if other != position] or [position]
         return chain
+    if locked_out := blame.locked_out:
+        link = _end_links(blame, locked_out)[0]
+        link.victim, link.source, link.depth = True, None, chain[-1].depth + 1 if chain else 0
+        chain.append(link)
     depth = chain[-1].depth + 1 if chain else 0
     ends = blame.culprits or ([] if chain else list(blame.trails)[:1] if blame.cause else [])
     heads = []

@@ -2,21 +2,15 @@
 
 import functools
 import re
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpudoctor.causes import waits
 from gpudoctor.causes.entry import Cause, FrameSign
+from gpudoctor.causes.libraries import is_users
 from gpudoctor.causes.waits_peers import OPERATIONS
 from gpudoctor.model.stacks import Frame, Thread
 
-_INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib(?:64)?/python\d|^<(?!string|stdin|ipython)")
-# py-spy's text shortens an installed package's path to begin at the package.
-_PACKAGES = sys.stdlib_module_names | {
-    "torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "deepspeed", "triton", "tqdm",
-    "numpy", "datasets", "huggingface_hub", "filelock", "requests", "urllib3", "wandb", "ray", "jax",
-}  # fmt: skip
 # Threads that libraries keep in the background. They look blocked, or busy, in every job.
 _HELPERS = re.compile(
     r"(?:queues\.py:_feed|pin_memory\.py:_pin_memory_loop|tqdm/_monitor\.py:run|subproc_pool\.py:_read_thread"
@@ -60,10 +54,6 @@ def own_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
         ):
             return frames[: depth + 1]
     return frames
-
-
-def is_users(frame: Frame) -> bool:
-    return not frame.native and _is_users_file(frame.file)
 
 
 def is_helper(thread: Thread) -> bool:
@@ -119,10 +109,3 @@ def _signal(frame: Frame) -> Signal | None:
         if (name in functions or not functions) and path.search(frame.file):
             return Signal(cause, sign)
     return None
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_users_file(file: str) -> bool:
-    if _INSTALLED.search(file):
-        return False
-    return file.partition("/")[0].removesuffix(".py") not in _PACKAGES

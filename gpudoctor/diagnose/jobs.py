@@ -59,6 +59,9 @@ def find_jobs(table: Mapping[int, Process]) -> list[Job]:
         for process in family.table.values()
         if process.pid not in taken and process.has_framework and _is_program(process, family)
     ]
+    # A script that only starts a launcher, or a Ray cluster, is no job of its own.
+    above = {one.pid for job in jobs for pid in job.ranks for one in family.ancestors(family.table[pid])}
+    roots = [root for root in roots if root.communicates or root.pid not in above]
     jobs += (_unlaunched_job(siblings, family) for siblings in _group_orphans(roots))
     _gather_relatives(jobs, family)
     return jobs

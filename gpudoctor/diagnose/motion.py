@@ -12,6 +12,7 @@ from gpudoctor.model.wording import rank_list
 STEP_FACTS: Final = ("step", "global_step", "iteration", "batch_idx")
 BATCH_FACTS: Final = ("sample", "idx")
 _BULK_BYTES = 64 * 1024  # More than a heartbeat or a polled status file moves in a window.
+_LOG_LINE_BYTES = 200
 _POLL_CPU_SECONDS = 0.0005  # A loop that only checks and sleeps again costs less than this a round.
 _STRAY_SLICES = 2  # A signal, or the kernel moving a thread, wakes it this often by chance.
 _KNOWN_POLLS = ("file-lock", "collective-wait", "stdin-wait")
@@ -100,7 +101,9 @@ def _motion_on_gpu(wait: Wait) -> Motion:
 
 
 def _did_more_than_poll(thread: Thread, activity: Activity) -> bool:
-    if activity.io_bytes or activity.locals_changed:
+    # A loop that retries one sample may log each try.
+    retrying = "sample" in thread.facts and activity.io_bytes <= _LOG_LINE_BYTES * activity.slices
+    if (activity.io_bytes and not retrying) or activity.locals_changed:
         return True
     if not activity.slices:
         return False

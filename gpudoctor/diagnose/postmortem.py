@@ -68,15 +68,10 @@ def remains_evidence(blame: Blame, autopsy: Autopsy) -> list[str]:
 def death_report(death: Death, autopsy: Autopsy, *, is_symptom: bool = False) -> Report:
     """`death` is the root, or a symptom under which nothing can be seen."""
     cause = CATALOGUE[death.code]
-    culprits, inferred = ([] if is_symptom else death.ranks), list(death.inferred)
+    culprits = autopsy.silent if is_symptom else death.ranks
     victims = [] if is_symptom else sorted(set(autopsy.victims).difference(culprits))
     timed_out = autopsy.symptom and autopsy.symptom.code == "collective-timeout"
     chain = death_chain(death, victims, "then timed out" if timed_out else "then failed too")
-    if is_symptom and timed_out and 0 < len(autopsy.silent) <= len(death.ranks):
-        culprits = autopsy.silent
-        inferred.append(
-            f"only {rank_list(culprits)} reported no timeout, and so never entered the collective"
-        )
     title = cause.title if cause.title[1:2].isupper() else cause.title[0].lower() + cause.title[1:]
     headline = f"{rank_list(culprits)}: {title}" if culprits else title
     restart_helps = cause.restart_helps if death.restart_helps is None else death.restart_helps
@@ -85,7 +80,7 @@ def death_report(death: Death, autopsy: Autopsy, *, is_symptom: bool = False) ->
         severity="error",
         summary=headline,
         evidence=[str(death.citation)] if death.citation else [],
-        inferred=inferred,
+        inferred=list(death.inferred),
         remedy=death.remedy or " ".join(cause.remedies),
         restart_helps=restart_helps,
         host=death.host,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpudoctor.causes.waits_local import BUILD_LOCK
 from gpudoctor.diagnose.blame import Blame
 from gpudoctor.diagnose.chain import agree, who
 from gpudoctor.diagnose.motion import Motion, collective_progress, is_stepping
@@ -10,7 +11,7 @@ from gpudoctor.model.report import Verdict
 from gpudoctor.model.wording import duration
 
 _PAUSE_MARGIN = 1.5
-_WORTH_WAITING = 8.0
+_WORTH_WAITING = 10.0
 
 
 class Standstill(NamedTuple):
@@ -86,6 +87,8 @@ def _doubt(evidence: Evidence, blame: Blame) -> str | None:
         one not in trails and one not in evidence.gone_ranks for one in blame.culprits
     ):
         return "the wait ends at a rank that could not be seen, which may be at work"
+    if blame.roster.unseen() and any(trail.last.sign is BUILD_LOCK for trail in trails.values()):
+        return "a rank that could not be seen may hold the build lock"
     if _pause_left(evidence):
         return f"this job often pauses for {duration(_usual_pause(evidence))} between collectives"
     return _doubt_about_gpu(evidence, blame)

@@ -113,7 +113,9 @@ class Trails:
 
     def _talks_to_job(self, wait: Wait) -> bool:
         pids = wait.thread.resource.pids if wait.thread.resource else []
-        return any(one.pid in pids and one.role == "rank" for one in self._neighbours(wait.member))
+        return any(
+            one.pid in pids and one.role in ("rank", "launcher") for one in self._neighbours(wait.member)
+        )
 
     def _neighbours(self, member: Member) -> list[Member]:
         if not self._by_host:

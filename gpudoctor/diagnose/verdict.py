@@ -15,8 +15,9 @@ from gpudoctor.diagnose.standstill import judge_standstill, stalled_seconds
 from gpudoctor.model.autopsy import Autopsy
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Finding
+from gpudoctor.model.hosts import host_list
 from gpudoctor.model.report import Attempt, RankGroup, RankState, Report
-from gpudoctor.model.wording import duration, listing, rank_list
+from gpudoctor.model.wording import duration, rank_list
 
 # The scheduler ends a hung job too, and then the hang is what needs explaining.
 _OUTSIDE_ENDS = ("time-limit", "preempted")
@@ -133,7 +134,7 @@ def _headline(blame: Blame, cause: str | None, evidence: Evidence) -> str | None
         return f"{subject} {agree('has exited' if gone else 'has not arrived', several)}, and the others wait"
     if blame.shape == "unseen":
         silent = [node.host for node in evidence.nodes if not node.answered]
-        where = f"; {listing(silent, 3)} did not answer" if silent else ""
+        where = f"; {host_list(silent)} did not answer" if silent else ""
         return f"the ranks seen are waiting, and {rank_list(blame.roster.unseen())} could not be seen{where}"
     title = CATALOGUE[cause].title if cause else None
     return title and title[0].lower() + title[1:]
@@ -165,8 +166,8 @@ def _watchdog_note(report: Report) -> list[str]:
 def _suggest_a_better_look(finding: Finding, evidence: Evidence, blame: Blame) -> None:
     if not evidence.window:
         finding.remedy += (
-            " Next time, run `gpudoctor why-hang --save FILE` while the job hangs or start it under "
-            "`gpudoctor run`, and keep every rank's output."
+            " Next time, run `gpudoctor why-hang --save FILE` while a job hangs, and keep every "
+            "rank's output with PYTHONFAULTHANDLER=1 and NCCL_DEBUG=WARN."
         )
     elif blame.roster.unseen() and len(evidence.nodes) <= 1:
         finding.remedy = "Look at the job's other nodes too."

@@ -79,7 +79,7 @@ def wait_of(member: Member, thread: Thread | None = None) -> Wait:
         doing=phase.sign.doing if phase else sign.doing if sign else None,
         frame=frame,
         operation=reading.operation,
-        idle=reading.idle or polling_worker,
+        idle=(reading.idle and mechanism != "network-io") or polling_worker,
         guessed=seen is None,
     )
 
@@ -91,6 +91,8 @@ def _mechanism(member: Member, thread: Thread, reading: Reading) -> str | None:
     if framed and not framed.sign.generic:
         return framed.cause.code
     blocked = _by_kernel(thread)
+    if blocked == "network-io" and _by_source(thread, reading) == "rendezvous-wait":
+        return "rendezvous-wait"  # A key in the store is for another rank to set.
     if blocked == "lock-wait" and not framed and _in_collective(member, thread):
         return "collective-wait"
     if blocked == "lock-wait" and member.communicates and not thread.frames:

@@ -41,6 +41,8 @@ class Resources:
             return Resource(kind="pipe", name=link, pids=self._other_end(pid, fd, link))
         if link.startswith("socket:"):
             return self._socket(pid, link)
+        if link == "anon_inode:[eventpoll]":
+            return self._awaited_by_event_loop(pid, fd)
         if _TERMINAL.fullmatch(link):
             return Resource(kind="terminal", name=link)
         return self._file(pid, link, thread) if link.startswith("/") else None
@@ -83,6 +85,15 @@ class Resources:
             idle_seconds=None if ours.listening else ours.silent_seconds,
             received=ours.received,
         )
+
+    def _awaited_by_event_loop(self, pid: int, epoll: int) -> Resource | None:
+        """The connection that a client waits on. A loop that also listens is a server, and may be idle."""
+        with contextlib.suppress(OSError):
+            enter_network_of(self._proc, pid)
+        fds = re.findall(rb"tfd:\s*(\d+)", self._proc.read(pid, "fdinfo", epoll) or b"")
+        listening = {f"socket:[{inode}]": one.listening for inode, one in tcp_sockets().items()}
+        links = [link for fd in fds if (link := self._proc.link(pid, "fd", int(fd))) and link in listening]
+        return self._socket(pid, links[0]) if links and not any(map(listening.get, links)) else None
 
     def _lock_holders(self, waiter: int, path: str) -> list[int]:
         # /proc/locks names whoever took the lock, who may since have forked and died. fdinfo is current.

@@ -90,7 +90,7 @@ def _read_thread(proc: ProcFs, pid: int, tid: int, memory: Memory | None) -> tup
 
 def _decode(call: Syscall, arguments: list[int], memory: Memory | None) -> Target:
     if call.name in FD_CALLS:
-        call.fd = arguments[0] & 0xFFFF_FFFF
+        call.fd, call.timed = arguments[0] & 0xFFFF_FFFF, call.name.startswith("epoll")
         return Target((call.fd,))
     if call.name == "futex":
         call.timed = arguments[1] & 0x7F in _FUTEX_WAITS and arguments[3] != 0
@@ -118,8 +118,14 @@ def _decode(call: Syscall, arguments: list[int], memory: Memory | None) -> Targe
 
 def _polled(call: Syscall, arguments: list[int], memory: Memory | None) -> Target:
     call.timed = call.name != "poll" or arguments[2] & 0xFFFF_FFFF != 0xFFFF_FFFF
-    if memory is None or call.name not in ("poll", "ppoll"):
+    if memory is None:
         return Target()
-    fds = memory.unpack("i4x" * min(arguments[1], _MOST_POLLED), arguments[0])
+    if "select" in call.name:
+        bits = int.from_bytes(
+            memory.read(arguments[1] or arguments[2], min(arguments[0], 1024) // 8 + 1), "little"
+        )
+        fds = tuple(fd for fd in range(min(arguments[0], 1024)) if bits >> fd & 1)[:_MOST_POLLED]
+    else:
+        fds = memory.unpack("i4x" * min(arguments[1], _MOST_POLLED), arguments[0])
     call.fd = fds[0] if len(fds) == 1 else None
     return Target(fds)

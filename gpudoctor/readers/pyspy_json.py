@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.stacks import Frame, Thread
 
-# Locals hold tokens and training text, so only these are kept: (the file's ending, the names).
+# Locals hold tokens and training text, so only these are kept: (a part of the file's path, the names).
 _KEPT_LOCALS = (
     ("torch/distributed/distributed_c10d.py", {"dst", "src", "group_dst", "group_src", "rank", "world_size"}),
     ("torch/multiprocessing/spawn.py", {"i"}),
@@ -17,7 +17,7 @@ _KEPT_LOCALS = (
     ("torch/utils/data/_utils/fetch.py", {"idx"}),
     ("torch/utils/data/_utils/worker.py", {"idx", "worker_id"}),
     ("torch/utils/data/dataloader.py", {"worker_id"}),
-    ("filelock/_api.py", {"lock_filename"}),
+    ("/filelock/", {"lock_filename"}),
 )
 _PATH_LOCALS = {"build_directory", "lock_filename"}
 # Kept from any frame, as whole numbers only.
@@ -87,9 +87,7 @@ def _facts(frames: list[_Frame]) -> dict[str, str]:
     facts: dict[str, str] = {}
     checksum = 0
     for frame in frames:
-        allowed = next(
-            (names for ending, names in _KEPT_LOCALS if frame.filename.endswith(ending)), _KEPT_NUMBERS
-        )
+        allowed = next((names for part, names in _KEPT_LOCALS if part in frame.filename), _KEPT_NUMBERS)
         for local in frame.locals or ():
             value = local.repr or ""
             if "/lib/python" not in frame.filename and not _RETRY_COUNTER.search(local.name):

@@ -25,7 +25,7 @@ _NAMES = {
 FD_CALLS = frozenset({
     "read", "write", "pread64", "pwrite64", "readv", "writev", "sendfile", "close", "fstat", "connect", "accept",
     "accept4", "sendto", "recvfrom", "sendmsg", "recvmsg", "fcntl", "flock", "fsync", "fdatasync", "ftruncate",
-    "fallocate", "getdents64",
+    "fallocate", "getdents64", "epoll_wait", "epoll_pwait",
 })  # fmt: skip
 PATH_ARGUMENT = {
     **dict.fromkeys(

@@ -67,7 +67,9 @@ def place_of(link: Link) -> str:
 def _print_chain(screen: Screen, report: Report) -> None:
     chain = report.chain
     corner = "└ " if unicode_ok() else "`-"
-    several_hosts = len({group.host for group in report.rank_groups}) > 1
+    several_hosts = (
+        len({*(group.host for group in report.rank_groups), *(link.host for link in chain if link.host)}) > 1
+    )
     rows = []
     for link in chain:
         head = Text("  " * link.depth + (corner if link.depth else "  "), "dim")

@@ -1,0 +1,30 @@
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from gpudoctor.probes.deadline import NoAnswer, in_child, map_in_children
+from gpudoctor.probes.programs import run_program
+
+
+def test_an_item_that_hangs_raises_or_crashes_costs_only_itself():
+    before = psutil.Process().children()
+    tricks = [lambda: 1, signal.pause, lambda: 1 / 0, lambda: os._exit(1), lambda: bytes(1 << 20)]
+    one, hung, raised, crashed, large = map_in_children(lambda trick: trick(), tricks, 2.0)
+    assert (one, len(large)) == (1, 1 << 20)
+    assert [type(answer) for answer in (hung, raised, crashed)] == [NoAnswer, ZeroDivisionError, NoAnswer]
+    assert psutil.Process().children() == before
+
+
+def test_in_child_raises_what_the_work_raised():
+    with pytest.raises(FileNotFoundError):
+        in_child(lambda: os.stat("/no/such/file"), 30)
+
+
+def test_a_program_that_overruns_is_ended_and_its_output_kept():
+    output = run_program(["sh", "-c", "echo $$; exec sleep 3600"], 2.0)
+    assert output.status is None
+    assert not psutil.pid_exists(int(output.stdout))
+    assert run_program([sys.executable, "-c", "raise SystemExit('no')"], 60) == (1, b"", b"no\n")
