@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.causes.waits_local import BUILD_LOCK
 from gpudoctor.diagnose.blame import Blame
 from gpudoctor.diagnose.frames import bare_name
 from gpudoctor.diagnose.meetings import Meeting
@@ -50,12 +51,14 @@ def doing(wait: Wait) -> str:
         return f"is held by a debugger, pid {wait.member.tracer}"
     if wait.code == wait.mechanism and (exact := _blocked_on(wait)):
         return exact
+    if wait.sign is BUILD_LOCK:
+        return BUILD_LOCK.doing or ""
     if wait.doing or wait.code:
         return wait.doing or CATALOGUE[wait.code or ""].doing
     return "stands at this line" if wait.frame else "stands still"
 
 
-def build_chain(blame: Blame) -> list[Link]:
+def build_chain(blame: Blame, silent_hosts: Sequence[str]) -> list[Link]:
     chain = _meeting_links(blame)
     if blame.shape == "ring" and blame.cause == "collective-mismatch":
         for position, link in enumerate(chain):
@@ -77,7 +80,7 @@ def build_chain(blame: Blame) -> list[Link]:
         chain += links
     if blame.shape == "unseen":
         heads.append(len(chain))
-        chain.append(_unseen_link(blame, depth))
+        chain.append(_unseen_link(blame, silent_hosts, depth))
     for link in chain:
         if link.victim:
             deeper = [n for n, other in enumerate(chain) if other.victim and other.depth == link.depth + 1]
@@ -96,7 +99,7 @@ def death_chain(death: Death, victims: Sequence[int], fate: str) -> list[Link]:
     link = Link(
         ranks=death.ranks, pid=death.pid, host=death.host, code=death.code, who=subject, doing=death.detail
     )
-    link.doing = link.doing or CATALOGUE[death.code].title
+    link.doing = f"{'reported' if death.detail else 'ended'}: {death.detail or CATALOGUE[death.code].title}"
     _place(link, death.frame)
     if not victims:
         return [link]
@@ -265,9 +268,10 @@ def _whereabouts(resource: Resource) -> str:
     return f" ({resource.filesystem} at {resource.mount})" if resource.mount else ""
 
 
-def _unseen_link(blame: Blame, depth: int) -> Link:
+def _unseen_link(blame: Blame, silent: Sequence[str], depth: int) -> Link:
     ranks = blame.roster.unseen()
-    return Link(ranks=ranks, who=rank_list(ranks), doing="could not be seen", depth=depth)
+    host = silent[0] if len(silent) == 1 else None
+    return Link(ranks=ranks, host=host, who=rank_list(ranks), doing="could not be seen", depth=depth)
 
 
 def _place(link: Link, frame: Frame | None) -> None:

@@ -15,7 +15,7 @@ from gpudoctor.diagnose.standstill import judge_standstill, stalled_seconds
 from gpudoctor.model.autopsy import Autopsy
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Finding
-from gpudoctor.model.hosts import host_list
+from gpudoctor.model.hosts import fold_hosts, host_list
 from gpudoctor.model.report import Attempt, RankGroup, RankState, Report
 from gpudoctor.model.wording import duration, rank_list
 
@@ -96,10 +96,10 @@ def _wait_report(evidence: Evidence, blame: Blame, autopsy: Autopsy) -> Report:
     cause = blame.cause if blame.shape in ("ranks", "ring") or not symptom else None
     cause = cause or (symptom.code if symptom else "collective-wait" if blame.meetings else None)
     report = Report(verdict=verdict, headline=_headline(blame, cause, evidence) or reason, cause=cause)
-    report.culprit_ranks, report.chain = named(blame.culprits), build_chain(blame)
+    report.culprit_ranks, report.chain = named(blame.culprits), build_chain(blame, evidence.silent_hosts)
     if symptom and not report.chain:
         return death_report(symptom, autopsy, is_symptom=True)
-    if blame.shape == "unseen" and any(not node.answered for node in evidence.nodes):
+    if blame.shape == "unseen" and evidence.silent_hosts:
         report.culprit_ranks = blame.roster.unseen()
     _add_clocks(report, evidence, blame)
     finding = Finding(
@@ -133,9 +133,10 @@ def _headline(blame: Blame, cause: str | None, evidence: Evidence) -> str | None
         gone = set(blame.culprits) <= set(evidence.gone_ranks)
         return f"{subject} {agree('has exited' if gone else 'has not arrived', several)}, and the others wait"
     if blame.shape == "unseen":
-        silent = [node.host for node in evidence.nodes if not node.answered]
-        where = f"; {host_list(silent)} did not answer" if silent else ""
-        return f"the ranks seen are waiting, and {rank_list(blame.roster.unseen())} could not be seen{where}"
+        unseen = rank_list(blame.roster.unseen())
+        if evidence.silent_hosts:
+            return f"{host_list(evidence.silent_hosts)} did not answer, and the others wait for {unseen}"
+        return f"the ranks seen are waiting, and {unseen} could not be seen"
     title = CATALOGUE[cause].title if cause else None
     return title and title[0].lower() + title[1:]
 
@@ -169,6 +170,12 @@ def _suggest_a_better_look(finding: Finding, evidence: Evidence, blame: Blame) -
             " Next time, run `gpudoctor why-hang --save FILE` while a job hangs, and keep every "
             "rank's output with PYTHONFAULTHANDLER=1 and NCCL_DEBUG=WARN."
         )
+    elif evidence.silent_hosts and blame.shape == "unseen":
+        finding.remedy = f"Check whether {host_list(evidence.silent_hosts)} is up."
+        if evidence.slurm_job:
+            finding.commands.append(
+                shlex.join(["scontrol", "show", "node", fold_hosts(evidence.silent_hosts)])
+            )
     elif blame.roster.unseen() and len(evidence.nodes) <= 1:
         finding.remedy = "Look at the job's other nodes too."
         hosts = sorted({one.address for one in blame.roster.hearsay.values() if one.address})

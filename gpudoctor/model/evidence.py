@@ -57,6 +57,10 @@ class Evidence(Struct, kw_only=True, omit_defaults=True):
     log: LogFacts | None = None
     gaps: list[Gap] = []
 
+    @property
+    def silent_hosts(self) -> list[str]:
+        return [node.host for node in self.nodes if not node.answered]
+
 
 class SavedEvidence(Struct):
     format: str

@@ -29,7 +29,7 @@ def print_report(screen: Screen, report: Report) -> None:
     elif report.ranks_seen:
         total = report.world_size or report.ranks_seen
         screen.labelled("Seen", [f"saw {report.ranks_seen:,} of {total:,} ranks"])
-    if report.restart_helps is not None and report.stalled_seconds is None:
+    if report.restart_helps is not None and report.verdict != "unclear" and not report.job:
         screen.labelled("Restart", [_RESTART[report.restart_helps]])
     for note in notes[:_MOST_NOTES]:
         harmless = note.severity == "info"
@@ -78,11 +78,16 @@ def _print_chain(screen: Screen, report: Report) -> None:
             body.append_text(plain(f"({where}) ", "dim"))
         body.append_text(plain(link.doing))
         rows.append((head, body, "victim" + "s" * (len(link.ranks) != 1) if link.victim else place_of(link)))
-    column = max(len(head) + body.cell_len for head, body, _ in rows) + 3
-    aligned = column + max(len(note) for _, _, note in rows) <= screen.width
-    for link, (head, body, note) in zip(chain, rows, strict=True):
-        gap = column - len(head) - body.cell_len if aligned else 2
-        screen.hanging(head, Text.assemble(body, " " * gap, plain(note, "dim" if link.victim else "cyan")))
+    widths = [len(head) + body.cell_len + 3 for head, body, _ in rows]
+    room = screen.width - max(len(note) for _, _, note in rows)
+    column = max((width for width in widths if width <= room), default=0)
+    for link, width, (head, body, note) in zip(chain, widths, rows, strict=True):
+        remark = plain(note, "dim" if link.victim else "cyan")
+        if width <= column or link.victim or not note:
+            screen.hanging(head, Text.assemble(body, " " * max(2, column - width + 3), remark))
+        else:
+            screen.hanging(head, body)
+            screen.hanging(Text(" " * (len(head) + 4)), remark)
         if link.source:
             screen.hanging(Text(" " * (len(head) + 4)), plain(link.source, "italic"))
 

@@ -4,6 +4,7 @@ import re
 
 from rich.text import Text
 
+from gpudoctor.model.hosts import host_list
 from gpudoctor.model.merged_stacks import MergedStacks, StackGroup
 from gpudoctor.model.stacks import Frame
 from gpudoctor.model.wording import count, listing, rank_list
@@ -15,10 +16,12 @@ _NOUNS = {"dataloader-worker": "worker", "compile-worker": "compile worker", "ot
 
 def print_stacks(screen: Screen, stacks: MergedStacks, show_idle: bool) -> None:
     screen.print(plain(f"saw {stacks.ranks_seen:,} of {stacks.world_size or stacks.ranks_seen:,} ranks"))
+    several_hosts = len({host for group in stacks.groups for host in group.hosts}) > 1
     for group in stacks.groups:
         if show_idle or not group.idle:
             screen.print()
-            pids = f"  pid {listing(group.pids, 3)}" if group.pids else ""
+            pids = f"  pid {listing(group.pids, 3)}" if group.pids and len(group.hosts) < 2 else ""
+            pids += f"  on {host_list(group.hosts)}" if several_hosts else ""
             code = f"  [{group.code}]" if group.code else ""
             screen.hanging(Text(), Text.assemble(plain(title_of(group), "bold"), plain(pids + code, "dim")))
             for frame in group.frames:
@@ -34,7 +37,7 @@ def title_of(group: StackGroup) -> str:
     owner = rank_list(group.ranks) if group.ranks else group.role
     if group.ranks and group.role != "rank":
         noun = _NOUNS.get(group.role, group.role)
-        owner = f"{count(len(group.pids), noun, 'children' if noun == 'child' else None)} of {owner}"
+        owner = f"{count(group.thread_count, noun, 'children' if noun == 'child' else None)} of {owner}"
     return owner if group.thread == "main" else f"thread {group.thread} in {owner}"
 
 

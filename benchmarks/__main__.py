@@ -1,0 +1,11 @@
+"""Run every benchmark, each in a process of its own."""
+
+import subprocess
+import sys
+
+BENCHMARKS = ("startup", "fds", "why_hang", "explain", "scale", "supervise", "accuracy")
+
+failed = [
+    name for name in BENCHMARKS if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode
+]
+sys.exit(f"could not run: {', '.join(failed)}" if failed else 0)
