@@ -5,14 +5,18 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+
+import psutil
 
 from benchmarks.measure import GPUDOCTOR, show
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 ROUNDS = 3
-HEALTHY_SECONDS = 35  # Two looks at the default pace.
-TIMEOUT = 20  # Stands for NCCL's 600 s, and --hang-after for its default of nine tenths of that.
+SECONDS_PER_LOOK = 32  # At the default pace.
+HEALTHY_SECONDS = SECONDS_PER_LOOK + 4
+TIMEOUT, HANG_AFTER = 30, 24  # They stand for NCCL's 600 s and our default, which falls just before it.
 
 JOB = """
 import datetime, os, signal, sys, time
@@ -39,11 +43,15 @@ while go_on:
     dist.all_reduce(go_on, dist.ReduceOp.MIN)
 if rank == 0:
     print("pace", (time.time() - start) / steps)
+dist.barrier()
+dist.destroy_process_group()
 """
 
 
 def figures(folder: Path, *command: object) -> dict[str, float]:
-    done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True, check=True)
+    done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
     return {name: float(value) for name, value in re.findall(r"(stopped|resumed|pace) (\S+)", done.stdout)}
 
 
@@ -64,12 +72,29 @@ def slowdown(folder: Path) -> None:
     )
 
 
+def own_cpu(folder: Path) -> None:
+    """The most that looking can take from a job that uses every core. Unlike the slowdown, it is steady."""
+
+    def used() -> float:
+        helpers = [one for one in supervisor.children() if one.name() in ("gpudoctor-watch", "output-relay")]
+        return sum(sum(one.cpu_times()[:4]) for one in (supervisor, *helpers))
+
+    command = [GPUDOCTOR, "run", "--", *TORCHRUN, "job.py", "healthy", "999"]
+    with psutil.Popen(command, cwd=folder, stderr=subprocess.DEVNULL) as supervisor:
+        time.sleep(1.3 * SECONDS_PER_LOOK)
+        before = used()
+        time.sleep(SECONDS_PER_LOOK)
+        share = (used() - before) / (SECONDS_PER_LOOK)
+        supervisor.terminate()
+    show("CPU that supervision uses, of one core", 100 * share, "%")
+
+
 def recovery(folder: Path, mode: str, what: str) -> None:
     job = ["job.py", mode, TIMEOUT]
     theirs = figures(folder, *TORCHRUN, "--max-restarts", 1, *job)
-    ours = figures(folder, GPUDOCTOR, "run", "--hang-after", 0.9 * TIMEOUT, "--", *TORCHRUN, *job)
+    ours = figures(folder, GPUDOCTOR, "run", "--hang-after", HANG_AFTER, "--", *TORCHRUN, *job)
     slow, quick = (run["resumed"] - run["stopped"] for run in (theirs, ours))
-    detail = f"{quick:.1f} s against {slow:.1f} s, with a collective timeout of {TIMEOUT} s"
+    detail = f"{quick:.1f} s against {slow:.1f} s, timeout {TIMEOUT} s, --hang-after {HANG_AFTER}"
     show(f"{what} to training again, beside torchrun", quick / slow, detail=detail)
 
 
@@ -78,6 +103,7 @@ def main() -> None:
         folder = Path(name)
         (folder / "job.py").write_text(JOB)
         slowdown(folder)
+        own_cpu(folder)
         recovery(folder, "hang", "hang")
         recovery(folder, "deaf", "hang that ignores SIGTERM")
 

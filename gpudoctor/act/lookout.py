@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpudoctor.collect.live import Look
 
 _SHORTEST_WINDOW = 1.0
+_HASTE = 6  # A hung job loses nothing by being looked at more often.
 
 Observer = Callable[["Look"], list[Evidence]]
 
@@ -29,9 +30,14 @@ class Sighting(NamedTuple):
     report: Report
     evidence: Evidence | None
 
+    @property
+    def window(self) -> float:
+        return (self.evidence and self.evidence.window) or 0.0
+
 
 class Lookout:
     def __init__(self, observe: Observer, pause: float) -> None:
+        self.pause = pause
         self._sightings, sender = Pipe(duplex=False)
         self.pid = os.fork()
         if self.pid == 0:
@@ -81,7 +87,7 @@ def _sightings(observe: Observer, pause: float) -> Iterator[Sighting]:
             report, evidence = _unseen(error), None
         suspect = report.verdict == "hung"
         yield Sighting(time.monotonic(), report, evidence)
-        time.sleep(pause)
+        time.sleep(pause / _HASTE if suspect else pause)
 
 
 def _unseen(error: Exception) -> Report:

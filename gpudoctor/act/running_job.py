@@ -1,5 +1,6 @@
 """A job's processes, from their start until they end or have stood still for too long."""
 
+import contextlib
 import errno
 import math
 import subprocess
@@ -17,6 +18,7 @@ from gpudoctor.model.supervision import Plan
 from gpudoctor.probes.deadline import abandon
 
 _SECONDS_BETWEEN_POLLS = 0.25
+_PAUSE_AFTER_CTRL_C = 3.0
 _SECONDS_TO_DRAIN = 2.0
 _SECONDS_BEFORE_STALE = 10.0
 
@@ -40,6 +42,7 @@ class RunningJob:
     def __init__(self, supervisor: Supervisor, environment: Mapping[str, str]) -> None:
         self._plan, self._signals, self._children, self._site = supervisor
         self.patience = Patience(self._plan)
+        self._lookout: Lookout | None = None
         self._relay = Relay(self._signals.shares_group)
         self._children.spared.add(self._relay.pid)
         try:
@@ -70,20 +73,16 @@ class RunningJob:
 
     def watch(self) -> Iterator[Sighting]:
         """Yield each look, until the job ends, our patience does, or it is time to stop."""
-        lookout: Lookout | None = None
         try:
             while self.alive and not self.patience.exhausted and time.monotonic() < self._signals.stop_by:
-                if lookout is None or lookout.pid not in self._children.spared:  # It may have been killed.
-                    lookout = self._post_lookout()
+                self._post_lookout()
                 self._signals.wait(_SECONDS_BETWEEN_POLLS, self._children.job)
                 self._children.collect()
-                yield from self._news(lookout) if lookout else ()
+                yield from self._news()
                 if self._signals.stop_was_typed and self.patience.standstill == "prompt":
                     self._signals.stop_by = math.inf  # To a debugger, Ctrl-C only clears the line.
         finally:
-            if lookout and lookout.pid in self._children.spared:
-                self._children.spared.remove(lookout.pid)
-                abandon(lookout.pid)
+            self._dismiss_lookout()
 
     def clear_up(self) -> str | None:
         """End all of it, and let its last output through. Returns why we cannot restart here, if so."""
@@ -96,20 +95,27 @@ class RunningJob:
             self._signals.wait(0.01)
         return obstacle
 
-    def _post_lookout(self) -> Lookout | None:
-        pause = pause_between_looks(self._plan)
-        try:
-            lookout = Lookout(lambda how: self._site.look(self._process.pid, how), pause)
-        except OSError:  # The node is out of memory or of processes, for now.
-            return None
-        self._children.spared.add(lookout.pid)
-        return lookout
+    def _post_lookout(self) -> None:
+        """Unless the right one is at its post. After Ctrl-C we must soon know whether there is a prompt."""
+        pause = _PAUSE_AFTER_CTRL_C if self._signals.stop_was_typed else pause_between_looks(self._plan)
+        if self._lookout and self._lookout.pid in self._children.spared and self._lookout.pause == pause:
+            return
+        self._dismiss_lookout()
+        with contextlib.suppress(OSError):  # The node is out of memory or of processes, for now.
+            self._lookout = Lookout(lambda how: self._site.look(self._process.pid, how), pause)
+            self._children.spared.add(self._lookout.pid)
 
-    def _news(self, lookout: Lookout) -> Iterator[Sighting]:
-        for sighting in lookout.news():
+    def _dismiss_lookout(self) -> None:
+        if self._lookout and self._lookout.pid in self._children.spared:
+            self._children.spared.remove(self._lookout.pid)
+            abandon(self._lookout.pid)
+        self._lookout = None
+
+    def _news(self) -> Iterator[Sighting]:
+        for sighting in self._lookout.news() if self._lookout else ():
             if time.monotonic() - sighting.at > _SECONDS_BEFORE_STALE:
                 # We were suspended, and perhaps a part of the job with us, for which the rest waited.
                 self.patience.start_again()
             else:
-                self.patience.note(sighting.report, sighting.at)
+                self.patience.note(sighting.report, sighting.at, sighting.window)
                 yield sighting

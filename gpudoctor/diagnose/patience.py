@@ -8,14 +8,14 @@ from gpudoctor.model.supervision import DEFAULT_HANG_AFTER, Plan
 Standstill = Literal["hung", "unclear", "suspended", "prompt", "phase"]
 
 _SECONDS_BEFORE_WATCHDOG = 60.0
-_LONGEST_PAUSE = 15.0  # Two of these and a look fit between the default limit and NCCL's watchdog.
+_LONGEST_PAUSE = 30.0  # Seeing a hang this late still ends it before NCCL's watchdog does.
 _LONGEST_LOOK = 30.0
 _LIVELIEST_LAST = ("hung", "unclear", "progressing")
 
 
 def pause_between_looks(plan: Plan) -> float:
     limits = [limit for limit in (plan.hang_after, plan.stall_limit) if limit is not None]
-    return min([_LONGEST_PAUSE, *(limit / 10 for limit in limits)])
+    return min([_LONGEST_PAUSE, *(limit * _LONGEST_PAUSE / DEFAULT_HANG_AFTER for limit in limits)])
 
 
 def main_job(reports: list[Report]) -> Report:
@@ -34,7 +34,7 @@ class Patience:
         self._still_seconds = 0.0
         self.standstill: Standstill | None = None
 
-    def note(self, report: Report, now: float) -> None:
+    def note(self, report: Report, now: float, window: float = 0.0) -> None:
         # Time in which we were suspended ourselves counts for nothing.
         elapsed = min(
             now - (now if self._last_look is None else self._last_look), _LONGEST_PAUSE + _LONGEST_LOOK
@@ -42,7 +42,7 @@ class Patience:
         before, self.standstill, self._last_look = self.standstill, _standstill(report), now
         self._job_timeout = report.timeout_seconds or self._job_timeout
         self._still_seconds = self._still_seconds + elapsed if before and self.standstill else 0.0
-        hung = self._hung_seconds + elapsed if before == self.standstill == "hung" else 0.0
+        hung = self._hung_seconds + elapsed if before == self.standstill == "hung" else window
         # The engine's own clock starts again when anything has moved between two looks.
         self._hung_seconds = min(hung, report.stalled_seconds or 0.0)
 

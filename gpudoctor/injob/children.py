@@ -12,7 +12,7 @@ import signal
 import time
 
 from .kernel import PR_SET_CHILD_SUBREAPER, prctl
-from .signals import Signals
+from .signals import SECONDS_TO_STOP, Signals
 
 _SECONDS_BETWEEN_ROUNDS = 0.05
 _SECONDS_AFTER_SIGTERM = 3.0
@@ -41,14 +41,19 @@ class Children:
 
     def end_all(self, signals: Signals) -> list[int]:
         """SIGTERM, and SIGKILL for those that ignore it. Returns the pids that survive even that."""
-        self._signal_until_gone(signal.SIGTERM, _SECONDS_AFTER_SIGTERM, signals)
+        seconds = _SECONDS_AFTER_SIGTERM
+        if signals.stop:
+            # A wrapper script dies at once. The training below it still gets its time to save.
+            seconds = max(seconds, min(signals.stop_by - time.monotonic(), SECONDS_TO_STOP))
+        self._signal_until_gone(signal.SIGTERM, seconds, signals)
         return self._signal_until_gone(signal.SIGKILL, _SECONDS_AFTER_SIGKILL, signals)
 
     def _signal_until_gone(self, signum: int, seconds: float, signals: Signals) -> list[int]:
         start = time.monotonic()
         told: set[int] = set()
         while left := self._left():
-            if time.monotonic() - start > (_SECONDS_WHEN_STOPPING if signals.stop else seconds):
+            hurried = signals.stop and signum == signal.SIGKILL
+            if time.monotonic() - start > (_SECONDS_WHEN_STOPPING if hurried else seconds):
                 break
             for pid in set(left) - told:
                 with contextlib.suppress(PermissionError):

@@ -4,6 +4,7 @@ import os
 import signal
 
 from tests.support.cli import gpudoctor_json
+from tests.support.sandbox import as_nobody, sandboxed
 
 HANG = "threading.Event().wait()\n"
 
@@ -31,6 +32,25 @@ if not attempt:
     report = gpudoctor_json("explain", supervised.evidence)
     assert (report["verdict"], report["cause"]) == ("hung", "file-lock")
     assert jobs.alive() == []
+
+
+@sandboxed
+def test_without_ptrace_the_stacks_come_by_signal(supervised, jobs):
+    jobs.folder.chmod(0o777)
+    closed = "import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)  # PR_SET_DUMPABLE\n"
+    source = closed + "def stuck_here(): " + HANG + "stuck_here()"
+    done = jobs.run(*as_nobody(), *supervised.command(source, "--hang-after", 3, "--max-restarts", 0))
+    assert done.returncode == 143
+    assert "stuck_here" in done.stderr
+
+
+def test_a_hang_below_fork_and_monitor_is_the_childs(supervised):
+    source = (
+        "import torch, gpudoctor; gpudoctor.fork_and_monitor()\ndef stuck_here(): " + HANG + "stuck_here()"
+    )
+    done = supervised.run(source, "--hang-after", 2, "--max-restarts", 0)
+    assert (done.returncode, supervised.column("cause")) == (143, ["lock-wait"])
+    assert "stuck_here" in done.stderr
 
 
 def test_giving_up_is_never_a_success(supervised):

@@ -1,10 +1,11 @@
 import os
 import signal
+import sys
 
 import pytest
 
 from gpudoctor.probes.procfs import ProcFs
-from tests.support.cli import wait_until
+from tests.support.cli import GPUDOCTOR, wait_until
 
 ECHO = """
 for signum in (signal.SIGUSR1, signal.SIGUSR2):
@@ -38,6 +39,16 @@ def test_a_job_may_save_its_work_after_sigterm(supervised):
     child = start_ready(supervised, save + ECHO)
     child.terminate()
     assert (child.communicate()[0], child.returncode) == ("saved\n", 0)
+
+
+def test_it_has_as_long_to_save_below_a_wrapper_script(jobs):
+    save = "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(4), print('saved'), sys.exit(0)))\n"
+    child = jobs.start(
+        GPUDOCTOR, "run", "sh", "-c", '"$@"; exit', "-", sys.executable, jobs.script(save + ECHO)
+    )
+    assert child.stdout.readline() == "ready\n"
+    child.terminate()
+    assert (child.communicate()[0], child.returncode) == ("saved\n", 143)
 
 
 def test_a_job_that_ignores_sigterm_is_killed(supervised, jobs):
