@@ -171,6 +171,9 @@ CAUSES = (
             "In C++ extensions, free streams and events from an atexit hook, not from static destructors.",
         ),
         restart_helps=False,
-        lines=signs("cause", "driver shutting down", "cudaErrorCudartUnloading", "CUDA_ERROR_DEINITIALIZED"),
+        lines=(
+            LineSign("CUDA warning: driver shutting down", weight="hint", overrides=True),
+            *signs("cause", "driver shutting down", "cudaErrorCudartUnloading", "CUDA_ERROR_DEINITIALIZED"),
+        ),
     ),
 )

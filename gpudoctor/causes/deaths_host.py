@@ -209,7 +209,8 @@ CAUSES = (
             ),
             LineSign(
                 "reempt",
-                r"(?i)(?:job|node|pod|instance|vm|task|worker)\b.{0,40}(?:was|been|being|is|got) preempted"
+                r"(?i)^(?!.*\b(?:if|when|unless|not)\b).*(?:job|node|pod|instance|vm|task"
+                r"|worker)\b.{0,40}(?:was|been|being|is|got) preempted"
                 r"|(?:received|got|caught) .{0,20}preemption|preemption (?:notice|signal) (?:received"
                 r"|detected)",
                 "outside",

@@ -30,6 +30,7 @@ CAUSES = (
                 "server socket has failed to ",
                 r"\[[WE][\d :.]* socket\.cpp.*(?:in use|listen on any)",
                 "hint",
+                overrides=True,
             ),
             LineSign("server socket has failed to listen", r"^(?!.*(?:EACCES|ermission denied))"),
             *signs("cause", "ddress already in use", "EADDRINUSE"),
@@ -149,9 +150,7 @@ CAUSES = (
             LineSign("before timing out", "ran for", "timeout"),
             LineSign("Termination timeout for", weight="timeout"),
             LineSign("stalled for longer than", "Will shutdown", "timeout"),
-            *signs(
-                "hint", "dump signal due to a collective timeout", "due to collective timeout or exception"
-            ),
+            *signs("hint", "dump signal due to a collective timeout", "Received a global dump signal"),
         ),
     ),
     Cause(

@@ -12,6 +12,7 @@ class LineSign(Struct, frozen=True):
     pattern: str = ""  # A regular expression that the line must match too. Its group `ranks` names culprits.
     weight: Weight = "cause"
     inside: str = ""  # The line must be an exception with a frame whose `file:function` matches this.
+    overrides: bool = False  # It is an exception to heavier signs.
     remedy: str | None = None  # Where this line calls for other advice than its cause does.
     restart_helps: bool | None = None
 

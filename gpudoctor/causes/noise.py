@@ -49,12 +49,12 @@ CAUSES = (
         lines=(
             _harmless(
                 "NCCL INFO",
-                "NCCL's diagnostics port was taken, which does not affect training",
+                "NCCL's diagnostics port was taken",
                 r"Address already in use|RAS failed",
             ),
             _harmless(
                 "NCCL WARN",
-                "NCCL's diagnostics port was taken, which does not affect training",
+                "NCCL's diagnostics port was taken",
                 r"ras/.*in use|28028",
             ),
             _harmless(
@@ -110,6 +110,12 @@ UNEXPLAINED = (
         "ncclInvalidUsage",
     ),
     LineSign("NCCL error", "internal error|invalid usage", "vague"),
+    LineSign(
+        "Error",
+        r"Dist(?:Backend|Network|Store)Error|RuntimeError:(?:$|.*(?:gloo|NCCL))",
+        "vague",
+        inside=r"distributed_c10d\.py",
+    ),
     # Launchers and servers that pass a child's failure on.
     *signs(
         "echo",
@@ -132,6 +138,7 @@ UNEXPLAINED = (
         "Received sigquit from a child",
         "DUE TO TASK FAILURE",
         "srun: Job step aborted",
+        "due to collective timeout or exception",
         "BrokenProcessPool",
         "Watchdog timeout (",
         "Error waiting on exit barrier",

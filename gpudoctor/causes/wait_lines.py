@@ -17,17 +17,22 @@ WAIT_LINES: dict[str, tuple[LineSign, ...]] = {
         LineSign(
             "Mismatched ", r"Mismatched (?:\w+ tensor shapes|\w+ operations|data types: One rank)", "timeout"
         ),
+        # An object collective took another collective's data for a size.
+        LineSign("Tried to allocate more than 1EB", weight="timeout", overrides=True),
         LineSign("disagreement between rank", weight="timeout"),
     ),
     "collective-wait": (
         LineSign("missing ranks: ", r"missing ranks: (?P<ranks>\d[\d, ]*)", "wait"),
         *signs("wait", "waiting for remainder of ranks", "and may be stuck"),
     ),
-    "rendezvous-wait": signs(
-        "wait",
-        "Waiting in store based barrier",
-        "Waiting for creating a placement group",
-        "is waiting for enough nodes to join",
+    "rendezvous-wait": (
+        *signs(
+            "wait",
+            "Waiting in store based barrier",
+            "Waiting for creating a placement group",
+            "is waiting for enough nodes to join",
+        ),
+        LineSign("client socket has failed to connect", "retrying", "wait", overrides=True),
     ),
     "file-lock": (
         LineSign("not acquired on", r"Lock \d+ not acquired", "wait"),
@@ -46,6 +51,7 @@ WAIT_LINES: dict[str, tuple[LineSign, ...]] = {
             "wait",
         ),
     ),
+    "dataloader-wait": (LineSign("_try_get_data", weight="wait"),),  # In dumps too torn to read.
     "file-io": (LineSign("nfs: server ", "not responding", "wait"),),
     "compile-wait": (LineSign("Very slow compile?", weight="wait"),),
     "stdin-wait": (

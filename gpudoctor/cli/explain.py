@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from gpudoctor.cli.html_option import Html, write_html
 from gpudoctor.cli.options import Json
 from gpudoctor.collect.files import read_inputs
 from gpudoctor.collect.inputs import STDIN
@@ -31,6 +32,7 @@ def command(
         ),
     ] = None,
     json: Json = False,
+    html: Html = None,
 ) -> None:
     """Find the true cause of a dead job in what it left behind.
 
@@ -47,4 +49,5 @@ def command(
         print_json(report)
     else:
         print_report(Screen(), report)
+    write_html(html, report, attempts)
     raise typer.Exit(report.exit_status)

@@ -9,9 +9,12 @@ from msgspec import Struct
 
 from gpudoctor.collect.inputs import Progress, natural_order, read_sources
 from gpudoctor.collect.sources import Source
+from gpudoctor.diagnose.joining import join_jobs
+from gpudoctor.model.cluster import Answers, JobPart, NodeView
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.wording import listing
 from gpudoctor.readers.job_log import LogPart
 from gpudoctor.readers.log_fusion import fuse_logs
 from gpudoctor.readers.prefixes import Speaker
@@ -20,7 +23,6 @@ from gpudoctor.readers.recorder_tracks import fuse_recordings
 
 # torchrun's log tree and the evidence folder of `gpudoctor run` have a folder for each attempt.
 _ATTEMPT_FOLDER = re.compile(r"(?:^|/)(?:run-(\d{1,9})/)?attempt[-_](\d{1,9})/")
-_MOST_GAPS = 12
 
 
 class _Attempt(Struct):
@@ -35,19 +37,19 @@ def read_inputs(paths: Sequence[str | os.PathLike[str]], progress: Progress | No
         first = gaps[0]
         others = f" (nor {len(gaps) - 1} more)" if len(gaps) > 1 else ""
         raise UserError(f"cannot read {first.what}{others}: {first.why}", first.fix)
-    attempts = [_evidence(attempt) for attempt in _attempts(sources)]
-    gaps += [gap for source in sources for gap in source.gaps]
-    if len(gaps) > _MOST_GAPS:
-        gaps[_MOST_GAPS:] = [
-            Gap(
-                f"{len(gaps) - _MOST_GAPS:,} more files",
-                "they could not be read either",
-                "pass only logs and dumps",
-            )
-        ]
+    attempts = [evidence for attempt in _attempts(sources) for evidence in _evidence(attempt)]
+    gaps = _folded(gaps + [gap for source in sources for gap in source.gaps])
     for evidence in attempts:
         evidence.gaps += gaps
     return attempts
+
+
+def _folded(gaps: list[Gap]) -> list[Gap]:
+    """One gap for all the files that have the same trouble."""
+    files = defaultdict(list)
+    for gap in gaps:
+        files[gap.why, gap.fix].append(gap.what)
+    return [Gap(listing(names, 4), why, fix) for (why, fix), names in files.items()]
 
 
 def _attempts(sources: list[Source]) -> list[_Attempt]:
@@ -78,31 +80,45 @@ def _went_wrong(attempt: _Attempt) -> bool:
     return any(clue.event.fatal for part in attempt.parts for clue in part.clues)
 
 
-def _evidence(attempt: _Attempt) -> Evidence:
+def _evidence(attempt: _Attempt) -> list[Evidence]:
+    """Several only where a node's other jobs were saved too. Logs and dumps go with the first."""
     sources = sorted(attempt.sources, key=lambda source: natural_order(source.name))
-    saved = [job for source in sources for job in source.saved]
-    book = RankBook()
-    for member in (member for job in saved for member in job.members if member.role == "rank"):
+    jobs = _saved_jobs([source.saved for source in sources if source.saved]) or [Evidence()]
+    evidence, book = jobs[0], RankBook()
+    ranks = [member for member in evidence.members if member.role == "rank"]
+    for member in ranks:
         book.learn(Speaker(rank=member.rank, pid=member.pid, host=member.host))
-    evidence = fuse_logs(attempt.parts, book) if attempt.parts else Evidence()
-    evidence.ras = [reply for source in sources for reply in source.ras]
+    if attempt.parts:
+        logged = fuse_logs(attempt.parts, book)
+        _add(evidence, logged)
+        evidence.log = logged.log
+        # A live look shows more than a dump of the same rank.
+        seen = {member.rank for member in ranks} | ({None} if ranks else set())
+        evidence.members += [member for member in logged.members if member.rank not in seen]
+    evidence.ras += [reply for source in sources for reply in source.ras]
     if recordings := [source.recording for source in sources if source.recording]:
         _add(evidence, fuse_recordings(recordings))
-    return _merged(saved, evidence) if saved else evidence
+    return jobs
+
+
+def _saved_jobs(files: list[list[Evidence]]) -> list[Evidence]:
+    """The latest look at each node, joined into jobs."""
+    files = sorted(files, key=lambda jobs: jobs[0].taken_at or 0)
+    if any(len(job.nodes) != 1 for jobs in files for job in jobs):
+        return files[-1]  # It covers the whole job already.
+    views = {
+        node.host: NodeView(
+            hostname=node.host, addresses=node.addresses, parts=[JobPart(evidence=job) for job in jobs]
+        )
+        for jobs in files
+        for node in jobs[0].nodes
+    }
+    return join_jobs(Answers(views)) if len(views) > 1 else files[-1] if files else []
 
 
 def _add(evidence: Evidence, more: Evidence) -> None:
-    evidence.tracks += more.tracks
+    live = {(track.source, track.rank) for track in evidence.tracks}
+    evidence.tracks += [track for track in more.tracks if (track.source, track.rank) not in live]
     evidence.groups |= more.groups
-    evidence.ras += more.ras
     evidence.gaps += more.gaps
     evidence.world_size = evidence.world_size or more.world_size
-
-
-def _merged(saved: list[Evidence], files: Evidence) -> Evidence:
-    evidence = saved[-1]
-    _add(evidence, files)
-    evidence.log = files.log or evidence.log
-    known = {member.rank for member in evidence.members if member.role == "rank"}
-    evidence.members += [member for member in files.members if member.rank not in known]
-    return evidence

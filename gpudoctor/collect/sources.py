@@ -1,5 +1,6 @@
 """Tell what one input is by its content, and read it."""
 
+import faulthandler
 import gc
 import io
 import re
@@ -126,12 +127,14 @@ def _unpickled(data: bytes, name: str) -> Recording:
 def _rationed(seconds: float, memory: int) -> Iterator[None]:
     """Even without code, a few bytes of pickle can ask for gigabytes or for hours of hashing.
 
-    Overrunning the time kills the process, which is why pickles are read in a child.
+    Running out of time or of stack kills the process, quietly, which is why pickles are read in a child.
     """
     limits = resource.getrlimit(resource.RLIMIT_DATA)
     used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if limits[0] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (2 * used + memory, limits[1]))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.disable()
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
     gc.disable()  # It would walk the growing heap again and again, for nothing.
     try:

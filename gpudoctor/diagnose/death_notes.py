@@ -5,7 +5,7 @@ from gpudoctor.causes.deaths import EXPLAINS
 from gpudoctor.diagnose.death_ranks import same_failure
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.logs import Event, LogFacts
-from gpudoctor.model.wording import count
+from gpudoctor.model.wording import listing
 
 _PART_OF_ANY_DEATH = ("native-crash", "sigkill", "driver-shutdown")
 _MOST_NOTES = 5
@@ -56,10 +56,11 @@ def _harmless(dropped: list[Event]) -> list[Finding]:
     if not examples:
         return []
     lines = [f"{e.citation.file}:{e.citation.line}: {e.detail[:70]} ({why})" for why, e in examples.items()]
+    reasons = [f"line {event.citation.line} ({why})" for why, event in examples.items()]
     finding = Finding(
         code="harmless-noise",
         severity="info",
-        summary=f"{count(len(lines), 'kind')} of alarming line did no harm",
+        summary=f"harmless: {listing(reasons, _MOST_NOTES)}",
         evidence=lines[:_MOST_NOTES],
         remedy=CATALOGUE["harmless-noise"].remedies[0],
     )

@@ -10,7 +10,8 @@ from gpudoctor.model.autopsy import Autopsy, Death
 from gpudoctor.model.logs import Event, LogFacts
 from gpudoctor.model.wording import duration
 
-_OWN_WAITS = ("stdin-wait", "file-lock", "file-io", "stopped")  # These are not waits for another rank.
+# These are not waits for another rank.
+_OWN_WAITS = ("stdin-wait", "file-lock", "file-io", "stopped", "dataloader-wait")
 _ABOUT_THE_GPU = re.compile(r"(?i)cuda|gpu|nccl|nvidia")
 _LONG_BEFORE = 30  # Seconds. Closer than this, two ranks' lines can be in either order.
 _LONG_SILENCE = 1800
@@ -19,12 +20,12 @@ _LONG_SILENCE = 1800
 def examine(log: LogFacts) -> Autopsy:
     events = _in_order(standing(log))
     failures = own_failures(events)
-    symptom = _symptom(events)
+    symptom = _symptom(events) or _reported_timeout(log)
     root = _root(failures, events, symptom, log)
     autopsy = Autopsy(
-        failed=root is not None or any(event.weight != "wait" for event in events),
-        finished=log.finished and not events,
-        working=log.working and not events,
+        failed=any(event and event.weight != "wait" for event in (root, symptom, *events)),
+        finished=log.finished and not (events or symptom),
+        working=log.working and not (events or symptom),
         launcher_blames=log.launcher_blames,
         notes=notes(root or symptom, failures, events, log),
     )
@@ -64,6 +65,18 @@ def _symptom(events: list[Event]) -> Event | None:
     return timeout or (waits[-1] if waits else echo)
 
 
+def _reported_timeout(log: LogFacts) -> Event | None:
+    """The logs at hand may only have heard of another rank's timeout."""
+    return next(
+        (
+            e
+            for e in log.events
+            if e.code == "collective-timeout" and not (e.progress_after or e.finish_after)
+        ),
+        None,
+    )
+
+
 def _root(failures: list[Event], events: list[Event], symptom: Event | None, log: LogFacts) -> Event | None:
     scheduler = next((e for e in events if e.weight == "outside" and e.code != "ended-from-outside"), None)
     fallback = next((event for event in log.events if event.weight == "fallback"), None)
@@ -77,9 +90,7 @@ def _root(failures: list[Event], events: list[Event], symptom: Event | None, log
     if symptom and symptom.code in _OWN_WAITS and symptom.rank is not None:
         return symptom
     if scheduler:
-        hung_first = (
-            symptom and symptom.code != "peer-died" and events.index(symptom) < events.index(scheduler)
-        )
+        hung_first = symptom in events[: events.index(scheduler)] and symptom and symptom.code != "peer-died"
         return None if hung_first else scheduler
     return None if symptom else _last_hint(events, log)
 

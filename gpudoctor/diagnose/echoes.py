@@ -37,7 +37,7 @@ def _survived(event: Event, log: LogFacts, died: bool) -> bool:
     if died:
         return went_on and not event.fatal and event.weight not in ("timeout", "outside")
     if event.weight == "outside":
-        return went_on and event.finish_after
+        return not event.fatal and went_on and (event.finish_after or log.working)
     if event.fatal or event.weight == "timeout":
         # Output that sat in a buffer appears after the error, so a little progress proves nothing.
         carried_on = not event.fatal and log.working and event.progress_after >= _LONG_GOING_ON
@@ -59,6 +59,11 @@ def _did_no_harm(event: Event, log: LogFacts) -> bool:
 def own_failures(events: list[Event]) -> list[Event]:
     """Those of `events` that are nobody's echo, in their order."""
     seen = _Reactions()
+    # A timeout ends in an abort, even where the launcher's log is read before the rank's own.
+    timed_out = {event.rank for event in events if event.weight == "timeout"} - {None}
+    events = [
+        e for e in events if not (e.rank in timed_out and (e.code, e.weight) == ("native-crash", "vague"))
+    ]
     failures = []
     for event in events:
         if event.weight in ("cause", "vague") and not seen.account_for(event):
@@ -85,6 +90,8 @@ class _Reactions:
         elif event.weight == "echo" and event.code:
             self._dying.update([event.rank] if event.fatal else [])
             self._aborting.update([] if event.raised else [event.rank])
+        elif event.weight == "echo" and event.rank is not None and not event.fatal:
+            self._aborting.add(event.rank)  # Its watchdog announced that it would end the process.
 
     def account_for(self, event: Event) -> bool:
         rank = event.rank

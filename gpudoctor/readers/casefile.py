@@ -52,7 +52,8 @@ class Casefile:
 
     def add_exception(self, traceback: Traceback) -> None:
         clue = exception_clue(traceback)
-        earlier, _ = self._latest_failure.pop(clue.speaker, (None, 0))
+        speaker = (traceback.exception or traceback.start).speaker
+        earlier, _ = self._latest_failure.pop(speaker, (None, 0))
         if earlier and traceback.chained:
             # A chain is one failure. Any link can show that it was fatal, and the most telling one says why.
             earlier.event.fatal = clue.event.fatal = clue.event.fatal or earlier.event.fatal
@@ -62,7 +63,13 @@ class Casefile:
                 clue.event.code != "user-exception" or clue.event.frame
             ):
                 earlier.event.weight = "hint"
-        self._latest_failure[clue.speaker] = clue if clue is earlier else self.add(clue), _MESSAGE_REACH
+        self._latest_failure[speaker] = clue if clue is earlier else self.add(clue), _MESSAGE_REACH
+
+    def excuse(self, speaker: Speaker) -> None:
+        """The speaker was handling its latest exception when something else ended it."""
+        failure, _ = self._latest_failure.pop(speaker, (None, 0))
+        if failure and not failure.event.fatal and failure.event.code == "user-exception":
+            failure.event.weight = "hint"
 
     def add_line(self, line: Line) -> bool:
         """Return whether the line is a clue, or part of one."""

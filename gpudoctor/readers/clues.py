@@ -5,9 +5,9 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpudoctor.causes.libraries import is_users
 from gpudoctor.model.logs import Event, Weight
 from gpudoctor.readers.exits import ProcessExit
-from gpudoctor.readers.frames import is_users
 from gpudoctor.readers.kernel_log import read_xid
 from gpudoctor.readers.prefixes import Line, Speaker, quote, time_of
 from gpudoctor.readers.ranks import rank_numbers
@@ -18,7 +18,15 @@ from gpudoctor.readers.watchdog import group_rank_in
 _MERELY_WARNED = re.compile(
     r"\w+Warning: |(?i:\bretry|skipping|will try|trying again|falling back|recovered)"
 )
-_DYING = ("terminate called", "Fatal Python error", "Caught signal", "Signal: ", "*** SIG", "what():")
+_DYING = (
+    "terminate called",
+    "Fatal Python error",
+    "Caught signal",
+    "Signal: ",
+    "*** SIG",
+    "what():",
+    "CANCELLED AT",
+)
 _KERNEL = re.compile(r"kernel: |\[ *\d+\.\d{6}\] |NVRM: |^\[\w{3} \w{3} [ \d]\d ")
 _UPTIME = re.compile(r"\[ *(\d{1,12}\.\d{6})\] ")
 _KILLED_PID = re.compile(r"Kill(?:ed)? process (\d{1,7})|,pid=(\d{1,7})|\[(\d{1,7})\]: segfault")
@@ -76,6 +84,7 @@ def exception_clue(traceback: Traceback) -> Clue:
     else:
         clue = Clue(_event(line, "user-exception", "vague"), line.speaker)
     event = clue.event
+    clue.speaker = traceback.owner
     event.raised, event.fatal = True, traceback.fatal
     event.frame = next(filter(is_users, traceback.frames), None)
     if event.weight in ("wait", "noise"):

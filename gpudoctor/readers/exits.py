@@ -70,8 +70,8 @@ class ExitReader:
     def __init__(self) -> None:
         self.blamed: set[Speaker] = set()  # By torchrun's "Root Cause".
         self._closed: dict[Speaker, set[int]] = {}  # The pids that each launcher has told to stop.
-        self._closing: Counter[Speaker] = Counter()  # How many, since its last report of a failure.
-        self._widths: dict[Speaker, int] = {}
+        self._closings: Counter[Speaker] = Counter()
+        self._failures: Counter[Speaker] = Counter()  # torchrun reports one for each node and attempt.
         self._tearing_down = False
         self._entries: dict[Speaker, Speaker] = {}
         self._blaming: set[Speaker] = set()
@@ -88,8 +88,7 @@ class ExitReader:
         if not _MARKS.search(text):
             return []
         if found := _TORCHRUN.search(text):
-            stopped = self._closing.pop(line.speaker, 0)
-            self._widths[line.speaker] = max(self._widths.get(line.speaker, 0), stopped + 1)
+            self._failures[line.speaker] += 1
             return self._exits(line, found.groupdict())
         text = text[:300] + text[300:][-300:]
         for shape in _EXITS:
@@ -101,7 +100,7 @@ class ExitReader:
 
     def widths(self) -> dict[Speaker, int]:
         """How many ranks each torchrun ran, at least: one that failed, and those that it then ended."""
-        return self._widths
+        return {agent: 1 + self._closings[agent] // n for agent, n in self._failures.items()}
 
     def forget_teardown(self) -> None:
         self._tearing_down = False
@@ -111,7 +110,7 @@ class ExitReader:
         text = line.text
         if "process " in text and (found := _CLOSING.search(text)):
             self._closed.setdefault(line.speaker, set()).add(int(found[1]))
-            self._closing[line.speaker] += "closing signal" in text
+            self._closings[line.speaker] += "closing signal" in text
         elif any(mark in text for mark in _TEARDOWN):
             self._tearing_down = True
         elif text.startswith("Root Cause"):

@@ -45,10 +45,6 @@ _SHAPES: tuple[tuple[Style, str], ...] = (
 _PATTERNS = [(style, re.compile(shape)) for style, shape in _SHAPES]
 _MARKS = ("File ", "Cell ", "(", "│", "|", "#", "frame #", "* frame #")
 _LONGEST = 1500
-_LIBRARY_CODE = re.compile(
-    r"(?:site|dist)-packages/|/lib(?:64)?/python\d|^<|\.pyx$"
-    r"|^(?:torch|multiprocessing|concurrent|asyncio|threading|queue|selectors|subprocess)[/.]"
-)
 
 
 def read_frame(text: str) -> tuple[Style, Frame] | None:
@@ -72,7 +68,3 @@ def _read_frame(text: str) -> tuple[Style, Frame] | None:
             line = int(part.get("line") or 0) or None
             return style, Frame(part["function"] or "<module>", file or "", line, native)
     return None
-
-
-def is_users(frame: Frame) -> bool:
-    return not frame.native and not _LIBRARY_CODE.search(frame.file)

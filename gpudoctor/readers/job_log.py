@@ -71,6 +71,7 @@ class _LogReader:
         self._dump_positions: list[int] = []
         self._sightings: dict[Hashable, tuple[int, Sighting]] = {}
         self._speakers: set[Speaker] = set()
+        self._interrupted: set[Speaker] = set()
         self._introductions: dict[Hashable, Introduction] = {}
         self._used_gpu = False
 
@@ -82,7 +83,10 @@ class _LogReader:
         line.speaker = self._exits.speaker_of(line)
         if len(self._speakers) < MOST_KEPT:
             self._speakers.add(line.speaker)
-        if not self._stacks.feed(line):
+        if self._stacks.feed(line):
+            if self._stacks.torn:
+                self._casefile.add_line(line)  # Single words survive, and some of them name a wait.
+        else:
             inside, traceback = self._tracebacks.feed(line)
             if traceback:
                 self._traceback(traceback)
@@ -133,16 +137,24 @@ class _LogReader:
 
     def _traceback(self, traceback: Traceback) -> None:
         exception = traceback.exception
-        interrupted = exception is not None and _INTERRUPTED.search(exception.text, 0, 60)
-        if interrupted or not (exception or traceback.headed):
-            self._timeline.mark("alarm")
-            # An interrupted launcher was only waiting for its ranks.
-            if traceback.frames and role_of([Thread(frames=traceback.frames)]) != "launcher":
-                self._stacks.add(traceback.start, traceback.frames, traceback.source)
-            return
-        self._casefile.add_exception(traceback)
-        if exception:
-            self._sight(exception)
+        if exception and _INTERRUPTED.search(exception.text, 0, 60):
+            self._interrupt(traceback)
+        elif exception or traceback.headed:
+            self._casefile.add_exception(traceback)
+            self._sight(exception or traceback.start)
+        elif traceback.frames:
+            self._stacks.add(traceback.start, traceback.frames, traceback.source)
+
+    def _interrupt(self, traceback: Traceback) -> None:
+        speaker = traceback.start.speaker
+        self._timeline.mark("alarm")
+        if traceback.chained:
+            self._casefile.excuse(speaker)
+        # A second Ctrl-C shows the shutdown that the first began, and a launcher only waits for its ranks.
+        second = speaker in self._interrupted and (traceback.ignored or traceback.chained)
+        if traceback.frames and not second and role_of([Thread(frames=traceback.frames)]) != "launcher":
+            self._stacks.add(traceback.start, traceback.frames, traceback.source)
+        self._interrupted.add(speaker)
 
     def _message(self, line: Line, is_exit: bool) -> None:
         self._sight(line)

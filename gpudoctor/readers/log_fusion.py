@@ -78,6 +78,9 @@ def _teach(book: RankBook, part: LogPart) -> None:
     for agent, width in part.widths.items():
         book.learn_width(agent, width)
         book.tasks_are_nodes |= agent.task is not None
+    # Each node's torchrun reports one failure.
+    reports = {clue.speaker for clue in part.clues if "failed (exitcode" in clue.event.citation.text}
+    book.several_nodes |= len(reports) > 1
     # NCCL numbers ranks within each communicator, and only the largest can be the whole job.
     largest = max((told.communicator or 0 for told in part.introductions), default=0)
     stated = [told.world_size for told in part.introductions if told.world_size]

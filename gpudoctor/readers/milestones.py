@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from gpudoctor.readers.prefixes import Line, Speaker
 
-Kind = Literal["progress", "finish", "alarm", "relief", "other"]
+Kind = Literal["progress", "finish", "alarm", "relief", "start", "other"]
 
 _ALARM = re.compile(
     r"\b(?:h[au]ng(?:s|ing)?|stuck|stall(?:ed|s)?|fr[eo]e?z(?:es?|en)|nothing|no (?:new|more|further|output"
     r"|progress)"
     r"|never|dead(?:lock)?|died?|crash\w*|kill\w*|abort\w*|fail(?:ed|ure|s)|fatal|waiting|silen\w+|stops"
-    r"|timed out)\b"
+    r"|timed out|ended by)\b"
     r"|\berror\b(?![ =:_]*(?:rate|[\d.]+))|\^c"
 )
 _RELIEF = re.compile(
@@ -26,7 +26,10 @@ _PROGRESS = re.compile(
     r"|loss[\"']?[ =:]+\d|\d+/\d+ \[\d|\d ?(?:it/s|s/it)|[1-9][\d.,]* ?(?:tok\w*|samples|img|images)/s"
     r"|\(token/s\): [1-9]|\"post [^\"]{1,200}\" 200|[a-z]:? \[?\d+ ?/ ?\d+\b"
 )
-_PREPARATION = re.compile(r"loading|download|fetching|resum|restor|nccl|rank \d+ ?/|attempt|retr|world")
+_START = re.compile(r"\W*(?:saving|writing|compiling|building|loading|initiali[sz]ing|connecting|entering)\b")
+_PREPARATION = re.compile(
+    r"^\W*(?:\w+ )?saved|loading|download|fetching|resum|restor|nccl|rank \d+ ?/|attempt|retr|world"
+)
 _FINISH = re.compile(
     r"(?:train(?:ing)?|tuning|inference)(?: has| is| was)?(?: successfully)? (?:complete"
     r"|finish|done|succeeded)"
@@ -62,10 +65,14 @@ def kind_of(text: str) -> Kind:
     text = text[:400].lower()
     if _RELIEF.search(text):
         return "relief"
+    if text.startswith("wandb:") or "warning: " in text:
+        return "other"  # wandb's closing summary repeats the metrics, after a crash too.
     if _ALARM.search(text):
         return "alarm"
     if _FINISH.search(text) or _FAINT_FINISH.search(text):
         return "finish"
+    if _START.match(text):
+        return "start"
     return "progress" if _PROGRESS.search(text) and not _PREPARATION.search(text) else "other"
 
 

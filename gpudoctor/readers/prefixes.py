@@ -61,6 +61,7 @@ _SHAPES = (
     rf"|[\w.:<> -]{{0,80}}?)"
     rf"pid=(?P<pid2>{_NUMBER})(?:, ip=(?P<host3>[\d.]+))?\)",
     r"[\w./-]{0,200}?(?:(?<![a-z_-])rank[_-]?(?P<rank5>\d{1,6}))?\.(?:log|out|err)[:-](?:\d+[:-])?",  # grep
+    r" {1,8}(?=\[(?:rank|default)\d)",
     r"\((?:raylet|autoscaler)[^)]{0,60}\)",
     rf"\[{_STAMP}(?: TP(?P<rank4>{_NUMBER})(?: EP\d+)?|(?: [A-Z]{{2,4}}\d+)+"
     rf"|: (?P<level>{_LEVEL})/[\w-]+)?\]:?",

@@ -79,7 +79,7 @@ class RankBook:
         twins = [
             twin
             for twin in self._by_pid.get(speaker.pid or 0, ())
-            if _may_share_node(twin, speaker) and twin != speaker
+            if _may_share_node(twin, speaker) and speaker.local_rank in (None, twin.local_rank)
         ]
         if ranks := {twin.rank for twin in twins} - {None}:
             return ranks.pop() if len(ranks) == 1 else None
@@ -114,8 +114,8 @@ class RankBook:
         ranks = self._ranks.get(node) or (set().union(*self._ranks.values()) if len(places) <= 1 else set())
         if ranks:
             # The ranks seen must fit one node. Nodes that run 3, 5, 6 or 7 ranks are rare.
-            blocks = [n for n in (width, 2, 4, 8, 16) if n >= width and min(ranks) // n == max(ranks) // n]
-            starts = {min(ranks) // n * n for n in blocks[:1] + [n for n in blocks if n <= 8]}
+            blocks = [n for n in (width, 2, 4, 8) if n >= width and min(ranks) // n == max(ranks) // n]
+            starts = {min(ranks) // n * n for n in blocks}
             alone = max(ranks) < width or not self.several_nodes
             return starts.pop() if len(starts) == 1 and (min(ranks) >= blocks[0] or alone) else None
         if self.several_nodes or len(places) > 1 or speaker.task or (self.world_size or 0) > max(width, 8):

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec import Struct
 
+from gpudoctor.causes.libraries import is_users
 from gpudoctor.model.collectives import Call
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.stacks import Frame
-from gpudoctor.readers.frames import is_users
 from gpudoctor.readers.watchdog import EQUAL_SIZED, op_name
 
 _RANK_IN_NAME = re.compile(r"rank[_.=-]?(\d{1,6})(?!\d)|(?<!\d)(\d{1,6})(?:\.[A-Za-z]\w*)*$", re.IGNORECASE)
@@ -107,7 +107,9 @@ def read_recording(data: bytes, file: str) -> Recording:
     rank = rank_of_dump(file)
     try:
         if is_pickle(data):
-            dump = msgspec.convert(_DataOnly(io.BytesIO(data)).load(), _Dump, strict=False)
+            # Given a stream that cannot peek, the unpickler calls read() for every opcode.
+            stream = io.BufferedReader(io.BytesIO(data), 2**20)
+            dump = msgspec.convert(_DataOnly(stream).load(), _Dump, strict=False)
         else:
             dump = msgspec.json.decode(data, type=_Dump, strict=False)
         return _summary(dump, file, rank)

@@ -1,17 +1,16 @@
 """Undo what terminals, log viewers and pasting do to a log."""
 
 import re
-from collections import Counter
+import textwrap
 from collections.abc import Iterator
 from itertools import pairwise
 
 import msgspec
 
-from gpudoctor.readers.prefixes import Line, has_prefix, read_line, time_of
+from gpudoctor.readers.prefixes import Line, read_line, time_of
+from gpudoctor.readers.wraps import Numbered, unwrapped
 
 MAX_LINE_LENGTH = 65536  # Of a longer line we read this much, from its two ends.
-
-Numbered = list[tuple[int, str]]
 
 # Colour codes often arrive with their ESC byte lost, or spelled out.
 _DECORATION = re.compile(
@@ -22,25 +21,46 @@ _DECORATION = re.compile(
 _ENTITIES = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "\u00a0": " ", "\u201c": '"', "\u201d": '"'}
 _QUOTING = re.compile(r"^(?:> ?)+", re.MULTILINE)
 _LINE_NUMBER = re.compile(r" *\[?(\d{1,9})(?:\]|:| \||\t| |$) ?")
-_FRESH_START = re.compile(
-    r'\s*(?:File "|Traceback |Thread |Process \d|#\d+ |frame #|\$ |[=*-]{5}|```|\S+ \(\S+:\d+\)$)'
-    r"|[\w.]+(?:Error|Exception|Interrupt)(?::|$)|s(?:run|lurmstepd):| {2}"
-)
+_STACK_HEADER = re.compile(r"\(most recent call (?:last|first)\):$|Thread \d+ \((?:idle|active)")
+_FRAME = re.compile(r'File "|\.py:\d+\)$')
+# Prefixes that start every line, and so show where the lines were in a log that has lost its line ends.
+_RECURRING = [
+    re.compile(rf"(?<!\S)(?={shape})")
+    for shape in (
+        r"\d{1,5}: ",
+        r"(?<!AT )\[?\d{4}-\d\d-\d\d[T ]\d\d:",
+        r"[A-Z][a-z]{2} [ \d]\d \d\d:",
+        r"\[ *\d+\.\d{6}\]",
+        r"\[[\w:,-]{1,40}\d\](?::|<std)(?<!rank\d\]:)(?<!rank\d\d\]:)",
+        r"[\w-]{1,60}-\d+ +\| ",
+        r"\(\w{1,60} pid=",
+    )
+]
+_RUN_ON_LENGTH = 200
 # Where a new message starts in the middle of a line: after a progress bar, or in a log without line ends.
 _GLUED = re.compile(
     r"\[rank\d+\]:|Traceback \(most recent call last\)|(?<![\w.-])[\w.-]{1,80}:\d+:\d+ \[\d+\] "
     r'| {0,2}File "[^"]{1,400}", line \d|Fatal Python error|\[?[EW]\d{4} \d\d:\d\d:|slurmstepd: |srun: '
-    r"|(?:(?<=it/s\])|(?<=s/it\]))(?=\S)"
+    r"|\[[EW] \w+\.cpp:|terminate called|what\(\): |(?:ERROR|WARNING):torch\."
+    r"|Timeout \(\d+:|KeyboardInterrupt$"
+    r"|(?:Current t|T)hread (?:0x[\da-f]+|\d+) \((?:most|idle|active)|Process \d+: |Root Cause \(|={20,}"
+    r'|(?<=[)"]) +(?=[\w<>.]+ \(\S+\.py:\d+\))| (?:host|rank|exitcode|error_file) +: '
 )
-_GLUE_MARKS = ("[rank", "Traceback", "NCCL", 'File "', "Fatal", "it/s]", "s/it]", "srun", "slurm", ".py:")
+_MAY_BE_GLUED = re.compile(
+    r'\[rank|Traceback|NCCL|File "|Fatal|it/s|s/it|srun|slurm|\.py:|exitcode|what\(\)|Error: |Interrupt'
+    r"|Thread 0x"
+)
+_BAR_END = re.compile(r"(?:it/s|s/it)[^\]]{0,200}\](?=\S)")
 _RUN_ON_EXCEPTION = re.compile(r" (?=(?:\w+\.)*[A-Z]\w*(?:Error|Exception): )")
+_IN_TRACEBACK = re.compile(r' *File "|Traceback|[\w.]+(?:Error|Exception)')
 _MESSAGE_KEYS = ("log", "message", "MESSAGE", "msg", "textPayload")
 
 
 def read_lines(text: str, file: str, first: int = 1) -> Iterator[Line]:
     """The messages in a stretch of log, each with the number of the line on which it starts."""
-    for number, row in _chronological(_unwrapped(_unnumbered(_rows(text, first)))):
-        for piece in _unpacked(row):
+    half = MAX_LINE_LENGTH // 2
+    for number, row in _chronological(unwrapped(_unnumbered(_rows(text, first)))):
+        for piece in _unpacked(row if len(row) <= MAX_LINE_LENGTH else f"{row[:half]} {row[-half:]}"):
             yield from _unglued(number, piece, file)
 
 
@@ -49,9 +69,9 @@ def _rows(text: str, first: int) -> Numbered:
     for entity, character in _ENTITIES.items():
         text = text.replace(entity, character)
     text = _QUOTING.sub("", text if "\n" in text.rstrip() else text.replace("\r", "\n"))
-    half = MAX_LINE_LENGTH // 2
+    text = textwrap.dedent(text) if text.startswith(("    ", "\t")) else text
     return [
-        (number, part if len(part) <= MAX_LINE_LENGTH else f"{part[:half]} {part[-half:]}")
+        (number, part)
         for number, row in enumerate(text.removesuffix("\n").split("\n"), first)
         for part in row.rstrip("\r").split("\r")
     ]
@@ -67,71 +87,28 @@ def _unnumbered(rows: Numbered) -> Numbered:
     return [(n, row[found.end() :] if (found := _LINE_NUMBER.match(row)) else row) for n, row in rows]
 
 
-def _unwrapped(rows: Numbered) -> Numbered:
-    width = _wrap_width(rows)
-    if width is None:
-        return rows
-    at_words = (
-        sum(len(row) == width for _, row in rows) < sum(width - 9 < len(row) < width for _, row in rows) / 2
-    )
-    joined = [(rows[0][0], [rows[0][1]])]
-    for (_, above), (number, row) in pairwise(rows):
-        if len(above) == width and not at_words and _may_continue(above, row):
-            joined[-1][1].append(row)
-        elif at_words and len(above) + len(row.partition(" ")[0]) >= width and _may_continue(above, row):
-            joined[-1][1].append(row if above.endswith(" ") else f" {row}")
-        else:
-            joined.append((number, [row]))
-    return [(number, "".join(parts)[:MAX_LINE_LENGTH]) for number, parts in joined]
-
-
-def _wrap_width(rows: Numbered) -> int | None:
-    """The column at which lines were broken: several different lines stop there, and hardly any goes on."""
-    lengths = Counter(len(row) for _, row in rows)
-    for width in sorted(lengths, reverse=True)[:3]:
-        if not 40 <= width <= 260 or sum(n for length, n in lengths.items() if length > width) > 2:
-            continue
-        slack = 5 if width == max(lengths) else 0
-        broken = {
-            re.sub(r"\d", "", above)
-            for (_, above), (_, row) in pairwise(rows)
-            if width - slack <= len(above) <= width and _may_continue(above, row)
-        }
-        if len(broken) >= 3 or (len(broken) == 2 and lengths[width] >= 2):
-            return width
-    return None
-
-
-def _may_continue(above: str, row: str) -> bool:
-    if not row or row[:4] == above[:4] or _FRESH_START.match(row):
-        return False
-    # The tail of a broken line can look like a prefix, but then the line above had none of that kind.
-    return not has_prefix(row) or not (
-        row[0] in "[(" or row[:2] == above[:2] or time_of(row[:30]) is not None
-    )
-
-
 def _chronological(rows: Numbered) -> Numbered:
     """Some log viewers export the newest line first."""
-    if len(rows) > 5000:
-        return rows
-    times = [time for _, row in rows if (time := time_of(row[:40])) is not None]
+    headers = [index for index, (_, row) in enumerate(rows) if _STACK_HEADER.search(row)]
+    followed = sum(any(_FRAME.search(row) for _, row in rows[index + 1 : index + 3]) for index in headers)
+    preceded = sum(index > 0 and bool(_FRAME.search(rows[index - 1][1])) for index in headers)
+    if preceded != followed:
+        return rows[::-1] if preceded > followed else rows
+    times = [time for _, row in rows[:: len(rows) // 200 + 1] if (time := time_of(row[:40])) is not None]
     falls = sum(earlier > later for earlier, later in pairwise(times))
     rises = sum(earlier < later for earlier, later in pairwise(times))
-    headers = [index for index, (_, row) in enumerate(rows) if row.endswith("(most recent call last):")]
-    upright = any('File "' in row for index in headers for _, row in rows[index + 1 : index + 3])
-    inverted = any(index and 'File "' in rows[index - 1][1] for index in headers)
-    if not upright and (inverted or falls > max(1, 4 * rises)):
-        return rows[::-1]
-    return rows
+    return rows[::-1] if falls > max(1, 4 * rises) else rows
 
 
 def _unpacked(row: str) -> list[str]:
-    """The lines inside a JSON log record, or inside a traceback that was printed as one escaped string."""
+    """The lines inside a JSON log record, a traceback printed as one string, or a log without line ends."""
     if row.startswith('{"') and (message := _json_message(row)) is not None:
         return re.split(r"[\r\n]+", _DECORATION.sub("", message).rstrip("\r\n"))
     if "\\n  File " in row:
         return row.replace('\\"', '"').split("\\n")
+    for start in _RECURRING if len(row) > _RUN_ON_LENGTH else ():
+        if start.match(row.lstrip()) and len(pieces := start.split(row.lstrip())) > 3:
+            return pieces[1:]
     return [row]
 
 
@@ -147,18 +124,21 @@ def _json_message(row: str) -> str | None:
 def _unglued(number: int, row: str, file: str) -> Iterator[Line]:
     line = read_line(number, row.rstrip(), file)
     text = line.text
-    if not any(mark in text for mark in _GLUE_MARKS) or text.lstrip().startswith(("(Python)", "(C)")):
+    body = text.lstrip()
+    if not _MAY_BE_GLUED.search(body, 1) or body.startswith(("(Python)", "(C)")):
         yield line
         return
     cuts = [found.start() for found in _GLUED.finditer(text) if text[: found.start()].strip(" |")]
+    cuts += [found.end() for found in _BAR_END.finditer(text)]
     if 'File "' in text:
         cuts += [found.end() for found in _RUN_ON_EXCEPTION.finditer(text, text.index('File "'))]
     outer = line.whole[: len(line.whole) - len(text)]
     carried = ""
     for start, stop in pairwise([0, *sorted(set(cuts)), len(text)]):
         piece = text[start:stop]
-        # A prefix of the piece's own replaces torch's on the line that it was glued to.
-        head = outer.partition("[rank")[0] if start and (carried or piece).startswith("[rank") else outer
+        # torch's prefix covers the rest of a traceback, but no other message that was glued on.
+        same_speaker = not start or (not carried and _IN_TRACEBACK.match(piece))
+        head = outer if same_speaker else outer.partition("[rank")[0]
         part = read_line(number, (head + carried + piece).rstrip(), file)
         carried = "" if part.text else carried + piece
         if part.text:

@@ -17,6 +17,7 @@ from gpudoctor.model.stacks import Frame
 # NCCL error code, so signs without a code come last.
 _ORDER: list[Weight] = ["noise", "fallback"]
 _ORDER += [weight for weight in get_args(Weight) if weight not in _ORDER]
+_LONGEST_LITERAL = 70
 _SEARCHED = 2000  # Characters of a line that patterns see.
 
 
@@ -38,6 +39,13 @@ def match_sign(text: str, frames: Sequence[Frame] = ()) -> Match | None:
     return None
 
 
+def splits_a_sign(left: str, right: str) -> bool:
+    """Whether a sign's literal lies across the seam between the two."""
+    left = left[-_LONGEST_LITERAL:]
+    found = _table()[0].find_matches_as_indexes(left + right[:_LONGEST_LITERAL], overlapping=True)
+    return any(start < len(left.rstrip()) and len(left) < stop for _, start, stop in found)
+
+
 @cache
 def _table() -> tuple[AhoCorasick, list[Match]]:
     matches = [
@@ -49,7 +57,5 @@ def _table() -> tuple[AhoCorasick, list[Match]]:
     return AhoCorasick([match.sign.literal for match in matches]), matches
 
 
-def _precedence(match: Match) -> tuple[bool, int]:
-    # A hint's pattern carves an exception out of a heavier sign.
-    carved_out = match.sign.weight == "hint" and match.sign.pattern
-    return match.code is None, 0 if carved_out else _ORDER.index(match.sign.weight)
+def _precedence(match: Match) -> tuple[bool, bool, int]:
+    return not match.sign.overrides, match.code is None, _ORDER.index(match.sign.weight)

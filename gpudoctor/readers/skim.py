@@ -27,7 +27,8 @@ _STRUCTURE = re.compile(
 )
 _TAIL_BLOCKS = 2
 _BEFORE, _AFTER = 512, 2048  # Bytes read around a line that matters.
-_SAMPLE = 512  # Bytes read at the end of every block, to see whether the job was getting on.
+_SAMPLE = 1024  # Bytes read now and then, to see whether the job was getting on.
+_BLOCKS_PER_SAMPLE = 64
 _MOST_REPEATS = 20_000  # Of one line, numbers aside: enough for every rank of a large job to print it.
 _MOST_SHAPES = 20_000
 
@@ -56,6 +57,7 @@ class _Skimmer:
     def __init__(self) -> None:
         self._matters: dict[bytes, bool] = {}
         self._repeats: Counter[bytes] = Counter()
+        self._unsampled = 0
         self._owed = 0  # How far the last stretch reached into this block.
 
     def stretches(self, block: bytes) -> list[tuple[int, int]]:
@@ -67,8 +69,13 @@ class _Skimmer:
                 if self._is_wanted(block[start:stop]):
                     wanted.append((max(0, start - _BEFORE), stop + _AFTER))
         self._owed = max(0, wanted[-1][1] - len(block)) if wanted else 0
+        self._unsampled += 1
+        if wanted or self._unsampled >= _BLOCKS_PER_SAMPLE:
+            # After a find, the next block is sampled too.
+            self._unsampled = _BLOCKS_PER_SAMPLE if wanted else 0
+            wanted.append((max(0, len(block) - _SAMPLE), len(block)))
         merged: list[tuple[int, int]] = []
-        for start, stop in sorted([*wanted, (max(0, len(block) - _SAMPLE), len(block))]):
+        for start, stop in sorted(wanted):
             if merged and start <= merged[-1][1]:
                 merged[-1] = merged[-1][0], max(merged[-1][1], _line_stop(block, stop))
             else:

@@ -6,10 +6,11 @@ from collections import defaultdict
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpudoctor.causes.libraries import is_users
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.stacks import Frame, Thread
 from gpudoctor.readers.dump_fusion import Dump, fuse_dumps
-from gpudoctor.readers.frames import Style, is_users, read_frame
+from gpudoctor.readers.frames import Style, read_frame
 from gpudoctor.readers.prefixes import Line, Speaker, quote
 from gpudoctor.readers.ranks import RankBook, rank_numbers, speaker_of_file
 from gpudoctor.readers.repair import read_lines
@@ -41,6 +42,9 @@ _PROCESS = re.compile(r"Process (\d{1,7}): (.*)")
 _BANNER = re.compile(r"Timeout \(\d+:\d\d:\d\d|Fatal Python error")
 _FIRST_FRAME = re.compile(r"(?:\* )?frame #0:|#0 +(?:0x|.* at \S+:\d+$)")
 _TORN = re.compile(r'File +File|File ""|, line (?:, line| in )|Thread 0x[^\da-f]| in  in ')
+_TORN_TOO = re.compile(
+    r'File |, line |\.py"|^\S*( in \S*)?$|^in |Thread 0x|most recent call first|no Python frame'
+)
 _WRAPPED_PLACE = re.compile(r"from (\S+)$|at (\S+):\d+$")
 _RANK_IN_COMMAND = re.compile(r"--(local[-_])?rank[= ](\d{1,6})|(?:scheduler|Worker)_TP(\d{1,6})\b")
 
@@ -91,7 +95,7 @@ class StackReader:
         ):
             stream.idle = 0
             return True
-        if _TORN.search(text):
+        if _TORN.search(text) or (self.torn and not stream.idle and _TORN_TOO.search(text)):
             self.torn = True
             return True
         stream.idle += 1
@@ -198,11 +202,11 @@ class StackReader:
 
     def _aside(self, stream: _Stream, line: Line, text: str) -> bool:
         """What a dump holds besides frames: source lines, locals, and the wrapped ends of gdb's frames."""
+        if self.dumps and "SIGSTOP" in text and "waitpid" in text:  # py-spy could not pause the process.
+            self.dumps[-1].state = "T"
+            return True
         if stream.dump is None:
             return False
-        if "SIGSTOP" in text and "waitpid" in text:
-            stream.dump.state = "T"
-            return True
         if text.startswith(("Python v", "Parent Process", "<no Python frame>", "Garbage-collecting")):
             return True
         if stream.idle or not stream.last or not stream.open or not stream.open[0].frames:

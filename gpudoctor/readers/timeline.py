@@ -43,6 +43,8 @@ class Timeline:
         dump, alarm = self.latest("dump", attempt), self.latest("alarm", attempt)
         calm = max(alarm, dump) < max(progress, finish)
         chatter = self._count("other", range(progress, attempt.stop))
+        # "Saving checkpoint" as the last word may be where the job stopped.
+        calm &= self.latest("start", attempt) < max(progress, finish, self.latest("other", attempt))
         return Ending(
             finished=finish > progress and (calm or dump > finish),
             working=calm and self._count("progress", attempt) > 1 and chatter <= _TRAILING_LINES,
@@ -52,9 +54,11 @@ class Timeline:
 
     def place(self, event: Event, appearances: range, attempt: range) -> None:
         before, after = range(attempt.start, appearances.start), range(appearances.stop, attempt.stop)
-        event.progress_after = self._count("progress", after) + (
-            event.weight == "wait" and self._moved_on(after)
-        )
+        event.progress_after = self._count("progress", after)
+        if event.weight == "wait":
+            event.progress_after += self._count("relief", after) or (
+                not event.kernel and self._moved_on(after)
+            )
         event.finish_after = self._count("finish", after) > 0
         event.clean_exit_after = self._count("clean exit", after) > 0
         event.finish_before = self.latest("finish", before) > self.latest("progress", before)
@@ -62,10 +66,7 @@ class Timeline:
     def _moved_on(self, after: range) -> bool:
         """A wait's end is seldom announced, but a job that is still waiting prints little else."""
         stop = min(self._earliest("failure", after), self._earliest("dump", after))
-        return (
-            self._count("relief", after) > 0
-            or self._count("other", range(after.start, stop)) > _TRAILING_LINES
-        )
+        return self._count("other", range(after.start, stop)) > _TRAILING_LINES
 
     def _earliest(self, mark: Mark, span: range) -> int:
         index = bisect_left(self._marks[mark], span.start)

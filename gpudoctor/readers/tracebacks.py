@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from gpudoctor.causes.libraries import is_users
 from gpudoctor.model.stacks import Frame
-from gpudoctor.readers.frames import is_users, read_frame
+from gpudoctor.readers.frames import read_frame
 from gpudoctor.readers.prefixes import Line, Speaker, quote
 
 _NAME = r"(?:[A-Za-z_][\w<>]{0,60}\.){0,12}"
@@ -28,6 +29,7 @@ _MOST_FRAMES = 200
 
 class Traceback(Struct, kw_only=True):
     start: Line
+    owner: Speaker  # A logger puts its prefix on the first line of a message only.
     frames: list[Frame] = []  # Innermost first, once it has ended.
     source: str | None = None  # The text of the innermost line of the user's own code.
     exception: Line | None = None  # None if it was cut off, or is only a printed stack.
@@ -51,10 +53,16 @@ class Traceback(Struct, kw_only=True):
 class TracebackReader:
     def __init__(self) -> None:
         self._open: dict[Speaker, Traceback] = {}
+        self._previous: Line | None = None
         self._above: dict[Speaker, str] = {}
 
     def feed(self, line: Line) -> tuple[bool, Traceback | None]:
         """Return whether the line was part of a traceback, and the traceback that it ended."""
+        answer = self._feed(line)
+        self._previous = line
+        return answer
+
+    def _feed(self, line: Line) -> tuple[bool, Traceback | None]:
         text = line.text.lstrip(" \t|+").rstrip("`")
         indent = len(line.text) - len(line.text.lstrip(" \t|+"))
         current = self._open.get(line.speaker)
@@ -71,7 +79,9 @@ class TracebackReader:
         if current:
             return self._continue(current, line, text, indent)
         if ":" in text and not indent and not text.startswith("Error") and _KNOWN_EXCEPTION.match(text):
-            return True, Traceback(start=line, exception=line, handled="[rank" not in line.whole)
+            return True, Traceback(
+                start=line, owner=line.speaker, exception=line, handled="[rank" not in line.whole
+            )
         if text:
             self._above[line.speaker] = text[:300]
         return False, None
@@ -82,11 +92,20 @@ class TracebackReader:
                 yield ended
 
     def _begin(self, line: Line) -> Traceback:
-        above = self._above.pop(line.speaker, "")
+        owner, previous = line.speaker, self._previous
+        if previous and previous.speaker != owner and line.whole == line.text:
+            header = self._open.get(previous.speaker)
+            if header and header.start is previous and not header.frames and "Traceback" not in line.text:
+                self._open[owner] = self._open.pop(previous.speaker)
+                return header
+            owner = previous.speaker if previous.level == "E" and ".cpp:" not in previous.whole else owner
+        above = self._above.pop(owner, "")
         chained = above.startswith(_CHAINED) or above == "Original"
         ignored = above.startswith(_IGNORED)
         handled = ignored or line.level == "W" or (bool(_CAUGHT.search(above)) and not chained)
-        self._open[line.speaker] = Traceback(start=line, chained=chained, handled=handled, ignored=ignored)
+        self._open[line.speaker] = Traceback(
+            start=line, owner=owner, chained=chained, handled=handled, ignored=ignored
+        )
         return self._open[line.speaker]
 
     def _continue(

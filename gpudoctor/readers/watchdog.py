@@ -109,7 +109,7 @@ def _fingerprints(line: Line) -> list[Sighting]:
             citation=line.cite(),
             group_rank=int(rank),
             group=DEFAULT_GROUP,
-            call=Call(int(seq or 0) + 1, op_name(op), f"{dtype}{shape}" or None),
+            call=Call(int(seq or 0), op_name(op), f"{dtype}{shape}" or None),
             hearsay=index > 0,
         )
         for index, (rank, seq, op, shape, dtype) in enumerate(found[:2])

@@ -1,0 +1,165 @@
+"""Files, folders and pipes, good and bad."""
+
+import gzip
+import os
+import pty
+import subprocess
+import time
+
+import msgspec
+import pytest
+
+from gpudoctor.collect import sources
+from gpudoctor.collect.files import read_inputs
+from gpudoctor.collect.saved import save_evidence
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.evidence import Evidence, Member, Node
+from gpudoctor.model.stacks import Frame, Thread
+from gpudoctor.readers import streams
+from tests.support.cli import DATA, GPUDOCTOR, gpudoctor, gpudoctor_json
+from tests.support.logs import answer_of, explain
+
+OOM = "[rank1]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.\n"
+PROGRESS = "step 1 loss 2.0\nstep 2 loss 1.9\n"
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("text", "word", "status"), [(OOM, "FAILED", 1), (PROGRESS, "HEALTHY", 0), ("hello\n", "UNCLEAR", 3)]
+)
+def test_stdin_and_exit_status(text, word, status):
+    done = gpudoctor("explain", "-", input=text)
+    assert (done.stdout.split()[0], done.returncode, done.stderr) == (word, status, "")
+
+
+def test_too_little_evidence_says_what_to_collect():
+    assert "why-hang --save" in gpudoctor_json("explain", input="hello\n")["findings"][0]["remedy"]
+
+
+def test_a_missing_file_is_one_sentence(tmp_path):
+    done = gpudoctor("explain", tmp_path / "gone.log")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert (
+        done.stderr
+        == f"gpudoctor: cannot read {tmp_path}/gone.log: no such file or directory; check the path.\n"
+    )
+
+
+def test_bad_files_in_a_folder_do_not_stop_the_rest(tmp_path):
+    write(tmp_path / "job.log", OOM)
+    write(tmp_path / "empty.log", "")
+    write(tmp_path / "train.py", 'print("Address already in use")\n')
+    (tmp_path / "core").write_bytes(bytes(range(256)) * 20)
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "self").symlink_to(".")
+    os.mkfifo(tmp_path / "trigger.pipe")
+    report = explain(tmp_path, tmp_path / "gone.log")
+    assert answer_of(report) == ("failed", "cuda-oom", [1])
+    reasons = {os.path.basename(gap.what): gap.why for gap in report.gaps}
+    expected = {
+        "empty.log": "empty",
+        "core": "binary",
+        "loop": "symbolic",
+        "trigger.pipe": "FIFO",
+        "gone.log": "no such",
+    }
+    assert reasons.keys() == expected.keys()
+    assert all(word in reasons[name] for name, word in expected.items())
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can read any file")
+def test_an_unreadable_file_says_how_to_read_it(tmp_path):
+    write(tmp_path / "job.log", OOM).chmod(0)
+    with pytest.raises(UserError, match="sudo"):
+        read_inputs([tmp_path])
+
+
+def test_process_substitution(tmp_path):
+    log = write(tmp_path / "job.log", OOM)
+    done = subprocess.run(
+        ["bash", "-c", '"$0" explain <(cat "$1")', GPUDOCTOR, log], capture_output=True, text=True
+    )
+    assert "cuda-oom" in done.stdout
+
+
+def test_a_cut_off_gzip_is_read_as_far_as_it_goes(tmp_path):
+    (tmp_path / "job.log.gz").write_bytes(gzip.compress((OOM + os.urandom(9000).hex()).encode())[:-500])
+    report = explain(tmp_path)
+    assert report.cause == "cuda-oom"
+    assert "cut off" in report.gaps[0].why
+
+
+def test_decompression_stops_at_its_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "MAX_DECOMPRESSED", 2**20)
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"x" * 2**22))
+    with pytest.raises(UserError, match="unpacks to over"):
+        read_inputs([tmp_path])
+
+
+def test_a_dump_past_the_size_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_DOCUMENT", 1000)
+    with pytest.raises(UserError, match="more than any real dump"):
+        read_inputs([DATA / "recorded-logs/nccl-mismatch/recorder/fr_0"])
+
+
+def test_a_slow_input_shows_progress_on_a_terminal():
+    ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": theirs}
+    with subprocess.Popen([GPUDOCTOR, "explain", "-"], env={**os.environ, "TERM": "xterm"}, **pipes) as child:
+        shown, give_up = b"", time.monotonic() + 90
+        with open(ours, "rb", buffering=0) as terminal:
+            while b"MiB" not in shown and time.monotonic() < give_up:
+                child.stdin.write(PROGRESS.encode() * 5000)
+                shown += terminal.read() or b""
+                time.sleep(0.05)
+            report, _ = child.communicate()
+    os.close(theirs)
+    assert b"MiB" in shown
+    assert report.startswith(b"HEALTHY")
+
+
+def test_torchruns_log_tree_gives_attempts_and_global_ranks(tmp_path):
+    write(tmp_path / "attempt_0/0/stderr.log", "[rank8]: ValueError: loss is nan\n")
+    write(
+        tmp_path / "attempt_1/0/stderr.log", "[rank8]: RuntimeError: Connection closed by peer [10.0.0.1]:5\n"
+    )
+    callstack = 'Traceback (most recent call last):\n  File "t.py", line 3, in <module>\nKeyError: 4\n'
+    error = {"message": "KeyError: 4", "extraInfo": {"py_callstack": callstack}}
+    write(tmp_path / "attempt_1/1/error.json", msgspec.json.encode({"message": error}).decode())
+    report = explain(tmp_path)
+    assert [attempt.culprit_ranks for attempt in report.attempts] == [[8], [9]]
+
+
+def test_an_error_counts_though_another_ranks_file_ends_in_progress(tmp_path):
+    write(tmp_path / "rank0.log", PROGRESS)
+    write(tmp_path / "rank1.log", PROGRESS + "CUDA error: an illegal memory access was encountered\n")
+    assert answer_of(explain(tmp_path)) == ("failed", "cuda-context-corrupt", [1])
+
+
+def test_the_kernels_log_turns_a_kill_into_an_oom(tmp_path):
+    dmesg = write(tmp_path / "dmesg.txt", "[9001.000321] Out of memory: Killed process 1704 (python3)\n")
+    assert answer_of(explain(DATA / "recorded-logs/nccl-killed", dmesg)) == ("failed", "host-oom", [1])
+
+
+def test_what_logs_say_survives_saving(tmp_path):
+    log = DATA / "recorded-logs/nccl-groups3"
+    save_evidence(tmp_path / "saved", read_inputs([log]))
+    assert explain(tmp_path / "saved") == explain(log)
+
+
+def test_evidence_saved_on_two_nodes_is_one_job(tmp_path):
+    for rank, host in enumerate(["n1", "n2"]):
+        thread = Thread(main=True, frames=[Frame("main", "train.py", 3)])
+        members = [Member(rank=rank, pid=50, host=host, threads=[thread])]
+        look = Evidence(
+            job="train.py", job_key="7", window=2, world_size=2, nodes=[Node(host=host)], members=members
+        )
+        save_evidence(tmp_path / host, [look])
+    [evidence] = read_inputs([tmp_path])
+    assert [(member.rank, member.host) for member in evidence.members] == [(0, "n1"), (1, "n2")]
