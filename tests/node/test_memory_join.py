@@ -107,3 +107,13 @@ def test_memory_that_nothing_explains_is_said_to_be_so():
     result, findings = judged(survey, driver)
     assert "4.6 GiB on GPU 0 is in use, and nothing visible" in findings["unaccounted-memory"].summary
     assert result.gpus[0].leaks[0].pinned_by == []
+
+
+def test_a_job_cannot_claim_another_slurm_job_through_its_environment():
+    survey, driver = recorded_node("leak-fork")
+    for pid in (666, 667):
+        survey.table[pid].environment = {"SLURM_JOB_ID": "8"}
+    survey.table[666].cgroup = f"0::/slurmstepd.scope/job_7/step_0/docker-{'ab' * 32}.scope"
+    [by_cgroup] = judge_holders(survey, driver, Selection(slurm_job="7")).holders
+    assert (by_cgroup.pid, by_cgroup.container) == (666, "ab" * 6)
+    assert [holder.pid for holder in judge_holders(survey, driver, Selection(slurm_job="8")).holders] == [667]
