@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.model.checkup import Check, Checkup, Status
+from gpudoctor.model.hosts import host_list, likeness
 from gpudoctor.model.merged_stacks import MergedStacks
 from gpudoctor.model.report import Report
 from gpudoctor.model.wording import count, duration, listing, rank_list
@@ -20,10 +21,13 @@ from gpudoctor.render.terminal import harmless
 from gpudoctor.render.wait_graph import lay_out
 
 _WORST_FIRST: tuple[Status, ...] = ("problem", "unknown", "note", "ok")
+_HELPERS = (
+    arrange, count, duration, frame_text, host_list, lay_out, listing, rank_list, state_name, title_of,
+)  # fmt: skip
 
 
 class CheckRow(NamedTuple):
-    """The nodes that gave one check the same answer."""
+    """The nodes that gave one check much the same answer, and the first one's."""
 
     check: Check
     hosts: list[str]
@@ -37,7 +41,7 @@ def report_page(jobs: Sequence[tuple[Report, MergedStacks]]) -> str:
 def checkup_page(checkup: Checkup) -> str:
     alike: dict[object, list[Check]] = defaultdict(list)
     for check in sorted(checkup.checks, key=lambda check: _WORST_FIRST.index(check.status)):
-        alike[check.name, check.status, check.summary].append(check)
+        alike[check.name, check.status, likeness(check.host or "", check.summary)].append(check)
     rows = [CheckRow(checks[0], [one.host for one in checks if one.host]) for checks in alike.values()]
     return _render("checkup.html", checkup=checkup, rows=rows)
 
@@ -51,8 +55,7 @@ def _render(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (arrange, count, duration, frame_text, lay_out, listing, rank_list, state_name, title_of)
-    environment.globals.update({helper.__name__: helper for helper in helpers}, catalogue=CATALOGUE)
+    environment.globals.update({helper.__name__: helper for helper in _HELPERS}, catalogue=CATALOGUE)
     made = f"gpudoctor {version('gpudoctor')}, {time.strftime('%Y-%m-%d %H:%M:%S %Z')}"
     return environment.get_template(template).render(made=made, **values)
 

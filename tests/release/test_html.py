@@ -192,6 +192,15 @@ def test_the_stacks_are_those_of_the_attempt_that_is_reported(tmp_path):
     assert "<h2>Attempts" in page and re.search(r"<summary>\s*<b>(.*?)</b>", page)[1] == "rank 2"
 
 
+def test_nodes_that_answer_a_check_alike_share_a_row_below_the_problems(tmp_path):
+    checks = [Check(name="shm", status="ok", summary=f"{n} MiB in use", host=f"n{n:03}") for n in range(512)]
+    checks[77] = Check(name="shm", status="problem", summary="it is full", host="n077")
+    write_html(tmp_path / "page.html", Checkup(checks=checks))
+    problem, fine = (tmp_path / "page.html").read_text().split("<tr>")[1:]
+    assert "it is full" in problem and "n077" in problem
+    assert "n[000-076,078-511] (511 nodes)" in fine
+
+
 @sandboxed
 def test_the_commands_write_a_private_page_beside_their_usual_output(tmp_path, saved):
     with sleeper(tmp_path) as pid:
