@@ -64,7 +64,7 @@ def commands() -> list[Command]:
 def _command(name: str, command: Any) -> Command:
     module = importlib.import_module(f"gpudoctor.cli.{name.replace('-', '_')}")
     parameters = [_parameter(one) for one in command.params if not one.hidden]
-    [argument] = [one for one in parameters if not one.flags] or [None]
+    argument = next((one for one in parameters if not one.flags), None)
     paragraphs = inspect.cleandoc(module.command.__doc__).split("\n\n")
     return Command(name, paragraphs, argument, [one for one in parameters if one.flags], module.EXAMPLES)
 

@@ -42,7 +42,15 @@ def schema_text(struct: type) -> str:
         if not info.cls.__struct_config__.omit_defaults:
             schema["$defs"][name]["required"] = [field.encode_name for field in info.fields]
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return json.dumps(dialect | schema, indent=1, sort_keys=True) + "\n"
+    return json.dumps(_in_order(dialect | schema), indent=1, sort_keys=True) + "\n"
+
+
+def _in_order(schema: dict[str, Any]) -> dict[str, Any]:
+    """The order of a union's members varies with msgspec's version."""
+    ordered = {key: _in_order(value) if isinstance(value, dict) else value for key, value in schema.items()}
+    if "anyOf" in ordered:
+        ordered["anyOf"] = sorted(map(_in_order, schema["anyOf"]), key=lambda one: one.get("type") == "null")
+    return ordered
 
 
 def _structs_in(info: Any, found: dict[str, Any]) -> dict[str, Any]:
