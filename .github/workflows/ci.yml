@@ -20,13 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - target: test
-            packages: fish lsof psmisc zsh
-          - target: test-cluster
-            packages: iproute2 munge openssh-server slurm-client slurmctld slurmd
-          - target: test-compat
-            packages: cmake
+        target: [test, test-cluster, test-compat]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -38,12 +32,7 @@ jobs:
             3.12
             3.13
             3.11
-      - name: Install what the tests drive
-        env:
-          PACKAGES: ${{ matrix.packages }}
-        run: |
-          sudo apt-get update
-          xargs sudo apt-get install --yes --no-install-recommends <<< "$PACKAGES"
+      - run: sudo .ci/install-packages
       - run: make setup
       # As root, since the tests make namespaces and device nodes, and would otherwise skip.
       - run: sudo --set-home env "PATH=$PATH" make ${{ matrix.target }}
