@@ -5,11 +5,12 @@ import sys
 from benchmarks.measure import GPUDOCTOR, compare, show
 from gpudoctor.cli.main import COMMANDS
 
-# The least that a typer program can do. Its help is plain, as ours is.
+# The least that a typer program with subcommands can do. Its help is plain, as ours is.
 BARE_APP = """
 import typer
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
-app.command()(lambda: None)
+app.callback()(lambda: None)
+app.command("work")(lambda: None)
 app()
 """
 
@@ -19,7 +20,7 @@ def main() -> None:
     commands = {f"gpudoctor {name} --help": [GPUDOCTOR, name, "--help"] for name in COMMANDS}
     commands["gpudoctor --help"] = [GPUDOCTOR, "--help"]
     commands["gpudoctor job-pids (Tab on a pid)"] = [GPUDOCTOR, "job-pids"]
-    costs = compare({"bare": [sys.executable, "-c", BARE_APP, "--help"], **commands}, rounds=7)
+    costs = compare({"bare": [sys.executable, "-c", BARE_APP, "work", "--help"], **commands}, rounds=7)
     bare = costs.pop("bare").seconds
     show("start-up of a bare typer app", bare * 1000, " ms")
     for name, cost in costs.items():
