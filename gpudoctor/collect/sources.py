@@ -7,7 +7,7 @@ import re
 import resource
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 
 from msgspec import Struct
@@ -29,7 +29,9 @@ from gpudoctor.readers.timeline import Ending
 
 MAX_DOCUMENT = 512 * 2**20  # Of anything that must be read whole: a dump, or saved evidence.
 
-_PYSPY_JSON = re.compile(rb'\s*\[\s*\{\s*"(?:pid|thread_id|active)"')
+_ARRAY = re.compile(rb"\s*\[\s*\{")
+# A top-level array: on one line, or from a bracket in the first column to the next one.
+_ARRAYS = re.compile(rb"^\[ ?\{[^\n]*\]|^\[[ \r]*\n(?:[ \t{}\"][^\n]*\n)+\]", re.MULTILINE)
 _RAS_JSON = re.compile(rb'(?:OK|SERVER PROTOCOL \d|\s)*\{\s*"nccl_version"')
 _RAS_TEXT = re.compile(r"^(?=NCCL version \S+ compiled with)", re.MULTILINE)
 # Our own reports quote the errors of a log that is probably among the inputs too.
@@ -76,30 +78,34 @@ def _read_text(head: bytes, blocks: Iterator[bytes], name: str) -> Source:
         return Source(name=name, saved=read_saved(_whole(blocks)))
     if is_json_dump(head):
         return Source(name=name, recording=read_recording(_whole(blocks), name))
-    if _PYSPY_JSON.match(head) and b'"owns_gil"' in head:
-        return _pyspy_json(_whole(blocks), name)
+    if _ARRAY.match(head) and b'"owns_gil"' in head:
+        dumps = _pyspy_json(_whole(blocks), name)
+        if not dumps:
+            raise UserError("this py-spy dump is cut off or damaged", "dump the process again")
+        return Source(name=name, logs=dumps)
     if _RAS_JSON.match(head):
         return Source(name=name, ras=_ras([_whole(blocks).decode(errors="replace")], name))
     if _OUR_REPORT.match(head):
         return Source(name=name)
     source = Source(name=name, logs=read_logs(skim(at_line_ends(blocks), name)))
+    if b'"owns_gil"' in head:
+        source.logs += _pyspy_json(head, name)
     if b"Communicators" in head or b") MISMATCH" in head or b'"communicators"' in head:
         source.ras = _ras(_RAS_TEXT.split(head.decode(errors="replace").replace("\r", "")), name)
     return source
 
 
-def _pyspy_json(data: bytes, name: str) -> Source:
-    try:
-        member = read_pyspy_json(data)
-    except ValueError as error:
-        raise UserError("this py-spy dump is cut off or damaged", "dump one process to each file") from error
-    dump = Dump(
-        tool="py-spy json",
-        speaker=Speaker(name, pid=member.pid),
-        citation=Citation(name),
-        threads=member.threads,
-    )
-    return Source(name=name, logs=[[LogPart(dumps=[dump], ending=Ending(dumped=True))]])
+def _pyspy_json(data: bytes, name: str) -> list[list[LogPart]]:
+    """Each dump in `data`, which may hold several and other text between them."""
+    dumps = []
+    for array in _ARRAYS.findall(data) or [data]:
+        with suppress(ValueError):
+            member = read_pyspy_json(array)
+            speaker = Speaker(name, pid=member.pid)
+            dumps.append(
+                Dump(tool="py-spy json", speaker=speaker, citation=Citation(name), threads=member.threads)
+            )
+    return [[LogPart(dumps=dumps, ending=Ending(dumped=True))]] if dumps else []
 
 
 def _ras(texts: list[str], name: str) -> list[RasReply]:

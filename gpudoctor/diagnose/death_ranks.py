@@ -79,11 +79,16 @@ def silent(symptom: Event, events: list[Event], log: LogFacts) -> tuple[list[int
 
 def _quiet(reporters: set[int], log: LogFacts) -> set[int]:
     """The launcher ends ranks before all of them have timed out, so only a few may be silent."""
-    covered = set(log.ranks)
-    if log.world_size and len(covered) == log.world_size - 1 == len(reporters) > 1:
-        covered = set(range(log.world_size))
+    covered = reporters.union(log.ranks)
+    span = range(min(covered), max(covered) + 1)
+    if log.world_size == len(covered) + 1:
+        span = range(log.world_size)
+    if len(span) > len(covered):
+        # One hole among ranks that fill whole nodes is a rank that said nothing. More make an excerpt.
+        whole = len(span) == log.world_size or span.start % 4 == len(span) % 4 == 0
+        return set(span) - covered if whole and len(span) - 1 == len(reporters) > 1 else set()
     quiet = covered - reporters
-    if (log.world_size or 0) > len(covered) or min(covered, default=0) > 0:  # Some ranks are out of sight.
+    if span.start > 0 or (log.world_size or 0) > len(span):  # The culprit may be out of sight.
         return quiet if len(quiet) == 1 and len(reporters) > 2 else set()
     return quiet if len(quiet) == 1 or 3 * len(quiet) <= len(reporters) else set()
 

@@ -14,7 +14,7 @@ from gpudoctor.model.wording import duration
 _OWN_WAITS = ("stdin-wait", "file-lock", "file-io", "stopped", "dataloader-wait")
 _ABOUT_THE_GPU = re.compile(r"(?i)cuda|gpu|nccl|nvidia")
 _LONG_BEFORE = 30  # Seconds. Closer than this, two ranks' lines can be in either order.
-_LONG_SILENCE = 1800
+_SHORT_SILENCE, _LONG_SILENCE = 300, 1800
 
 
 def examine(log: LogFacts) -> Autopsy:
@@ -30,7 +30,10 @@ def examine(log: LogFacts) -> Autopsy:
         notes=notes(root or symptom, failures, events, log),
     )
     if root and root.weight == "outside" and log.dumped:
-        root, symptom = None, root  # The job had been found stuck: the scheduler only ended its wait.
+        if root.silence is not None and root.silence < _SHORT_SILENCE:
+            autopsy.working = True  # The stacks show only where the signal found it.
+        else:
+            root, symptom = None, root  # It had been found stuck: the scheduler only ended its wait.
     if root:
         autopsy.root = _death(root)
         autopsy.root.ranks, inferred = culprits(root, failures, events, log)

@@ -122,8 +122,9 @@ class _LogReader:
         for position, seen in self._sightings.values():
             parts[bisect_right(starts, position) - 1].sightings.append(seen)
         for position, dump in zip(self._dump_positions, self._stacks.dumps, strict=True):
-            if self._stacks.trusts(dump):
-                parts[bisect_right(starts, position) - 1].dumps.append(dump)
+            index = bisect_right(starts, position) - 1
+            if self._stacks.trusts(dump) and not self._timeline.outlived(position, spans[index]):
+                parts[index].dumps.append(dump)
         return parts
 
     def _new_round(self) -> None:

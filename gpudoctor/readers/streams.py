@@ -22,7 +22,7 @@ MAX_EXPANSION = 1000  # Logs shrink to a tenth or a hundredth of their size.
 _FREE_EXPANSION = 256 * 2**20
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], io.BufferedIOBase]] = {
     b"\x1f\x8b": lambda stream: gzip.GzipFile(fileobj=stream),
-    b"BZh": bz2.BZ2File,
+    **{b"BZh%d1AY" % level: bz2.BZ2File for level in range(1, 10)},
     b"\xfd7zXZ": lzma.LZMAFile,
 }
 _CONTROL = bytes(set(range(1, 32)) - set(b"\t\n\r\x1b\x08\x0c"))

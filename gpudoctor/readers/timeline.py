@@ -63,6 +63,11 @@ class Timeline:
         event.clean_exit_after = self._count("clean exit", after) > 0
         event.finish_before = self.latest("finish", before) > self.latest("progress", before)
 
+    def outlived(self, dump: int, attempt: range) -> bool:
+        """Whether the job went on after the dump at this position, and only failed later."""
+        failure = self._earliest("failure", range(dump, attempt.stop))
+        return failure < attempt.stop and self._count("progress", range(dump, failure)) > 1
+
     def _moved_on(self, after: range) -> bool:
         """A wait's end is seldom announced, but a job that is still waiting prints little else."""
         stop = min(self._earliest("failure", after), self._earliest("dump", after))

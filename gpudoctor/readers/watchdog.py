@@ -124,7 +124,8 @@ def tracks_of(sightings: list[tuple[int, Sighting]]) -> list[Track]:
     named = {
         (rank, seen.failed_at): _group(rank, seen) for rank, seen in sightings if seen.group_id is not None
     }
-    usual = Counter(seen.failed_at for _, seen in sightings if seen.failed_at).most_common(1)
+    failures = Counter(seen.failed_at for _, seen in sightings if seen.failed_at)
+    usual = max(failures, key=failures.__getitem__, default=0)
     places: dict[tuple[int, str], list[Sighting]] = defaultdict(list)
     point_to_point = {
         (r, s.failed_at) for r, s in sightings if s.call and s.call.op in ("send", "recv", "coalesced")
@@ -134,7 +135,7 @@ def tracks_of(sightings: list[tuple[int, Sighting]]) -> list[Track]:
             continue  # These are counted apart from collectives, and differently on each rank.
         group = _group(rank, seen) if seen.group_id is not None else named.get((rank, seen.failed_at))
         if group is None:
-            near = abs((seen.failed_at or 0) - usual[0][0]) <= _NEARBY and rank == seen.group_rank
+            near = abs((seen.failed_at or usual) - usual) <= _NEARBY and rank == seen.group_rank
             group = DEFAULT_GROUP if near else f"unnamed ({rank - seen.group_rank}, {seen.failed_at})"
         places[rank, group].append(seen)
     return [_track(rank, group, seen) for (rank, group), seen in places.items()]

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 
 import pytest
 from hypothesis import example, given, settings
@@ -20,7 +21,7 @@ from tests.support.logs import CASES, answer_of, explain
 
 RECORDED = DATA / "recorded-logs"
 REAL_LOGS = [path.read_text(encoding="utf-8") for path in sorted(RECORDED.glob("*/*.log"))]
-PLAIN_LOGS = [case.text for case in CASES if not case.text.startswith(("{", "==>"))] + REAL_LOGS
+PLAIN_LOGS = [case.text for case in CASES if not re.match("{|==>|pid", case.text)] + REAL_LOGS
 PREFIXES = [
     "2026-05-19T08:31:07.100Z ",
     "2026-05-19T08:31:07.123456789Z stderr F ",
@@ -112,6 +113,8 @@ def damaged_logs(draw):
 
 @settings(max_examples=250)
 @given(damaged_logs())
+@example(b"BZh is not how every bzip2 file starts\n")
+@example(b"[Rank 1] last enqueued work: 6, last completed work: 5\n")
 @example(b"srun: error: n1: task " + b"9" * 5000 + b": Killed\n")
 def test_damage_never_breaks_a_reader(data):
     try:
