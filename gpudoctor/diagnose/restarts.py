@@ -13,7 +13,10 @@ _FINAL = {
     "driver-shutdown": 'the work was done; "driver shutting down" came afterwards, at exit',
     "time-limit": "the scheduler's time limit was reached",
 }
-_CANNOT_START = {126: "a command could not be run", 127: "a command was not found"}
+_CANNOT_START = {
+    126: "a set-up error: a command could not be run",
+    127: "a set-up error: a command was not found",
+}
 _SECONDS_THAT_IMPLY_PROGRESS = 600.0
 
 
@@ -61,13 +64,15 @@ def _asked_to_stop(plan: Plan, outcome: Outcome) -> str | None:
 
 
 def _hopeless(outcome: Outcome) -> str | None:
-    if outcome.ended_by_us:
+    cause = CATALOGUE.get(outcome.report.cause or "")
+    # A hang gets its restart, whether we ended it or the job's own timeout did.
+    if outcome.ended_by_us or (cause and cause.kind == "wait"):
         return None
-    cause = outcome.report.cause or ""
-    if outcome.status in _CANNOT_START and not cause:
-        return f"a set-up error: {_CANNOT_START[outcome.status]}"
-    if cause == "time-limit" or (outcome.report.restart_helps is False and cause not in _WORTH_A_SECOND_TRY):
-        return _FINAL.get(cause) or f"a set-up error that a restart would meet again ({_title(cause)})"
+    if cause is None:
+        return _CANNOT_START.get(outcome.status)
+    futile = outcome.report.restart_helps is False and cause.code not in _WORTH_A_SECOND_TRY
+    if futile or cause.code == "time-limit":
+        return _FINAL.get(cause.code, f"a set-up error that a restart would meet again ({cause.code})")
     return None
 
 
@@ -90,7 +95,3 @@ def _hope(outcome: Outcome) -> str:
     if outcome.report.restart_helps:
         return "such a failure often passes"
     return "it may not happen again"
-
-
-def _title(cause: str) -> str:
-    return CATALOGUE[cause].title if cause in CATALOGUE else cause

@@ -3,9 +3,9 @@
 import pytest
 
 from gpudoctor.diagnose.patience import Patience, main_job
-from gpudoctor.diagnose.restarts import advanced
+from gpudoctor.diagnose.restarts import advanced, decide
 from gpudoctor.model.report import Report
-from gpudoctor.model.supervision import Plan, Progress
+from gpudoctor.model.supervision import Outcome, Plan, Progress
 from gpudoctor.readers.job_output import read_position, read_rank_statuses
 
 
@@ -91,6 +91,22 @@ def test_how_far_a_job_got(output, position):
 
 def test_rank_statuses_behind_a_launcher():
     assert read_rank_statuses(b"failed (exitcode: 7) local_rank: 1\n  exitcode  : -15 (pid: 9)") == {7, 143}
+
+
+@pytest.mark.parametrize(
+    ("cause", "status", "action"),
+    [
+        ("collective-mismatch", 134, "restart"),
+        ("cuda-oom", 1, "restart"),
+        ("disk-full", 1, "stop"),
+        (None, 127, "stop"),
+    ],
+)
+def test_what_gets_a_second_try_although_a_restart_seldom_helps(cause, status, action):
+    outcome = Outcome(
+        status=status, report=report("failed", cause=cause, restart_helps=False), progress=Progress()
+    )
+    assert decide(Plan(command=("job",)), [outcome]).action == action
 
 
 def test_steps_outweigh_weaker_signs_of_progress():
