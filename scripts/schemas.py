@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from gpudoctor.cli.causes import Causes
+from gpudoctor.model.causes import Causes
 from gpudoctor.model.checkup import Checkup
 from gpudoctor.model.contexts import Contexts
 from gpudoctor.model.evidence import SavedEvidence
@@ -36,7 +36,7 @@ def schema_name(command: str) -> str:
 
 
 def schema_text(struct: type) -> str:
-    schema = msgspec.json.schema(struct, schema_hook=lambda _: {"description": "Any value."})
+    schema = msgspec.json.schema(struct)
     # msgspec describes what it would accept. A script wants to know which keys it can count on.
     for name, info in _structs_in(msgspec.inspect.type_info(struct), {}).items():
         if not info.cls.__struct_config__.omit_defaults:

@@ -1,22 +1,18 @@
 import difflib
 from typing import Annotated
 
+import msgspec
 import typer
 
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.cli.options import Json
+from gpudoctor.model.causes import CauseEntry, Causes
 from gpudoctor.model.errors import UserError
-from gpudoctor.model.findings import Result
 from gpudoctor.render.causes import print_cause, print_causes
 from gpudoctor.render.json import print_json
 from gpudoctor.render.terminal import Screen
 
 EXAMPLES = ["gpudoctor causes", "gpudoctor causes dataloader-wait"]
-_PUBLIC_FIELDS = ("code", "kind", "title", "explanation", "remedies", "restart_helps")
-
-
-class Causes(Result, kw_only=True):
-    causes: list[dict[str, object]]
 
 
 def command(
@@ -31,9 +27,7 @@ def command(
         )
     causes = [CATALOGUE[code]] if code else list(CATALOGUE.values())
     if json:
-        print_json(
-            Causes(causes=[{field: getattr(one, field) for field in _PUBLIC_FIELDS} for one in causes])
-        )
+        print_json(Causes(causes=msgspec.convert(causes, list[CauseEntry], from_attributes=True)))
     elif code:
         print_cause(Screen(), causes[0])
     else:

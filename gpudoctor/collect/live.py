@@ -4,7 +4,6 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 
-import psutil
 from msgspec import Struct, structs
 
 from gpudoctor.collect.follow import follow_waits
@@ -37,7 +36,6 @@ class Look(Struct, frozen=True, kw_only=True):
     stacks: StackSource = "py-spy"
     native: bool = False
     ras: bool = True  # One node's reply covers the whole job, so most nodes of a large one need not ask.
-    slurm_job: str | None = None
 
 
 def observe(
@@ -45,7 +43,7 @@ def observe(
 ) -> list[Evidence]:
     """Evidence for each job at or below `pid`, or for every job on the node."""
     proc = ProcFs()
-    return observe_targets(proc, find_targets(proc, pid, look.slurm_job), look, on_progress)
+    return observe_targets(proc, find_targets(proc, pid), look, on_progress)
 
 
 def observe_targets(
@@ -189,6 +187,8 @@ def _marked(before: Sequence[Track], after: Sequence[Track]) -> list[Track]:
 
 
 def _addresses() -> list[str]:
+    import psutil  # Only NCCL jobs need it, and it is slow to load.
+
     everywhere = (one for card in psutil.net_if_addrs().values() for one in card)
     return [one.address for one in everywhere if one.family in (socket.AF_INET, socket.AF_INET6)]
 

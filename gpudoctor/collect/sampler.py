@@ -15,9 +15,10 @@ from gpudoctor.model.stacks import Thread
 from gpudoctor.model.wording import listing
 from gpudoctor.probes import pyspy, ras
 from gpudoctor.probes.deadline import NoAnswer, map_in_children
+from gpudoctor.probes.memory import SYMBOL_OFFSETS
 from gpudoctor.probes.permissions import ptrace_fix
 from gpudoctor.probes.procfs import ProcFs
-from gpudoctor.probes.recorder import NoRecorder, read_recorder
+from gpudoctor.probes.recorder import NoRecorder, locate_recorders, read_recorder
 from gpudoctor.probes.signal_dump import NoDump, dump_by_signal
 from gpudoctor.probes.threads import Counters, read_counters
 
@@ -48,6 +49,12 @@ class Sampler:
 
     def begin(self) -> None:
         self._count()
+        # Search torch's symbols once, so that every later child inherits the answer.
+        first = self._communicating()[:1]
+        for offsets in self.ask(
+            "the flight recorder", lambda pid: locate_recorders(self.proc, pid), first, 4.0
+        ).values():
+            SYMBOL_OFFSETS.update(offsets)
         self._read_collectives()
         self._dump(self._with_stacks())
 
@@ -113,18 +120,23 @@ class Sampler:
         for (what, why, fix), pids in self._failures.items():
             # One that has exited, or whose earlier stack we have, is no loss.
             lost = [
-                pid
-                for pid in pids
-                if self.proc.process(pid) and not (what == "the stack" and self.stacks.get(pid))
+                pid for pid in pids if self._lives(pid) and not (what == "the stack" and self.stacks.get(pid))
             ]
             if lost:
                 gaps.append(Gap(f"{what} of pid {listing(lost, 4)}", why, fix))
         return gaps
 
+    def _lives(self, pid: int) -> bool:
+        process = self.proc.process(pid)
+        return bool(process and not process.dead and not (process.exiting and process.state != "Z"))
+
     def _with_stacks(self) -> list[int]:
         return [
             pid for pid, place in self.job.places.items() if place.role != "launcher" or not self.job.ranks
         ]
+
+    def _communicating(self) -> list[int]:
+        return [pid for pid in self.job.ranks if self.table[pid].communicates]
 
     def _excuse(self, error: Exception) -> tuple[str, str]:
         if isinstance(error, NoDump):
@@ -145,7 +157,7 @@ class Sampler:
         self.counters.append((time.monotonic(), counters))
 
     def _read_collectives(self) -> None:
-        ranks = [pid for pid in self.job.ranks if self.table[pid].communicates]
+        ranks = self._communicating()
         for pid, tracks in self.ask(
             "the flight recorder",
             lambda pid: read_recorder(self.proc, pid, self.job.places[pid].rank or 0),

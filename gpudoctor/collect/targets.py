@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from gpudoctor.diagnose.jobs import Job, find_jobs, jobs_of
-from gpudoctor.diagnose.roles import identity, role_of, slurm_job
+from gpudoctor.diagnose.roles import identity, role_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.process import Process
@@ -26,14 +26,13 @@ class Targets(NamedTuple):
     gaps: list[Gap]
 
 
-def find_targets(proc: ProcFs, pid: int | None, slurm: str | None = None) -> Targets:
-    """The jobs at or below `pid`; with none, every training job on the node, or those of one Slurm job."""
+def find_targets(proc: ProcFs, pid: int | None) -> Targets:
+    """The jobs at or below `pid`; with none, every training job on the node."""
     table = {key: process for key, process in proc.table().items() if not process.kernel_thread}
     gaps = proc.describe(list(table.values()))
     _add_current_environments(proc, table)
     if pid is None:
-        jobs = [job for job in find_jobs(table) if slurm in (None, slurm_job(table[job.ranks[0]]))]
-        return Targets(jobs, table, gaps + _hidden(proc, table))
+        return Targets(find_jobs(table), table, gaps + _hidden(proc, table))
     process = _process(proc, table, pid)
     jobs = jobs_of(process, table)
     if process.uid != os.geteuid() and process.executable is None and not gaps:

@@ -62,7 +62,13 @@ def build_chain(blame: Blame, silent_hosts: Sequence[str]) -> list[Link]:
     chain = _meeting_links(blame)
     if blame.shape == "ring" and blame.cause == "collective-mismatch":
         for position, link in enumerate(chain):
-            link.waits_for = [other for other in range(len(chain)) if other != position] or [position]
+            ours = set(link.ranks)
+            awaited = {
+                actor for one in blame.meetings if ours.intersection(one.waiters) for actor in one.awaited
+            }
+            link.waits_for = [n for n, other in enumerate(chain) if awaited.intersection(other.ranks)] or [
+                position
+            ]
         return chain
     if locked_out := blame.locked_out:
         link = _end_links(blame, locked_out)[0]

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gpudoctor.diagnose.family import Family
 from gpudoctor.diagnose.roles import (
+    FORK_MONITOR,
     identity,
     made_by_multiprocessing,
     number,
@@ -278,7 +279,7 @@ def _plain_python_jobs(process: Process, family: Family) -> list[Job]:
     programs = [
         other
         for other in (process, *family.descendants(process))
-        if other.python and not other.dead and role_of(other) != "monitor"
+        if other.python and not other.dead and role_of(other) != "monitor" and other.name != FORK_MONITOR
     ]
     pids = {program.pid for program in programs}
     tops = [one for one in programs if not any(above.pid in pids for above in family.ancestors(one))]

@@ -48,27 +48,23 @@ def meetings_from_tracks(tracks: Iterable[Track]) -> list[Meeting]:
     return meetings
 
 
-def _open_collective(track: Track, wanted: int) -> Call | None:
-    first = None
+def _open_collective(track: Track) -> Call | None:
     for call in track.calls:
         if not call.done and call.op not in POINT_TO_POINT:
-            if call.seq == wanted:
-                return call
-            first = first or call
-    return first
+            return call
+    return None
 
 
 def _collective(group: list[Track]) -> list[Meeting]:
-    """NCCL lets ranks run ahead, so the collective that matters is the first that someone has not entered."""
-    slowest = min(track.enqueued for track in group)
-    waiting = [(track, call) for track in group if (call := _open_collective(track, slowest + 1))]
-    ahead = [(track, call) for track, call in waiting if track.enqueued > slowest]
+    """NCCL lets a rank enqueue ahead, so it waits in its first open call, for those who have not entered that."""
+    waiting = [(track, call) for track in group if (call := _open_collective(track))]
     if not waiting:
         return []
+    slowest = min(track.enqueued for track in group)
+    ahead = [(track, call) for track, call in waiting if call.seq > slowest]
+    behind = [track.rank for track in group if track.enqueued == slowest] if ahead else []
     track, call = (ahead or waiting)[0]
     waiters = [track.rank for track, _ in ahead or waiting]
-    # One that has entered every collective that anybody waits in holds nobody up.
-    behind = [track.rank for track in group if track.enqueued == slowest] if ahead else []
     present = {track.rank for track in group}
     return [Meeting(op=call.op, waiters=waiters, awaited=behind, call=call, track=track, present=present)]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpudoctor.model.process import Process, Role
 
+FORK_MONITOR = "gpudoctor-mon"  # The parent that fork_and_monitor leaves behind.
 # Kernel names, which are cut to 15 bytes.
 _ROLE_BY_NAME: dict[str, Role] = {
     "pt_data_worker": "dataloader-worker",
@@ -13,7 +14,7 @@ _ROLE_BY_NAME: dict[str, Role] = {
         (
             "pt_elastic", "torchrun", "deepspeed", "horovodrun", "accelerate", "srun", "slurmstepd", "mpirun",
             "mpiexec", "mpiexec.hydra", "hydra_pmi_proxy", "orterun", "orted", "prterun", "prted", "raylet",
-            "gpudoctor-mon",
+            FORK_MONITOR,
         ),
         "launcher",
     ),

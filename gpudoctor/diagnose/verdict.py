@@ -126,9 +126,12 @@ def _headline(blame: Blame, cause: str | None, evidence: Evidence) -> str | None
             return f"{subject} wait for each other in a cycle of sends and receives"
         if blame.culprits:
             return f"{subject} {agree('is in another collective than its peers', several)}"
-    if trail := next((blame.trails[one] for one in blame.culprits if one in blame.trails), None):
+    trails = {actor: blame.trails[actor] for actor in blame.culprits if actor in blame.trails}
+    if alike := [actor for actor, trail in trails.items() if trail.code == blame.cause]:
         aside = "; this is not a collective problem" if blame.victims and cause not in _PEER_CAUSES else ""
-        return f"{subject} {agree(doing(trail.waits[0]), several)}{aside}"
+        if others := sorted(set(blame.culprits).difference(alike)):
+            aside = f", and {who(blame, others)} {agree('is stuck elsewhere', len(others) > 1)}"
+        return f"{who(blame, alike)} {agree(doing(trails[alike[0]].waits[0]), len(alike) > 1)}{aside}"
     if blame.culprits:
         gone = set(blame.culprits) <= set(evidence.gone_ranks)
         return f"{subject} {agree('has exited' if gone else 'has not arrived', several)}, and the others wait"
@@ -202,12 +205,13 @@ def _rank_groups(report: Report, blame: Blame) -> list[RankGroup]:
     states: dict[int, tuple[RankState, str | None]]
     states = {rank: ("victim", link.code) for link in report.chain if link.victim for rank in link.ranks}
     states.update(dict.fromkeys(report.culprit_ranks, ("culprit", report.cause)))
+    hosts = {rank: link.host for link in report.chain if not link.victim for rank in link.ranks}
     usual: RankState = "moving" if report.verdict in ("progressing", "healthy") else "other"
     groups: dict[tuple[str | None, RankState, str | None], list[int]] = defaultdict(list)
     for rank in sorted({*range(report.world_size or 0), *named(blame.trails), *states}):
         trail = blame.trails.get(rank)
         state = states.get(rank) or ((usual, trail.code) if trail else ("unseen", None))
-        groups[(trail.waits[0].member.host if trail else None, *state)].append(rank)
+        groups[(trail.waits[0].member.host if trail else hosts.get(rank), *state)].append(rank)
     return [
         RankGroup(host=host, ranks=ranks, state=state, code=code)
         for (host, state, code), ranks in groups.items()

@@ -14,7 +14,7 @@ from gpudoctor.readers.procfs import parse_environ, text
 _PAGE = 4096
 _MOST_VARIABLES = 2048
 # Every rank maps the same libraries, and searching libtorch's symbols is the slow part.
-_offsets: dict[tuple[bytes, bytes], int | None] = {}
+SYMBOL_OFFSETS: dict[tuple[bytes, bytes], int | None] = {}
 
 
 class Library(NamedTuple):
@@ -66,9 +66,9 @@ class Memory:
     def address_of(self, library: Library, symbol: bytes) -> int | None:
         """`symbol` is a regular expression for a whole name."""
         key = library.identity, symbol
-        if key not in _offsets:
-            _offsets[key] = self._offset_of(library, symbol)
-        offset = _offsets[key]
+        if key not in SYMBOL_OFFSETS:
+            SYMBOL_OFFSETS[key] = self._offset_of(library, symbol)
+        offset = SYMBOL_OFFSETS[key]
         return None if offset is None else library.start + offset
 
     def environment(self) -> dict[str, str] | None:

@@ -14,7 +14,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gpudoctor.model.collectives import Call, Track
-from gpudoctor.probes.memory import Memory
+from gpudoctor.probes.memory import SYMBOL_OFFSETS, Memory
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.readers.procfs import text
 
@@ -51,13 +51,23 @@ class _Entry(NamedTuple):
     retired: bool
 
 
+def locate_recorders(proc: ProcFs, pid: int) -> dict[tuple[bytes, bytes], int | None]:
+    """What SYMBOL_OFFSETS must hold for `read_recorder` to search nothing."""
+    with Memory(proc, pid) as memory:
+        _addresses(memory)
+    return SYMBOL_OFFSETS
+
+
+def _addresses(memory: Memory) -> list[int]:
+    libraries = [one for one in memory.libraries() if one.path.endswith(_LIBRARIES)]
+    return [address for one in libraries if (address := memory.address_of(one, _INSTANCE))]
+
+
 def read_recorder(proc: ProcFs, pid: int, rank: int) -> list[Track]:
     """A track for each group that the rank has used. Raises NoRecorder or OSError."""
     tracks: list[Track] = []
     with Memory(proc, pid) as memory:
-        libraries = [one for one in memory.libraries() if one.path.endswith(_LIBRARIES)]
-        addresses = [address for one in libraries if (address := memory.address_of(one, _INSTANCE))]
-        if not addresses:
+        if not (addresses := _addresses(memory)):
             raise NoRecorder("this build of torch has no flight recorder that we can find")
         for address in addresses:
             if recorder := memory.unpack("Q", address)[0]:  # Null until the first collective.

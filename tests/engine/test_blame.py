@@ -127,6 +127,21 @@ def test_a_rank_that_waits_for_a_key_in_the_store_is_a_victim():
     assert outcome(live([waiter, rank(1, "nanosleep")])) == ("hung", "sleep", [1])
 
 
+def test_culprits_with_different_causes_are_told_apart():
+    report = live([rank(0, op="all_reduce"), rank(1, "flock"), rank(2, "flock"), rank(3, "recvfrom")])
+    assert report.headline == "ranks 1-2 wait for a file lock, and rank 3 is stuck elsewhere"
+
+
+def test_a_rank_that_enqueued_less_is_not_behind_if_it_is_in_the_call_that_all_wait_in():
+    tracks = [at(n, 100) for n in range(3)]
+    tracks[1].enqueued = tracks[2].enqueued = 103
+    assert outcome(live([rank(n, op="all_reduce") for n in range(3)], tracks)) == (
+        "hung",
+        "collective-wait",
+        [],
+    )
+
+
 def test_a_receive_leads_to_the_rank_that_does_not_send():
     members = [rank(0, op="recv", src="1"), rank(1, op="recv", src="2"), rank(2, "nanosleep")]
     assert outcome(live(members)) == ("hung", "sleep", [2])

@@ -1,0 +1,105 @@
+/* A libnvidia-ml.so.1 for the real pynvml to load. Each call reads its answers from the file
+ * $STUB_NVML, which holds lines of "key value"; see stub_nvml.py. A handle is an index plus one. */
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef unsigned long long u64;
+enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, MIG_STRIDE = 100 };
+struct process { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; };
+
+static char value[512];
+
+static int has(long handle, const char *name, int item) {
+    char key[128], line[640];
+    int length = snprintf(key, sizeof key, "%ld.%s.%d ", handle, name, item), found = 0;
+    FILE *file = fopen(getenv("STUB_NVML"), "r");
+    while (!found && fgets(line, sizeof line, file))
+        if ((found = !strncmp(line, key, length))) strcpy(value, strtok(line + length, "\n"));
+    fclose(file);
+    return found;
+}
+
+static u64 number(long handle, const char *name) { return has(handle, name, 0) ? strtoull(value, 0, 10) : 0; }
+
+static int status(long handle) {
+    while (number(handle, "hangs")) pause();
+    return number(handle, "error");
+}
+
+static int text(long handle, const char *name, char *out) {
+    if (!has(handle, name, 0)) return NOT_SUPPORTED;
+    strcpy(out, value);
+    return OK;
+}
+
+/* An entry is listed for as long as the process that pins it exists. */
+static unsigned entries(long handle, const char *kind, struct process *out) {
+    unsigned count = 0;
+    for (int item = 0, pinner; has(handle, kind, item); item++) {
+        struct process entry = {0, 0, -1, -1};
+        sscanf(value, "%u %llu %d", &entry.pid, &entry.memory, &pinner);
+        if (pinner && kill(pinner, 0)) continue;
+        if (out) out[count] = entry;
+        count++;
+    }
+    return count;
+}
+
+static int list(long handle, const char *kind, unsigned *count, struct process *out) {
+    *count = entries(handle, kind, out);
+    return *count && !out ? INSUFFICIENT_SIZE : OK;
+}
+
+int nvmlInitWithFlags(unsigned flags) { return status(0); }
+const char *nvmlErrorString(int code) { return "stub error"; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text(0, "version", out); }
+int nvmlSystemGetCudaDriverVersion(int *out) { *out = 13000; return OK; }
+int nvmlDeviceGetCount_v2(unsigned *out) { *out = number(0, "count"); return OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *out) { *out = index + 1; return status(*out); }
+int nvmlDeviceGetName(long h, char *out, unsigned size) { return text(h, "name", out); }
+int nvmlDeviceGetUUID(long h, char *out, unsigned size) { return text(h, "uuid", out); }
+int nvmlDeviceGetMinorNumber(long h, unsigned *out) { *out = number(h, "minor"); return OK; }
+int nvmlDeviceGetComputeMode(long h, unsigned *out) { *out = number(h, "exclusive") ? 3 : 0; return OK; }
+int nvmlDeviceGetCudaComputeCapability(long h, int *major, int *minor) { *major = 9; *minor = 0; return OK; }
+int nvmlDeviceGetTotalEccErrors(long h, int kind, int since, u64 *out) { *out = number(h, "ecc"); return OK; }
+int nvmlDeviceGetMaxMigDeviceCount(long h, unsigned *out) { *out = 7; return OK; }
+int nvmlDeviceGetGpuInstanceId(long h, unsigned *out) { *out = h % MIG_STRIDE; return OK; }
+
+int nvmlDeviceGetMigMode(long h, unsigned *now, unsigned *pending) {
+    *now = *pending = 1;
+    return number(h, "slices") ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(long h, unsigned slot, long *out) {
+    *out = h * MIG_STRIDE + slot;
+    return slot < number(h, "slices") ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceGetUtilizationRates(long h, unsigned *out) {
+    out[0] = number(h, "utilisation");
+    out[1] = number(h, "memory_utilisation");
+    return OK;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(long h, u64 *out) {
+    struct process listed[256];
+    if (number(h, "slices")) return NOT_SUPPORTED;
+    out[1] = 80ull << 30;
+    out[4] = number(h, "unlisted");
+    for (unsigned count = entries(h, "compute", listed); count--;)
+        if (listed[count].memory != -1ull) out[4] += listed[count].memory;
+    return OK;
+}
+
+int nvmlDeviceGetFieldValues(long h, int count, unsigned *field) {
+    field[8] = number(h, "recovery");
+    return OK;
+}
+
+/* Only the older names exist for two of the lists, as in an old driver. */
+int nvmlDeviceGetComputeRunningProcesses_v3(long h, unsigned *n, void *out) { return list(h, "compute", n, out); }
+int nvmlDeviceGetGraphicsRunningProcesses_v2(long h, unsigned *n, void *out) { return list(h, "graphics", n, out); }
+int nvmlDeviceGetMPSComputeRunningProcesses_v2(long h, unsigned *n, void *out) { return list(h, "mps", n, out); }
