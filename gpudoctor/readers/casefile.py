@@ -57,9 +57,13 @@ class Casefile:
         if earlier and traceback.chained:
             # A chain is one failure. Any link can show that it was fatal, and the most telling one says why.
             earlier.event.fatal = clue.event.fatal = clue.event.fatal or earlier.event.fatal
-            if earlier.event.code not in (None, "user-exception") and clue.event.weight != "cause":
+            says_more = clue.event.weight == "cause" or (clue.event.weight, earlier.event.weight) == (
+                "timeout",
+                "echo",
+            )
+            if earlier.event.code not in (None, "user-exception") and not says_more:
                 clue = earlier
-            elif earlier.event.weight == "vague" and (
+            elif earlier.event.weight in ("vague", "echo") and (
                 clue.event.code != "user-exception" or clue.event.frame
             ):
                 earlier.event.weight = "hint"

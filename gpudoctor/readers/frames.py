@@ -17,8 +17,7 @@ _SHAPES: tuple[tuple[Style, str], ...] = (
         "pystack",
         rf'\(C\) File "(?P<file>[^"]+)", line {_LINE}, in (?P<function>.+?)(?: \((?P<library>\S+)\))?$',
     ),
-    # rich, then IPython's two layouts
-    ("traceback", rf"[│|] (?P<file>\S+\.py):{_LINE} in (?P<function>\S+) *[│|]$"),
+    # IPython's two layouts
     (
         "traceback",
         rf"(?:File|Cell) (?P<file>[^\s\",]+|In ?\[\d+\])(?::|, line ){_LINE}(?:, in (?P<function>[\w<>.]+)"
@@ -43,7 +42,7 @@ _SHAPES: tuple[tuple[Style, str], ...] = (
     ),
 )
 _PATTERNS = [(style, re.compile(shape)) for style, shape in _SHAPES]
-_MARKS = ("File ", "Cell ", "(", "│", "|", "#", "frame #", "* frame #")
+_MARKS = ("File ", "Cell ", "(", "#", "frame #", "* frame #")
 _LONGEST = 1500
 
 

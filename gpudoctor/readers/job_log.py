@@ -160,7 +160,7 @@ class _LogReader:
     def _message(self, line: Line, is_exit: bool) -> None:
         self._sight(line)
         self._used_gpu = self._used_gpu or uses_gpu(line.whole)
-        if self._casefile.add_line(line) or is_exit:
+        if self._casefile.add_line(line) or is_exit or line.text.lstrip().startswith(("frame #", "@ ")):
             return
         kind = kind_of(line.text)
         if kind == "finish" and not self._timeline.last_progress and "train" not in line.text.lower():

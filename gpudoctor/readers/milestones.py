@@ -23,7 +23,8 @@ _RELIEF = re.compile(
 _PROGRESS = re.compile(
     r"(?<![a-z])(?<!max_)(?<!global )(?:step|iter|iteration|it|epoch|update|batch|episode"
     r"|round)[ =:#\[(\"']{0,4}\d"
-    r"|loss[\"']?[ =:]+\d|\d+/\d+ \[\d|\d ?(?:it/s|s/it)|[1-9][\d.,]* ?(?:tok\w*|samples|img|images)/s"
+    r"|(?:loss|\bacc(?:uracy)?|ppl|perplexity|reward|mse)[\"']?[ =:]+\d|\d+/\d+ \[\d|\d ?(?:it/s|s/it)"
+    r"|[1-9][\d.,]* ?(?:tok\w*|samples|img|images)/s"
     r"|\(token/s\): [1-9]|\"post [^\"]{1,200}\" 200|[a-z]:? \[?\d+ ?/ ?\d+\b"
 )
 _START = re.compile(r"\W*(?:saving|writing|compiling|building|loading|initiali[sz]ing|connecting|entering)\b")

@@ -41,7 +41,10 @@ def rank_numbers(text: str) -> list[int]:
 
 
 class RankBook:
-    """Answers only where the logs leave one possibility: a wrong number would accuse an innocent rank."""
+    """Answers only where the logs leave one possibility: a wrong number would accuse an innocent rank.
+
+    Teach it everything before asking it anything.
+    """
 
     def __init__(self) -> None:
         self.world_size: int | None = None
@@ -52,6 +55,7 @@ class RankBook:
         self._ranks: dict[_Node, set[int]] = defaultdict(set)
         self._widths: dict[_Node, int] = defaultdict(int)
         self._file_ranks: dict[str, set[int]] = defaultdict(set)
+        self._deduced: dict[_Node, int | None] = {}
 
     def learn(self, speaker: Speaker) -> None:
         speaker = _with_file_name(speaker, "local_rank")
@@ -79,7 +83,7 @@ class RankBook:
         twins = [
             twin
             for twin in self._by_pid.get(speaker.pid or 0, ())
-            if _may_share_node(twin, speaker) and speaker.local_rank in (None, twin.local_rank)
+            if _may_share_node(twin, speaker) and len({speaker.local_rank, twin.local_rank} - {None}) <= 1
         ]
         if ranks := {twin.rank for twin in twins} - {None}:
             return ranks.pop() if len(ranks) == 1 else None
@@ -103,6 +107,11 @@ class RankBook:
 
     def _offset(self, speaker: Speaker) -> int | None:
         node = _node(speaker)
+        if node not in self._deduced:
+            self._deduced[node] = self._deduce_offset(node, later_task=bool(speaker.task))
+        return self._deduced[node]
+
+    def _deduce_offset(self, node: _Node, later_task: bool) -> int | None:
         nodes = set(self._widths) | set(self._ranks)
         places = {place for _, place in nodes} - {None}
         offsets = self._offsets.get(node)
@@ -118,18 +127,15 @@ class RankBook:
             starts = {min(ranks) // n * n for n in blocks}
             alone = max(ranks) < width or not self.several_nodes
             return starts.pop() if len(starts) == 1 and (min(ranks) >= blocks[0] or alone) else None
-        if self.several_nodes or len(places) > 1 or speaker.task or (self.world_size or 0) > max(width, 8):
+        if self.several_nodes or len(places) > 1 or later_task or (self.world_size or 0) > max(width, 8):
             return None
         return 0
 
 
 def _with_file_name(speaker: Speaker, field: str) -> Speaker:
     value = getattr(speaker_of_file(_source(speaker)), field)
-    return (
-        speaker
-        if value is None or getattr(speaker, field) is not None
-        else replace(speaker, **{field: value})
-    )
+    unknown = value is not None and getattr(speaker, field) is None
+    return replace(speaker, **{field: value}) if unknown else speaker
 
 
 def _source(speaker: Speaker) -> str:

@@ -19,10 +19,11 @@ RARE_WORDS = (
     "ould not", "nable to", "ttempt", "ssertion", "No space", "reempt", "erminate", "egmentation",
     "CUDA init", "OMP_NUM", "acquire", "Root Cause", "ismatch", "ast enqueued", "CPU", "to cpu",
     "fallen off", "esuming", "by peer", "hutting down",
+    "DUE TO", "SIGTERM", "PREEMPT",
 )  # fmt: skip
 _STRUCTURE = re.compile(
     r'Traceback|File "|[Tt]hread (?:0x|\d|#)|(?:Error|Exception|Interrupt)(?::|$)|Xid \(|ast enqueued|FAILED$'
-    r"|Root Cause|exit ?code|exit(?:s|ed) |closing signal|tasks? [\d,-]+: |Killed|core dump|ttempt|OMP_NUM"
+    r"|Root Cause|exit ?code|exit(?:s|ed) |closing signal|tasks? [\d,-]+: |[Kk]illed|core dump|ttempt|OMP_NUM"
     r"|esuming"
 )
 _TAIL_BLOCKS = 2
@@ -102,11 +103,13 @@ def _automaton() -> BytesAhoCorasick:
 
 
 def _line_start(block: bytes, position: int) -> int:
-    return block.rfind(b"\n", 0, position) + 1
+    start = block.rfind(b"\n", 0, position) + 1
+    return block.rfind(b"\r", start, position) + 1 or start  # A progress bar never ends its line.
 
 
 def _line_stop(block: bytes, position: int) -> int:
-    return block.find(b"\n", position) + 1 or len(block)
+    stop = block.find(b"\n", position) + 1 or len(block)
+    return block.find(b"\r", position, max(position, stop - 2)) + 1 or stop
 
 
 def _line_ends(data: bytes) -> int:

@@ -12,8 +12,9 @@ from gpudoctor.model.stacks import Frame, Thread
 from gpudoctor.readers.dump_fusion import Dump, fuse_dumps
 from gpudoctor.readers.frames import Style, read_frame
 from gpudoctor.readers.prefixes import Line, Speaker, quote
-from gpudoctor.readers.ranks import RankBook, rank_numbers, speaker_of_file
+from gpudoctor.readers.ranks import RankBook, speaker_of_file
 from gpudoctor.readers.repair import read_lines
+from gpudoctor.readers.titles import titled
 
 _TID = r"(?P<tid>0x[\dA-Fa-f]{1,16}|\d{1,18})"
 _HEADERS: tuple[tuple[Style, re.Pattern[str]], ...] = (
@@ -48,15 +49,6 @@ _TORN_TOO = re.compile(
 _WRAPPED_PLACE = re.compile(r"from (\S+)$|at (\S+):\d+$")
 _RANK_IN_COMMAND = re.compile(r"--(local[-_])?rank[= ](\d{1,6})|(?:scheduler|Worker)_TP(\d{1,6})\b")
 
-_TITLE_RANKS = re.compile(
-    r"(?<![a-z])(?<!node.)(local[ _-]?)?ranks?[ =:_#]{0,2}(\d+(?:(?:, ?| ?[-\u2013] ?|\.\.| and "
-    r"|/(?=\d+/))\d+)*)",
-    re.IGNORECASE,
-)
-_TITLE_PID = re.compile(
-    r"(?:\bpid[ =:]{1,2}| -p ?|pystack remote |[Aa]ttaching to process |[gp]stack )(\d{1,7})\b", re.IGNORECASE
-)
-_NOT_A_TITLE = re.compile(r"\b(?:loss|step|epoch|iter\w*)[ =:]+\d|NCCL|rror|exitcode")
 _TITLE_REACH = 6  # Lines between a title and its dump.
 _MOST_FRAMES = 300
 _MOST_THREADS = 2000
@@ -161,7 +153,7 @@ class StackReader:
         """Nothing marks the end of a dump, so watch for a thread that cannot be part of this one."""
         if not dump.threads:
             return False
-        if len(dump.threads) >= _MOST_THREADS or self._title(dump.speaker) != (dump.speaker, []):
+        if len(dump.threads) >= _MOST_THREADS or titled(dump.speaker, self._titles) != (dump.speaker, []):
             return True
         outermost = dump.threads[-1].frames[-1:]
         main_is_out = any(f.function in ("<module>", "_run_module_as_main", "_shutdown") for f in outermost)
@@ -223,29 +215,11 @@ class StackReader:
 
     def _begin(self, stream: _Stream, line: Line, tool: str) -> Dump:
         owner = speaker_of_file(line.speaker.file)
-        speaker, ranks = self._title(replace(line.speaker, pid=line.speaker.pid or owner.pid))
+        speaker, ranks = titled(replace(line.speaker, pid=line.speaker.pid or owner.pid), self._titles)
         stream.dump = Dump(tool=tool, speaker=speaker, ranks=ranks, citation=line.cite())
         stream.open, stream.last, self._titles = [], None, []
         self.dumps.append(stream.dump)
         return stream.dump
-
-    def _title(self, speaker: Speaker) -> tuple[Speaker, list[int]]:
-        """What the lines just above a dump say about it, such as `== rank 3 ==` or `$ py-spy dump -p 70`."""
-        ranks: list[int] = []
-        for title in self._titles[-3:]:
-            if _NOT_A_TITLE.search(title):
-                continue
-            if len(pids := _TITLE_PID.findall(title)) == 1:
-                speaker = replace(speaker, pid=int(pids[0]))
-            mentions = _TITLE_RANKS.findall(title)
-            numbers = [text for local, text in mentions if not local]
-            if len(numbers) == 1 and speaker.rank is None:
-                ranks = rank_numbers(numbers[0])
-            elif len(mentions) == 1 and not numbers and mentions[0][1].isdecimal():
-                speaker = replace(speaker, local_rank=int(mentions[0][1][:6]))
-        if sum(bool(_TITLE_PID.search(title) and _TITLE_RANKS.search(title)) for title in self._titles) > 1:
-            return replace(speaker, pid=None, local_rank=None), []  # A table of all ranks, not a title.
-        return (replace(speaker, rank=ranks[0]), []) if len(ranks) == 1 else (speaker, ranks)
 
 
 def read_stacks(text: str, file: str = "") -> list[Member]:

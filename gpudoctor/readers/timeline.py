@@ -12,6 +12,7 @@ from gpudoctor.readers.milestones import Kind
 Mark = Kind | Literal["failure", "dump", "clean exit"]
 
 _TRAILING_LINES = 3  # Other output that may follow the last progress of a working job, or a lasting wait.
+_LINES_PER_STEP = 100  # So much other output counts as progress, in a form that we do not know.
 
 
 class Ending(Struct, kw_only=True):
@@ -56,9 +57,11 @@ class Timeline:
         before, after = range(attempt.start, appearances.start), range(appearances.stop, attempt.stop)
         event.progress_after = self._count("progress", after)
         if event.weight == "wait":
-            event.progress_after += self._count("relief", after) or (
-                not event.kernel and self._moved_on(after)
-            )
+            # A wait's end is seldom announced, but a job that is still waiting prints little else.
+            moved_on = not event.kernel and self._chatter(after) > _TRAILING_LINES
+            event.progress_after += self._count("relief", after) + moved_on
+        elif not (event.kernel or event.fatal):
+            event.progress_after += self._chatter(after) // _LINES_PER_STEP
         event.finish_after = self._count("finish", after) > 0
         event.clean_exit_after = self._count("clean exit", after) > 0
         event.finish_before = self.latest("finish", before) > self.latest("progress", before)
@@ -68,10 +71,10 @@ class Timeline:
         failure = self._earliest("failure", range(dump, attempt.stop))
         return failure < attempt.stop and self._count("progress", range(dump, failure)) > 1
 
-    def _moved_on(self, after: range) -> bool:
-        """A wait's end is seldom announced, but a job that is still waiting prints little else."""
+    def _chatter(self, after: range) -> int:
+        """Ordinary lines before the next failure or dump."""
         stop = min(self._earliest("failure", after), self._earliest("dump", after))
-        return self._count("other", range(after.start, stop)) > _TRAILING_LINES
+        return self._count("other", range(after.start, stop))
 
     def _earliest(self, mark: Mark, span: range) -> int:
         index = bisect_left(self._marks[mark], span.start)

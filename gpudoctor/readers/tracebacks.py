@@ -22,7 +22,8 @@ _CAUGHT = re.compile(
     r"|will try"
 )
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "run_job", "decorated_main")
-_DECORATION = ("│", "╭", "╰", "---", "^", "~", "(...)", "[Previous line")
+_BOXED_FRAME = re.compile(r"(.+):(\d{1,9})in([\w<>.]+)")
+_DECORATION = ("╭", "---", "^", "~", "(...)", "[Previous line")
 _PATIENCE = 40  # Lines of other output that may come between two lines of one traceback.
 _MOST_FRAMES = 200
 
@@ -36,10 +37,16 @@ class Traceback(Struct, kw_only=True):
     headed: bool = False
     chained: bool = False  # It continues the one before.
     handled: bool = False  # The lines above it say that the process lives on.
-    ignored: bool = False  # It was raised in a destructor or an exit hook.
+    ignored: bool = False  # It was raised in a destructor or an exit hook, or logged as a mere warning.
     indent: int = 0
     idle: int = 0
     expects_source: bool = False
+    boxed: str = ""  # The start of a frame that rich has wrapped inside its box.
+
+    def add(self, frame: Frame) -> None:
+        self.frames.append(frame)
+        if len(self.frames) > _MOST_FRAMES:
+            del self.frames[1]  # The outermost says whether it was caught.
 
     @property
     def fatal(self) -> bool:
@@ -70,10 +77,13 @@ class TracebackReader:
             ended = self._close(line.speaker)
             self._begin(line).headed = True
             return True, ended if ended and ended.frames else None
+        if current and text.startswith(("│", "╰")):
+            _read_box(current, text.strip("│╰─╯ "))
+            return True, None
         found = read_frame(line.text.strip(" \t`")) or (read_frame(text) if current else None)
         if found and found[0] == "traceback":
             current = current or self._begin(line)
-            current.frames = [*current.frames[:1], *current.frames[1:][2 - _MOST_FRAMES :], found[1]]
+            current.add(found[1])
             current.indent, current.idle, current.expects_source = indent, 0, True
             return True, None
         if current:
@@ -101,8 +111,8 @@ class TracebackReader:
             owner = previous.speaker if previous.level == "E" and ".cpp:" not in previous.whole else owner
         above = self._above.pop(owner, "")
         chained = above.startswith(_CHAINED) or above == "Original"
-        ignored = above.startswith(_IGNORED)
-        handled = ignored or line.level == "W" or (bool(_CAUGHT.search(above)) and not chained)
+        ignored = above.startswith(_IGNORED) or line.level in ("W", "D")
+        handled = ignored or (bool(_CAUGHT.search(above)) and not chained)
         self._open[line.speaker] = Traceback(
             start=line, owner=owner, chained=chained, handled=handled, ignored=ignored
         )
@@ -137,3 +147,12 @@ class TracebackReader:
         if ended := self._open.pop(speaker, None):
             ended.frames.reverse()
         return ended
+
+
+def _read_box(traceback: Traceback, text: str) -> None:
+    """rich breaks `path:line in function` anywhere, and ends it with an empty line or the next path."""
+    found = _BOXED_FRAME.fullmatch(traceback.boxed)
+    if found and (not text or text.startswith("/")):
+        traceback.add(Frame(found[3], found[1], int(found[2])))
+        traceback.boxed = ""
+    traceback.boxed = (traceback.boxed + text.replace(" ", ""))[:1000] if text else ""

@@ -64,7 +64,7 @@ def _wrap_width(rows: Numbered) -> int | None:
 
 
 def _may_continue(above: str, row: str) -> bool:
-    if not row or row[:4] == above[:4] or _FRESH_START.match(row):
+    if not row or row[:4] == above[:4] or _FRESH_START.match(row) or above.endswith(("│", "╮", "╯")):
         return False
     # The tail of a broken line can look like a faint prefix, such as a number and a colon.
     return not has_prefix(row) or not (
