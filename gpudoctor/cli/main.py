@@ -1,5 +1,6 @@
 """The entry point: loads only the command that was asked for, and is where every error ends."""
 
+import gc
 import importlib
 import io
 import os
@@ -18,6 +19,7 @@ COMMANDS = (
     "why-hang", "stacks", "explain", "fds", "reap", "fuser", "contexts", "cuda-root", "check", "run",
     "causes", "demo",
 )  # fmt: skip
+_HIDDEN = ("collect", "job-pids")  # For other nodes, and for shell completion.
 _EXAMPLES = ["gpudoctor why-hang", "gpudoctor explain slurm-4242.out", "gpudoctor fds"]
 
 
@@ -33,7 +35,8 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     for name in names:
         module = importlib.import_module(f"gpudoctor.cli.{name.replace('-', '_')}")
         settings = getattr(module, "SETTINGS", None)
-        app.command(name, epilog=_epilog(module.EXAMPLES), context_settings=settings)(module.command)
+        epilog, hidden = _epilog(module.EXAMPLES), name in _HIDDEN
+        app.command(name, epilog=epilog, context_settings=settings, hidden=hidden)(module.command)
     return app
 
 
@@ -41,10 +44,15 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    asked = [name for name in sys.argv[1:2] if name in COMMANDS]
+    asked = [name for name in sys.argv[1:2] if name in (*COMMANDS, *_HIDDEN)]
     try:
         try:
-            build_app(asked or COMMANDS)(prog_name="gpudoctor")
+            _load(asked or COMMANDS)(prog_name="gpudoctor")
+        except SystemExit as ending:
+            # typer turns a closed pipe into status 1, which scripts would read as "a problem was found".
+            if isinstance(ending.__context__, BrokenPipeError):
+                raise ending.__context__ from None
+            raise
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt:
@@ -62,6 +70,15 @@ def main() -> None:
         if os.environ.get("GPUDOCTOR_DEBUG"):
             raise
         _fail(f"internal error ({error!r}); please report it with the output under GPUDOCTOR_DEBUG=1.")
+
+
+def _load(names: Sequence[str]) -> typer.Typer:
+    """Modules live for ever, so searching them for garbage would only slow the start."""
+    gc.disable()
+    app = build_app(names)
+    gc.freeze()
+    gc.enable()
+    return app
 
 
 def _show_version(asked: bool) -> None:

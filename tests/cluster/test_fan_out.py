@@ -1,0 +1,107 @@
+"""Reaching nodes, with shell scripts where the network and the collector would be."""
+
+import os
+import shlex
+
+import pytest
+
+from gpudoctor.collect.fleet import Fleet
+from gpudoctor.model.cluster import ReadGpus, Reply
+from gpudoctor.probes.fan_out import Reach
+from gpudoctor.probes.routes import Exec, Ssh
+from gpudoctor.readers.wire import reply_lines
+from tests.support.holders import alive
+
+ANSWER = os.urandom(2000).hex()  # It takes several lines.
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    (tmp_path / "reply").write_text("".join(reply_lines("-", Reply(ANSWER))))
+    prelude = f"""cd {tmp_path}; host=$0
+        say() {{ echo "@gpudoctor/1 - $*"; }}
+        answer() {{ say ready $host; cat >/dev/null; say started; cat reply; }}
+    """
+
+    def make(hosts, *scripts, commands=("gpudoctor",), patience=60, width=64):
+        routes = [Exec(["sh", "-c", prelude + script, "{host}"]) for script in scripts]
+        return Fleet(hosts, Reach(routes, commands, patience, width))
+
+    return make
+
+
+def ask(fleet):
+    return fleet.ask(ReadGpus(), str, 0)
+
+
+def test_banners_prefixes_and_carriage_returns_do_no_harm(fleet):
+    script = (
+        r"printf 'Welcome \377 {\nno newline'; echo motd >&2; answer | sed -u 's/^/n: /; s/$/\r/'; echo bye"
+    )
+    assert ask(fleet(["n"], script)).by_host == {"n": ANSWER}
+
+
+def test_few_connect_at_a_time_and_yet_all_start_together(fleet, tmp_path):
+    script = """echo dial >>log; sleep 0.02; echo ready >>log; say ready $host
+        cat >/dev/null; echo start >>log; say started; cat reply"""
+    hosts = [f"n{number}" for number in range(24)]
+    assert list(ask(fleet(hosts, script, width=3)).by_host) == hosts
+    log = (tmp_path / "log").read_text().split()
+    assert max(log[:end].count("dial") - log[:end].count("ready") for end in range(len(log))) <= 3
+    assert log[-24:] == ["start"] * 24
+
+
+def test_each_bad_node_is_its_own_gap_and_costs_no_other_answer(fleet, tmp_path):
+    script = """case $host in
+        refused) echo 'connection refused' >&2; exit 255;;
+        mute) sleep 1000 & echo $! >pid; wait;;
+        stuck) say ready; say started; sleep 1000;;
+        bare) exec no-gpudoctor-here;;
+        newer) echo '@gpudoctor/99 - ready';;
+        cut) say ready; say started; head -n 1 reply; say end;;
+        quits) say ready;;
+        *) answer;;
+    esac"""
+    expected = {
+        "refused": "connection refused", "mute": "no answer within 5 s", "stuck": "had not finished",
+        "bare": "--remote-command", "newer": "format 99", "cut": "damaged", "quits": "status 0 and no answer",
+    }  # fmt: skip
+    answers = ask(fleet([*expected, "good"], script, patience=5))
+    assert answers.by_host == {"good": ANSWER}
+    for host, words in expected.items():
+        assert words in answers.silent[host].why + answers.silent[host].fix
+    assert not alive(int((tmp_path / "pid").read_text()))
+
+
+def test_what_worked_after_a_fall_back_is_tried_first_next_time(fleet, tmp_path):
+    nodes = fleet(
+        ["n"],
+        'echo "first $1" >>log; exit 1',
+        'echo "second $1" >>log; [ $1 = gpudoctor ] || exit 127; answer',
+        commands=("/shared/gpudoctor", "gpudoctor"),
+    )
+    assert ask(nodes).by_host == ask(nodes).by_host == {"n": ANSWER}
+    tried = ["first /shared/gpudoctor", "second /shared/gpudoctor", "second gpudoctor", "second gpudoctor"]
+    assert (tmp_path / "log").read_text().splitlines() == tried
+
+
+def test_a_helper_that_keeps_the_pipes_open_holds_nothing_up(fleet, tmp_path):
+    answers = ask(fleet(["n"], "sleep 1000 & echo $! >pid; echo denied >&2; exit 1", patience=600))
+    os.kill(int((tmp_path / "pid").read_text()), 9)
+    assert answers.silent["n"].why == "sh: denied"
+
+
+def test_two_names_of_one_node_are_noticed(fleet):
+    answers = ask(fleet(["a", "b", "a-ib"], "host=${host%-ib}; answer"))
+    assert list(answers.each_node_once().by_host) == ["a", "b"]
+
+
+def test_a_nodes_advice_is_made_to_run_on_that_node():
+    over_ssh = Fleet(["n1"], Reach([Ssh(15)], ["/shared/gpudoctor"], 15, 1))
+    assert shlex.split(over_ssh.by_hand("n1", "gpudoctor reap 7")) == [
+        "ssh",
+        "n1",
+        "/shared/gpudoctor reap 7",
+    ]
+    in_a_pod = Exec(["kubectl", "exec", "{host}", "--"]).by_hand("p", "dmesg | grep Xid")
+    assert in_a_pod == "kubectl exec p -- sh -c 'dmesg | grep Xid'"

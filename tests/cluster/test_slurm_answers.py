@@ -1,0 +1,81 @@
+"""What we make of Slurm's answers, in the states that a small real cluster cannot easily be put in."""
+
+import os
+
+import pytest
+
+from gpudoctor.collect.fleet import find_fleet
+from gpudoctor.collect.slurm_logs import find_logs
+from gpudoctor.model.errors import UserError
+from gpudoctor.probes.slurm import running_job
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.chdir(tmp_path)
+
+    def install(program, output, check=""):
+        (tmp_path / "bin" / program).write_text(f"#!/bin/sh\n{check}\nprintf '%s' '{output}'\n")
+        (tmp_path / "bin" / program).chmod(0o755)
+
+    return install
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return [str(folder / name) for name in names]
+
+
+def test_a_task_of_an_array_is_known_by_its_own_number(slurm, monkeypatch):
+    monkeypatch.setenv("SQUEUE_USERS", "somebody-else")
+    slurm("squeue", "40_2|43|RUNNING|1000|n[08-10]\n", check='[ -z "$SQUEUE_USERS" ] || exit 0')
+    job = running_job("40_2")
+    assert (job.id, job.uid, job.hosts) == ("43", 1000, ["n08", "n09", "n10"])
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ("", "explain --slurm-job 40"),
+        ("40|40|TIMEOUT|0|n1\n", "has ended .TIMEOUT"),
+        ("40|40|PENDING|0|\n", "has not started"),
+        ("40_1|41|RUNNING|0|n1\n40_2|40|RUNNING|0|n2\n", "one of 40_1 and 40_2"),
+    ],
+)
+def test_a_job_without_one_set_of_nodes_is_explained(slurm, rows, words):
+    slurm("squeue", rows)
+    with pytest.raises(UserError, match=words):
+        running_job("40")
+
+
+@pytest.mark.parametrize(("owner", "route"), [(os.getuid(), "srun"), (os.getuid() + 1, "ssh")])
+def test_another_users_job_is_reached_by_ssh(slurm, owner, route):
+    slurm("squeue", f"40|40|RUNNING|{owner}|n[1-2]\n")
+    assert find_fleet("40", None, None, None, None).by_hand("n1", "true").startswith(route)
+
+
+def test_patterns_that_the_controller_leaves_are_filled_in(slurm, tmp_path):
+    folder = tmp_path / "my [run]"
+    logs = touch(folder, "llm-00040-n1.out", "llm-00040-n2.out", "40.err")
+    touch(folder, "llm-00041-n1.out")
+    fields = f"   WorkDir={folder}\n   StdErr=%j.err\n   StdOut={folder}/%x-%5j-%N.out\n"
+    slurm("scontrol", f"JobId=40 JobName=llm\n   UserId=ada(1000)\n{fields}\n")
+    assert find_logs("40") == logs
+
+
+def test_older_accounting_gives_only_the_folder(slurm, tmp_path):
+    logs = touch(tmp_path / "run", "logs/llm_40.err", "logs/llm_40.out")
+    touch(tmp_path / "run", "logs/llm_140.out", "logs/llm_401.out", "logs/llm_40_1.out", "logs/llm_7_40.out")
+    slurm("sacct", f"40|40|ada|llm|{tmp_path}/run\n", check='case "$*" in *StdOut*) exit 1;; esac')
+    assert find_logs("40") == logs
+
+
+def test_without_slurm_the_log_is_found_by_its_name(slurm, tmp_path):
+    touch(tmp_path, "slurm-40_2.out")
+    assert find_logs("40_2") == ["./slurm-40_2.out"]
+    with pytest.raises(UserError, match="name the log"):
+        find_logs("41")
