@@ -2,11 +2,12 @@
 
 import math
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpudoctor.cli.html_option import Html, write_html
+from gpudoctor.cli.node_options import over_nodes
 from gpudoctor.cli.options import Json
 from gpudoctor.collect.checkup import check_node
 from gpudoctor.model.errors import UserError
@@ -14,13 +15,18 @@ from gpudoctor.render.checkup import print_checkup, prometheus_text
 from gpudoctor.render.json import print_json
 from gpudoctor.render.terminal import Screen
 
+if TYPE_CHECKING:
+    from gpudoctor.collect.fleet import Fleet
+
 EXAMPLES = [
     "gpudoctor check",
     "gpudoctor check --hang-after 120 --watch 150 --json",
     "gpudoctor check --prometheus",
+    "gpudoctor check --hostfile hosts.txt",
 ]
 
 
+@over_nodes
 def command(
     hang_after: Annotated[
         float,
@@ -34,6 +40,7 @@ def command(
     ] = False,
     json: Json = False,
     html: Html = None,
+    fleet: "Fleet | None" = None,
 ) -> None:
     """Check everything on this node at once.
 
@@ -43,11 +50,22 @@ def command(
         raise UserError("--prometheus and --json cannot be combined", "choose one")
     if not math.isfinite(hang_after + watch):
         raise UserError("--hang-after and --watch must be finite", "give a number of seconds")
-    result = check_node(hang_after, watch)
+    if prometheus and fleet:
+        raise UserError("--prometheus describes a single node", "run it on each, or use --json")
+    if fleet:
+        from gpudoctor.collect.nodes import check_fleet
+
+        result = check_fleet(fleet, hang_after, watch)
+    else:
+        result = check_node(hang_after, watch)
     if json:
         print_json(result)
     elif prometheus:
         sys.stdout.buffer.write(prometheus_text(result).encode())
+    elif fleet:
+        from gpudoctor.render.nodes import print_checkup_by_node
+
+        print_checkup_by_node(Screen(), result)
     else:
         print_checkup(Screen(), result)
     write_html(html, result)

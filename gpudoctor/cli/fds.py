@@ -1,20 +1,31 @@
 """`gpudoctor fds`"""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from gpudoctor.cli.holder_options import Gpus, User
+from gpudoctor.cli.node_options import over_nodes
 from gpudoctor.cli.options import Json
 from gpudoctor.collect.holders import find_holders
 from gpudoctor.collect.selection import uid_of
 from gpudoctor.model.errors import UserError
-from gpudoctor.model.holders import Selection
+from gpudoctor.model.holders import Holders, Selection
 
-EXAMPLES = ["gpudoctor fds", "gpudoctor fds --gpu 3 --json", "gpudoctor fds /dev/nvidia0 --pids"]
+if TYPE_CHECKING:
+    from gpudoctor.collect.fleet import Fleet
+
+EXAMPLES = [
+    "gpudoctor fds",
+    "gpudoctor fds --gpu 3 --json",
+    "gpudoctor fds /dev/nvidia0 --pids",
+    "gpudoctor fds --hosts 'n[01-16]'",
+]
 
 
+@over_nodes
 def command(
     devices: Annotated[
         list[str] | None,
@@ -24,6 +35,7 @@ def command(
     user: User = None,
     pids: Annotated[bool, typer.Option("--pids", help="Print only the holders' pids, one a line.")] = False,
     json: Json = False,
+    fleet: "Fleet | None" = None,
 ) -> None:
     """Show who holds the GPUs, and whose memory that is.
 
@@ -31,18 +43,32 @@ def command(
     """
     if pids and json:
         raise UserError("--pids and --json cannot be combined", "choose one")
-    result = find_holders(Selection(devices=tuple(devices or ()), gpus=tuple(gpus or ()), uid=uid_of(user)))
+    selection = Selection(devices=tuple(devices or ()), gpus=tuple(gpus or ()))
+    if fleet:
+        from gpudoctor.collect.nodes import find_fleet_holders
+
+        result, by_host = find_fleet_holders(fleet, selection, user)
+    else:
+        result, by_host = find_holders(replace(selection, uid=uid_of(user))), None
     if json:
         from gpudoctor.render.json import print_json
 
         print_json(result)
     else:
-        from gpudoctor.render.holders import print_holders
-        from gpudoctor.render.terminal import Screen
-
-        if pids:
-            sys.stdout.writelines(f"{holder.pid}\n" for holder in result.holders)
-            Screen(sys.stderr).gaps(result.gaps)
-        else:
-            print_holders(Screen(), result)
+        _print(result, by_host, pids)
     raise typer.Exit(result.exit_status)
+
+
+def _print(result: Holders, by_host: dict[str, Holders] | None, only_pids: bool) -> None:
+    from gpudoctor.render.holders import print_holders
+    from gpudoctor.render.terminal import Screen
+
+    if only_pids:
+        sys.stdout.writelines(f"{one.host or ''} {one.pid}\n".lstrip() for one in result.holders)
+        Screen(sys.stderr).gaps(result.gaps)
+    elif by_host is None:
+        print_holders(Screen(), result)
+    else:
+        from gpudoctor.render.nodes import print_holders_by_node
+
+        print_holders_by_node(Screen(), by_host, result)

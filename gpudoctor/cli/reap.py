@@ -2,23 +2,37 @@
 
 import math
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from gpudoctor.act.reap import carry_out, plan_reaping
 from gpudoctor.cli.holder_options import Gpus, User
+from gpudoctor.cli.node_options import over_nodes
 from gpudoctor.cli.options import Json
 from gpudoctor.collect.selection import uid_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.holders import Selection
+from gpudoctor.model.reaping import Reaping
 from gpudoctor.render.json import print_json
 from gpudoctor.render.reaping import print_outcome, print_plan
 from gpudoctor.render.terminal import Screen
 
-EXAMPLES = ["gpudoctor reap --dry-run", "gpudoctor reap --yes --job 4242", "gpudoctor reap 31337"]
+if TYPE_CHECKING:
+    from gpudoctor.collect.fleet import Fleet
+
+EXAMPLES = [
+    "gpudoctor reap --dry-run",
+    "gpudoctor reap --yes --job 4242",
+    "gpudoctor reap 31337",
+    "gpudoctor reap --hosts 'n[01-16]'",
+]
 
 
+@over_nodes
 def command(
     pids: Annotated[
         list[int] | None,
@@ -37,6 +51,7 @@ def command(
         float, typer.Option("--grace", metavar="SECONDS", min=0, help="Time between SIGTERM and SIGKILL.")
     ] = 5.0,
     json: Json = False,
+    fleet: "Fleet | None" = None,
 ) -> None:
     """End the orphans that pin GPU memory.
 
@@ -48,21 +63,34 @@ def command(
     selection = Selection(
         pids=tuple(pids or ()),
         gpus=tuple(gpus or ()),
-        uid=uid_of(user),
         slurm_job=None if job is None else str(job),
     )
-    result = plan = plan_reaping(selection)
+    plan, go_ahead = _plan(selection, user, fleet)
+    result = plan
     acting = bool(plan.targets) and not dry_run
     screen = Screen(sys.stderr if json else None)
     if not json or (acting and not yes):
         print_plan(screen, plan)
     if acting and (yes or _agreed()):
-        result = carry_out(plan, grace)
+        result = go_ahead(grace)
         if not json:
             print_outcome(screen, plan, result)
     if json:
         print_json(result)
     raise typer.Exit(result.exit_status)
+
+
+def _plan(
+    selection: Selection, user: str | None, fleet: "Fleet | None"
+) -> tuple[Reaping, Callable[[float], Reaping]]:
+    """The plan, and what carries it out with a given grace."""
+    if fleet:
+        from gpudoctor.act.fleet_reap import FleetReaping
+
+        reaping = FleetReaping(fleet, selection, user)
+        return reaping.plan, reaping.carry_out
+    plan = plan_reaping(replace(selection, uid=uid_of(user)))
+    return plan, partial(carry_out, plan)
 
 
 def _agreed() -> bool:

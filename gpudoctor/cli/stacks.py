@@ -1,20 +1,30 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpudoctor.cli.look_options import Faulthandler, Native, Pid, look_from
+from gpudoctor.cli.look_options import Faulthandler, Native, Pid, Scene, look_from
+from gpudoctor.cli.node_options import over_nodes
 from gpudoctor.cli.options import Json
-from gpudoctor.collect.live import observe
 from gpudoctor.diagnose.merging import merge_stacks
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Exit
+from gpudoctor.model.merged_stacks import MergedStacks
+from gpudoctor.model.wording import listing
 from gpudoctor.render.json import print_json
 from gpudoctor.render.stacks import print_stacks
 from gpudoctor.render.terminal import Screen
 
-EXAMPLES = ["gpudoctor stacks 4242", "gpudoctor stacks 4242 --all --native"]
+if TYPE_CHECKING:
+    from gpudoctor.collect.fleet import Fleet
+
+EXAMPLES = [
+    "gpudoctor stacks 4242",
+    "gpudoctor stacks 4242 --all --native",
+    "gpudoctor stacks --slurm-job 4242",
+]
 
 
+@over_nodes
 def command(
     pid: Pid = None,
     show_idle: Annotated[
@@ -23,15 +33,18 @@ def command(
     native: Native = False,
     faulthandler: Faulthandler = False,
     json: Json = False,
+    fleet: "Fleet | None" = None,
 ) -> None:
     """Show a job's stacks, merged, the odd ones first."""
-    jobs = observe(pid, look_from(0, native, faulthandler))
-    if len(jobs) != 1:
-        names = ", ".join(job.job or "" for job in jobs)
+    scene = Scene(pid, look_from(0, native, faulthandler), fleet)
+    jobs = scene.observe()
+    if len(jobs) > 1:
         raise UserError(
-            f"there are {len(jobs)} jobs here: {names}" if jobs else "there is no training job here",
-            "give a pid of one",
+            f"there are {len(jobs)} jobs here: {listing(job.job for job in jobs)}",
+            "name only the hosts of one, or one host and a pid" if fleet else "give a pid of one",
         )
-    stacks = merge_stacks(jobs[0])
+    if not (jobs or scene.lost):
+        raise UserError(scene.emptiness, "check the nodes' names" if fleet else "give a pid of one")
+    stacks = merge_stacks(jobs[0]) if jobs else MergedStacks(gaps=scene.unseen())
     print_json(stacks) if json else print_stacks(Screen(), stacks, show_idle)
     raise typer.Exit(Exit.OK if stacks.groups else Exit.UNCLEAR)

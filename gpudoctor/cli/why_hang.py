@@ -1,16 +1,15 @@
 import sys
 import time
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpudoctor.cli.look_options import Faulthandler, Native, Pid, look_from
+from gpudoctor.cli.html_option import Html, write_html
+from gpudoctor.cli.look_options import Faulthandler, Native, Pid, Scene, look_from
+from gpudoctor.cli.node_options import over_nodes
 from gpudoctor.cli.options import Json
-from gpudoctor.collect.live import Look, observe
 from gpudoctor.collect.saved import save_evidence
-from gpudoctor.collect.targets import unseen_jobs
 from gpudoctor.collect.watch import Round, watch
 from gpudoctor.diagnose.verdict import judge, most_urgent
 from gpudoctor.model.findings import Exit
@@ -20,13 +19,19 @@ from gpudoctor.render.report import print_headline, print_report
 from gpudoctor.render.status_line import status_line
 from gpudoctor.render.terminal import Screen, plain
 
+if TYPE_CHECKING:
+    from gpudoctor.collect.fleet import Fleet
+
 EXAMPLES = [
     "gpudoctor why-hang",
     "gpudoctor why-hang 4242 --window 30 --save hang.json",
     "gpudoctor why-hang 4242 --watch --hang-after 300",
+    "gpudoctor why-hang --slurm-job 4242",
+    "gpudoctor why-hang --hosts 'n[01-16]'",
 ]
 
 
+@over_nodes
 def command(
     pid: Pid = None,
     window: Annotated[
@@ -50,34 +55,37 @@ def command(
     native: Native = False,
     faulthandler: Faulthandler = False,
     json: Json = False,
+    html: Html = None,
+    fleet: "Fleet | None" = None,
 ) -> None:
     """Say whether a job is hung, who is to blame, and why.
 
     Nothing is paused or signalled unless a flag asks for it.
     Exit status: 0 progressing, 1 hung, 3 unclear.
     """
-    look = look_from(window, native, faulthandler)
+    scene = Scene(pid, look_from(window, native, faulthandler), fleet)
     if keep_watching:
-        jobs, reports = _watch(pid, look, hang_after)
+        jobs, reports = _watch(scene, hang_after)
         save = save or Path(time.strftime("gpudoctor-hang-%Y%m%d-%H%M%S.json"))
     else:
         with status_line() as draw:
-            jobs = observe(pid, look, partial(draw, "watching the job") if draw else None)
+            jobs = scene.observe(draw)
         reports = [judge(job) for job in jobs]
-    report = most_urgent(reports) if reports else _nothing_to_judge(keep_watching)
+    report = most_urgent(reports) if reports else _nothing_to_judge(scene, keep_watching)
     try:
         # First, so that a closed pipe cannot cost the evidence; nor may a full disk cost the verdict.
         if save and jobs:
             save_evidence(save, jobs)
             Screen(sys.stderr).print(plain(f"Saved the evidence to {save}"), soft_wrap=True)
+        write_html(html, report, jobs)
     finally:
         print_json(report) if json else print_report(Screen(), report)
     raise typer.Exit(report.exit_status if reports or report.gaps else Exit.OK)
 
 
-def _watch(pid: int | None, look: Look, hang_after: float) -> Round:
+def _watch(scene: Scene, hang_after: float) -> Round:
     notes, told = Screen(sys.stderr), None
-    for latest in watch(lambda: observe(pid, look), hang_after):
+    for latest in watch(scene.observe, hang_after):
         state = [(report.verdict, report.cause) for report in latest.reports]
         if state != told and latest.reports:
             print_headline(notes, most_urgent(latest.reports))
@@ -85,7 +93,7 @@ def _watch(pid: int | None, look: Look, hang_after: float) -> Round:
     return latest
 
 
-def _nothing_to_judge(watched: bool) -> Report:
-    if watched:
+def _nothing_to_judge(scene: Scene, watched: bool) -> Report:
+    if watched and not scene.lost:
         return Report(verdict="unclear", headline="the job ended without hanging")
-    return Report(verdict="unclear", headline="no training job is running on this node", gaps=unseen_jobs())
+    return Report(verdict="unclear", headline=scene.emptiness, gaps=scene.unseen())

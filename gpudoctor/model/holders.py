@@ -132,6 +132,7 @@ class Holders(Result, kw_only=True):
     uninspected: int = 0
     unread_gpus: list[int] = []
     blind: bool = False  # A holder that matters may be among the processes that we could not inspect.
+    silent_hosts: list[str] = []  # Nodes that were asked and gave no answer.
 
     @property
     def no_gpu(self) -> bool:
@@ -142,4 +143,4 @@ class Holders(Result, kw_only=True):
         if any(finding.severity != "info" for finding in self.findings):
             return Exit.PROBLEM
         unclear = self.blind or self.unread_gpus or self.nvml not in ("ok", "absent")
-        return Exit.UNCLEAR if unclear and not self.no_gpu else Exit.OK
+        return Exit.UNCLEAR if self.silent_hosts or (unclear and not self.no_gpu) else Exit.OK

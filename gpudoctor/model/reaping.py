@@ -41,9 +41,10 @@ class Reaping(Result, kw_only=True):
     freed_memory: int | None = None
     blind: bool = False  # An orphan may be among the processes that we could not inspect.
     no_gpu: bool = False
+    silent_hosts: list[str] = []  # Nodes that were asked and gave no answer.
 
     @property
     def exit_status(self) -> Exit:
         if any(target.left for target in self.targets):
             return Exit.PROBLEM
-        return Exit.UNCLEAR if self.blind and not self.targets else Exit.OK
+        return Exit.UNCLEAR if self.silent_hosts or (self.blind and not self.targets) else Exit.OK

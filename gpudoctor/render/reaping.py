@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from gpudoctor.model.hosts import host_list
 from gpudoctor.model.reaping import Reaping, Spared
 from gpudoctor.model.wording import count, listing, size
 from gpudoctor.render.holders import NO_GPU
@@ -13,7 +14,9 @@ _OUTCOMES = {
     "gone": "had already ended",
     "denied": "could not be signalled",
     "survived": "survived SIGKILL",
+    "planned": "may still be there: its node gave no answer",
 }
+_MOST_HOSTS = 4
 
 
 def print_plan(screen: Screen, plan: Reaping) -> None:
@@ -52,9 +55,15 @@ def print_outcome(screen: Screen, plan: Reaping, result: Reaping) -> None:
     )
     _print_spared(screen, [spared for spared in result.spared if spared not in plan.spared])
     screen.findings(result.findings)
+    screen.gaps(gap for gap in result.gaps if gap not in plan.gaps)
 
 
 def _print_spared(screen: Screen, spared: list[Spared]) -> None:
+    settled = [one for one in spared if one.host and not one.command]
+    if len(hosts := {one.host or "" for one in settled}) > _MOST_HOSTS:
+        total = count(len(settled), "process", "processes")
+        screen.labelled("Spared", [f"{total} on {host_list(hosts)}; --json says why"])
+        spared = [one for one in spared if one.command]
     groups = defaultdict(list)
     for one in spared:
         groups[one.host, one.name, one.reason, one.command].append(one.pid)
