@@ -50,7 +50,6 @@ class Scene:
             return observe(self._pid, self._look, partial(draw, "watching the job") if draw else None)
         from gpudoctor.collect.cluster import observe_fleet
 
-        self._fleet.draw = draw
         jobs, self._gaps = observe_fleet(self._fleet, self._pid, self._look)
         return jobs
 

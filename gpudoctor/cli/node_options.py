@@ -47,9 +47,12 @@ def _fleet_from(
     if node_timeout is not None and not 0 < node_timeout <= 3600:
         raise UserError(f"--node-timeout cannot be {node_timeout:g}", "give seconds, up to 3600")
     from gpudoctor.collect.fleet import FAN_OUT, NODE_TIMEOUT, find_fleet
+    from gpudoctor.render.status_line import status_line
 
     limits = node_timeout or NODE_TIMEOUT, fan_out or FAN_OUT
-    return find_fleet(slurm_job, hosts, hostfile, template, remote_command, *limits)
+    fleet = find_fleet(slurm_job, hosts, hostfile, template, remote_command, *limits)
+    fleet.status_line = status_line
+    return fleet
 
 
 def over_nodes(command: Callable[..., None]) -> Callable[..., None]:

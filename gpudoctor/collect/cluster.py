@@ -72,7 +72,7 @@ def observe_fleet(fleet: Fleet, pid: int | None, look: Look, supervisor: str | N
         stacks=look.stacks,
         native=look.native,
         pid=pid,
-        slurm_job=fleet.slurm_job,
+        slurm_job=None if pid else fleet.slurm_job,
         supervisor=supervisor,
     )
     views = _look(fleet, task, fleet.hosts)

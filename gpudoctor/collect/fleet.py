@@ -1,8 +1,10 @@
 """The nodes that a command is about, and how to put a question to all of them."""
 
 import os
+import re
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from gpudoctor.model.cluster import Answer, Answers, Reply, SlurmJob, Task
@@ -11,7 +13,7 @@ from gpudoctor.model.findings import Gap
 from gpudoctor.model.wording import count
 from gpudoctor.probes.calls import Silence, Trouble
 from gpudoctor.probes.deadline import NoAnswer, in_child
-from gpudoctor.probes.fan_out import FanOut, Reach, Way
+from gpudoctor.probes.fan_out import FanOut, Outcome, Reach, Way
 from gpudoctor.probes.routes import Exec, Route, Srun, Ssh, usual_commands
 from gpudoctor.probes.slurm import running_job
 from gpudoctor.readers.hostlist import expand_hosts, read_hostfile
@@ -28,13 +30,19 @@ _FIXES: dict[Trouble, str] = {
     "version": "run the same version of gpudoctor everywhere, or pick one with --remote-command",
     "slow": "run `gpudoctor check` there, or raise --node-timeout",
 }
+_MANY_NODE_COMMAND = re.compile(r"gpudoctor (?:why-hang|stacks|fds|reap|check)(?: [\w -]*)?")
+
+Draw = Callable[[str, float | None], None]  # Shows a label and the share done.
 
 
 class Fleet:
-    def __init__(self, hosts: Iterable[str], reach: Reach, slurm_job: str | None = None) -> None:
+    def __init__(
+        self, hosts: Iterable[str], reach: Reach, slurm_job: str | None = None, options: Sequence[str] = ()
+    ) -> None:
+        """`options` are those that say on a command line how these nodes are reached."""
         self.slurm_job = slurm_job
-        self.draw: Callable[[str, float | None], None] | None = None  # Shows a label and the share done.
-        self._reach = reach
+        self.status_line: Callable[[], AbstractContextManager[Draw | None]] = nullcontext
+        self._reach, self._options = reach, options
         self._ways = dict.fromkeys(hosts, Way())  # What worked last time, to spare the failures before it.
 
     @property
@@ -54,8 +62,7 @@ class Fleet:
         ways = {host: self._ways[host] for host in (self._ways if hosts is None else hosts)}
         replies: dict[str, Reply[Answer]] = {}
         machines, starts = {}, []
-        self._show_progress(0, len(ways))
-        for host, way, packed, silences in FanOut(self._reach, ways, task, seconds).outcomes():
+        for host, way, packed, silences in self._shown(FanOut(self._reach, ways, task, seconds), len(ways)):
             # A node that has just failed would make a many-node srun fail as a whole.
             self._ways[host] = way if packed else Way(int(self._reach.routes[0].takes_many))
             replies[host] = read_reply(packed.reply, kind) if packed else Reply(refusal=_unreached(silences))
@@ -63,20 +70,14 @@ class Fleet:
                 on_answer(answer)
                 machines[host] = packed.machine or host
                 starts.append(packed.started_at)
-            self._show_progress(len(replies), len(ways))
-        answers: Answers[Answer] = Answers(spread=max(starts, default=0.0) - min(starts, default=0.0))
-        first_names: dict[str, str] = {}
-        for host in ways:
-            if (answer := replies[host].answer) is not None:
-                answers.by_host[host] = answer
-                if first_names.setdefault(machines[host], host) != host:
-                    answers.aliases.append(host)
-            elif refusal := replies[host].refusal:
-                answers.silent[host] = refusal
+        answers = _sorted_out({host: replies[host] for host in ways}, machines)
+        answers.spread = max(starts, default=0.0) - min(starts, default=0.0)
         return answers
 
     def by_hand(self, host: str, command: str) -> str:
         """A command that a node suggested, as it must be typed here."""
+        if _MANY_NODE_COMMAND.fullmatch(command):
+            return f"{command} {shlex.join([*self._options, '--hosts', host])}"
         way = self._ways[host]
         if command.startswith("gpudoctor "):
             command = self._reach.commands[way.command] + command.removeprefix("gpudoctor")
@@ -86,9 +87,15 @@ class Fleet:
         if pids and len(self._ways) > 1:
             raise UserError("a pid means another process on each node", "leave it out, or name one host")
 
-    def _show_progress(self, done: int, total: int) -> None:
-        if self.draw and total:
-            self.draw(f"asking {count(total, 'node')}", done / total)
+    def _shown(self, fan_out: FanOut, total: int) -> Iterator[Outcome]:
+        with self.status_line() as draw:
+            label = f"asking {count(total, 'node')}"
+            if draw:
+                draw(label, 0.0)
+            for done, outcome in enumerate(fan_out.outcomes(), start=1):
+                if draw:
+                    draw(label, done / total)
+                yield outcome
 
 
 def find_fleet(
@@ -112,7 +119,9 @@ def find_fleet(
     names = names or (job.hosts if job else [])
     routes = _usual_routes(job, patience) if template is None else [_own_route(template, names)]
     commands = [remote_command] if remote_command else usual_commands()
-    return Fleet(names, Reach(routes, commands, patience, width), job.id if job else None)
+    given = {"--slurm-job": slurm_job, "--exec": template, "--remote-command": remote_command}
+    options = [word for name, value in given.items() if value for word in (name, value)]
+    return Fleet(names, Reach(routes, commands, patience, width), job.id if job else None, options)
 
 
 def fleet_of(job: SlurmJob) -> Fleet:
@@ -129,6 +138,19 @@ def read_reply(packed: bytes, kind: type[Answer]) -> Reply[Answer]:
     except Damaged as error:
         return Reply(refusal=Gap("", f"its answer is damaged ({error})", _FIXES["version"]))
     return reply
+
+
+def _sorted_out(replies: dict[str, Reply[Answer]], machines: dict[str, str]) -> Answers[Answer]:
+    answers: Answers[Answer] = Answers()
+    first_names: dict[str, str] = {}
+    for host, reply in replies.items():
+        if reply.answer is not None:
+            answers.by_host[host] = reply.answer
+            if first_names.setdefault(machines[host], host) != host:
+                answers.aliases.append(host)
+        elif reply.refusal:
+            answers.silent[host] = reply.refusal
+    return answers
 
 
 def _usual_routes(job: SlurmJob | None, patience: float) -> list[Route]:

@@ -55,7 +55,7 @@ def _summary(checks: list[Check]) -> str:
     return (
         hosts
         if first.status == "ok"
-        else f"{hosts}, such as {first.host}: {first.summary.removeprefix(f'{first.host}: ')}"
+        else f"{hosts} (e.g. {first.host}): {first.summary.removeprefix(f'{first.host}: ')}"
     )
 
 

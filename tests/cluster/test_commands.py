@@ -71,7 +71,8 @@ def test_orphans_are_found_and_reaped_on_their_own_nodes(tmp_path):
     found = gpudoctor_json("fds", *both)
     assert [(one["host"], one["pid"]) for one in found["holders"] if one["orphan"]] == [("n2", orphan)]
     [finding] = [one for one in found["findings"] if one["code"] == "orphan-holder"]
-    assert shlex.split(finding["commands"][0])[:4] == [*nodes.on("n2"), GPUDOCTOR, "reap"]
+    advised = gpudoctor_json(*shlex.split(finding["commands"][0])[1:], "--dry-run")
+    assert [(one["host"], one["pid"]) for one in advised["targets"]] == [("n2", orphan)]
 
     unasked = gpudoctor("reap", *both)
     assert (unasked.returncode, unasked.stdout.count("Plan:")) == (2, 1)

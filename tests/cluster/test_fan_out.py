@@ -1,7 +1,6 @@
 """Reaching nodes, with shell scripts where the network and the collector would be."""
 
 import os
-import shlex
 
 import pytest
 
@@ -98,10 +97,7 @@ def test_two_names_of_one_node_are_noticed(fleet):
 
 def test_a_nodes_advice_is_made_to_run_on_that_node():
     over_ssh = Fleet(["n1"], Reach([Ssh(15)], ["/shared/gpudoctor"], 15, 1))
-    assert shlex.split(over_ssh.by_hand("n1", "gpudoctor reap 7")) == [
-        "ssh",
-        "n1",
-        "/shared/gpudoctor reap 7",
-    ]
+    assert over_ssh.by_hand("n1", "gpudoctor reap 7") == "gpudoctor reap 7 --hosts n1"
+    assert over_ssh.by_hand("n1", "gpudoctor contexts") == "ssh n1 '/shared/gpudoctor contexts'"
     in_a_pod = Exec(["kubectl", "exec", "{host}", "--"]).by_hand("p", "dmesg | grep Xid")
     assert in_a_pod == "kubectl exec p -- sh -c 'dmesg | grep Xid'"
