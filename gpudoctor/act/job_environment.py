@@ -22,7 +22,7 @@ def armed_environment(
     for name in (MONITORED, arming.CRASH_FOLDER, arming.TRIGGER_FOLDER):
         variables.pop(name, None)
     variables[ATTEMPT] = str(number)
-    variables[arming.SUPERVISOR] = f"{os.getpid()} {start_ticks()}"
+    variables[arming.SUPERVISOR] = supervisor_mark()
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, variables.get("PYTHONPATH")]))
     if guard_forks:
         variables[arming.GUARD_FORKS] = "1"
@@ -37,6 +37,11 @@ def armed_environment(
     if scratch and folder and variables.get("TORCH_FR_DUMP_TEMP_FILE", "").startswith(folder):
         variables[arming.TRIGGER_FOLDER] = scratch
     return variables
+
+
+def supervisor_mark() -> str:
+    """Every process of our attempts carries this in its environment, on whichever node it runs."""
+    return f"{os.getpid()} {start_ticks()}"
 
 
 def request_recorder_dumps(folder: str, scratch: str) -> None:

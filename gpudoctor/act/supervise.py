@@ -1,12 +1,13 @@
 """Run a job until it finishes, or until another attempt would be pointless."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from gpudoctor.act.attempt import Attempt
 from gpudoctor.act.evidence_folder import EvidenceFolder
 from gpudoctor.act.running_job import CannotStart, Supervisor
-from gpudoctor.act.site import ThisNode
+from gpudoctor.act.site import Site
 from gpudoctor.diagnose.restarts import decide, final_status
 from gpudoctor.injob.children import Children, back_off, describe_signal
 from gpudoctor.injob.signals import Signals
@@ -15,11 +16,13 @@ from gpudoctor.model.wording import duration
 from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.readers.secrets import mask_command
 
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script's step, and salloc's shell, from here.
+
 
 def supervise(plan: Plan) -> Iterator[Event]:
     """Yields what happens, and last of all the table of attempts."""
     signals, children = Signals(), Children()
-    supervisor = Supervisor(plan, signals, children, ThisNode(children, signals))
+    supervisor = Supervisor(plan, signals, children, _site_for(plan)(children, signals))
     with contextlib.closing(EvidenceFolder(plan.evidence)) as evidence:
         table = Supervision(command=mask_command(plan.command), evidence=evidence.path, gaps=evidence.gaps)
         for gap in evidence.gaps:
@@ -45,6 +48,19 @@ def supervise(plan: Plan) -> Iterator[Event]:
         table.gaps += leftover_gaps()
         evidence.keep_json("attempts.json", table)
     yield table
+
+
+def _site_for(plan: Plan) -> type[Site]:
+    """Under `srun gpudoctor run`, each node has a supervisor of its own, which must keep to that node."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    in_a_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    several_nodes = os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1" and not in_a_step
+    allocated = {"SLURM_JOB_ID", "SLURM_JOB_NODELIST"} <= os.environ.keys()
+    if allocated and (several_nodes or os.path.basename(plan.command[0]) == "srun"):
+        from gpudoctor.act.allocation import Allocation
+
+        return Allocation
+    return Site
 
 
 def _prepare_restart(supervisor: Supervisor, number: int, decision: Decision) -> Iterator[Notice]:

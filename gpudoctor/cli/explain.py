@@ -20,6 +20,7 @@ from gpudoctor.render.terminal import Screen
 EXAMPLES = [
     "gpudoctor explain slurm-4242.out",
     "gpudoctor explain logs/ recorder-dumps/ dmesg.txt",
+    "gpudoctor explain --slurm-job 4242",
     "kubectl logs trainer-0 | gpudoctor explain -",
 ]
 
@@ -31,6 +32,9 @@ def command(
             metavar="PATH...", help="Files or folders about one job; - is stdin.", show_default=False
         ),
     ] = None,
+    slurm_job: Annotated[
+        str | None, typer.Option(metavar="ID", help="Find this job's logs, and read them too.")
+    ] = None,
     json: Json = False,
     html: Html = None,
 ) -> None:
@@ -39,6 +43,10 @@ def command(
     Reads logs, stack dumps, flight-recorder dumps, RAS replies, dmesg and saved evidence, tells them apart
     by content, and joins them into one verdict.
     """
+    if slurm_job is not None:
+        from gpudoctor.collect.slurm_logs import find_logs
+
+        paths = [*find_logs(slurm_job), *(paths or ())]
     if not paths and (sys.stdin is None or sys.stdin.isatty()):
         raise UserError("there is nothing to read", "name the job's logs or dumps, or pipe them in")
     with status_line(delay=0.5) as progress:
