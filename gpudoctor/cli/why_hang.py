@@ -40,7 +40,7 @@ def command(
             metavar="SECONDS",
             min=0.1,
             max=86400,
-            help="How long to look.  [default: 2, or up to 10 if the job is due to move]",
+            help="How long to look.  [default: 2, and up to 10 more if the job is due to move]",
         ),
     ] = None,
     save: Annotated[

@@ -18,7 +18,6 @@ from gpudoctor.model.stacks import Thread
 from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.readers.procfs import parse_status, text
-from gpudoctor.readers.stack_dumps import read_stacks
 
 _SECONDS_TO_ANSWER = 2.0
 _SECONDS_IN_ALL = 4.0
@@ -37,6 +36,8 @@ class NoDump(Exception):
 
 def dump_by_signal(proc: ProcFs, process: Process) -> list[Thread]:
     """Every Python thread of a process that `ProcFs.describe` has filled in."""
+    from gpudoctor.readers.stack_dumps import read_stacks  # Its many patterns would slow every start.
+
     try:
         dump = in_child(lambda: _ask(proc, process), _SECONDS_IN_ALL)
     except (NoAnswer, OSError) as error:
