@@ -11,6 +11,9 @@ import psutil
 import pytest
 
 from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.collect.saved import encode_evidence
+from gpudoctor.model.evidence import VERSION
+from gpudoctor.readers.saved import read_saved
 from tests.support.cli import DATA, GPUDOCTOR, gpudoctor, gpudoctor_json, wait_until
 
 SLEEPER = "ready(); time.sleep(3600)"
@@ -67,8 +70,20 @@ def test_a_file_that_cannot_be_saved_does_not_cost_the_verdict(start, target):
     assert f"cannot write {target}" in done.stderr
 
 
-def test_evidence_of_format_1_still_opens():
-    report = gpudoctor_json("explain", DATA / "evidence" / "format-1.json")
+def keeps_all(old, new):
+    if isinstance(old, dict):
+        return all(key in new and keeps_all(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(keeps_all, old, new))
+    return old == new
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_evidence_of_every_format_opens_whole(version):
+    sample = DATA / "evidence" / f"format-{version}.json"
+    again = json.loads(encode_evidence(read_saved(sample.read_bytes())))
+    assert keeps_all(json.loads(sample.read_bytes())["jobs"], again["jobs"])
+    report = gpudoctor_json("explain", sample)
     assert (report["verdict"], report["cause"], report["culprit_ranks"]) == ("hung", "dataloader-wait", [1])
     assert report["chain"][-1]["resource"].endswith("shard-1-05.bin")
 
