@@ -36,25 +36,34 @@ _gpudoctor() {
             esac
             ;;
         explain)
-            flags='--json --html --help'
+            flags='--slurm-job --json --html --help'
             case $previous in
             --html) values=files ;;
+            --slurm-job) return ;;
             *) values=files ;;
             esac
             ;;
         fds)
-            flags='--gpu --user --pids --json --help'
+            flags='--gpu --user --pids --json --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
             case $previous in
             --user) values=users ;;
-            --gpu) return ;;
+            --hosts) values=hosts ;;
+            --hostfile) values=files ;;
+            --exec) values=programs ;;
+            --remote-command) values=programs ;;
+            --gpu | --slurm-job | --node-timeout | --fan-out) return ;;
             *) values=devices ;;
             esac
             ;;
         reap)
-            flags='--dry-run --yes -y --gpu --user --job --grace --json --help'
+            flags='--dry-run --yes -y --gpu --user --job --grace --json --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
             case $previous in
             --user) values=users ;;
-            --gpu | --job | --grace) return ;;
+            --hosts) values=hosts ;;
+            --hostfile) values=files ;;
+            --exec) values=programs ;;
+            --remote-command) values=programs ;;
+            --gpu | --job | --grace | --slurm-job | --node-timeout | --fan-out) return ;;
             esac
             ;;
         fuser)
@@ -72,10 +81,14 @@ _gpudoctor() {
             esac
             ;;
         check)
-            flags='--hang-after --watch --prometheus --json --html --help'
+            flags='--hang-after --watch --prometheus --json --html --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
             case $previous in
             --html) values=files ;;
-            --hang-after | --watch) return ;;
+            --hosts) values=hosts ;;
+            --hostfile) values=files ;;
+            --exec) values=programs ;;
+            --remote-command) values=programs ;;
+            --hang-after | --watch | --slurm-job | --node-timeout | --fan-out) return ;;
             esac
             ;;
         run)

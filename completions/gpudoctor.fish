@@ -162,6 +162,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l fan-out -x -d 'Connect
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a explain -d 'Find the true cause of a dead job in what it left behind'
 complete -c gpudoctor -n '__gpudoctor_in explain' -F
+complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l slurm-job -x -d 'Find this job'"'"'s logs, and read them too'
 complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l json -d 'Print one JSON object instead of text'
 complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l html -r -F -d 'Also write one self-contained page, for a ticket'
 
@@ -171,6 +172,13 @@ complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l gpu -x -d 'Only this GPU,
 complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l user -x -a '(__fish_complete_users)' -d 'Only this user'"'"'s processes'
 complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l pids -d 'Print only the holders'"'"' pids, one a line'
 complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l json -d 'Print one JSON object instead of text'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l slurm-job -x -d 'Look at this job'"'"'s nodes, through srun or else ssh'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l hosts -x -a '(__fish_print_hostnames)' -d 'Look at these nodes, through ssh: '"'"'n[01-16],m3'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l hostfile -r -F -d 'The same, one host a line'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l node-timeout -x -d 'How long a node may keep us waiting'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l fan-out -x -d 'Connections to set up at a time'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a reap -d 'End the orphans that pin GPU memory'
 complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l dry-run -d 'Show the plan and signal nothing'
@@ -180,6 +188,13 @@ complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l user -x -a '(__fish_comp
 complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l job -x -d 'Only this Slurm job'"'"'s processes'
 complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l grace -x -d 'Time between SIGTERM and SIGKILL'
 complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l json -d 'Print one JSON object instead of text'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l slurm-job -x -d 'Look at this job'"'"'s nodes, through srun or else ssh'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l hosts -x -a '(__fish_print_hostnames)' -d 'Look at these nodes, through ssh: '"'"'n[01-16],m3'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l hostfile -r -F -d 'The same, one host a line'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l node-timeout -x -d 'How long a node may keep us waiting'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l fan-out -x -d 'Connections to set up at a time'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a fuser -d 'Stand in for fuser on device files, in scripts'
 complete -c gpudoctor -n '__gpudoctor_in fuser' -a '(__gpudoctor_devices)'
@@ -200,6 +215,13 @@ complete -c gpudoctor -n '__gpudoctor_flags_of check' -l watch -x -d 'The longes
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l prometheus -d 'Print metrics in the text format'
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l json -d 'Print one JSON object instead of text'
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l html -r -F -d 'Also write one self-contained page, for a ticket'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l slurm-job -x -d 'Look at this job'"'"'s nodes, through srun or else ssh'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l hosts -x -a '(__fish_print_hostnames)' -d 'Look at these nodes, through ssh: '"'"'n[01-16],m3'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l hostfile -r -F -d 'The same, one host a line'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l node-timeout -x -d 'How long a node may keep us waiting'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l fan-out -x -d 'Connections to set up at a time'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a run -d 'Supervise a job: diagnose, clean up and restart it'
 complete -c gpudoctor -n '__gpudoctor_in run' -a '(__gpudoctor_job)'
