@@ -3,6 +3,7 @@
 import os
 from typing import NamedTuple
 
+from gpudoctor.diagnose.family import Family
 from gpudoctor.diagnose.jobs import Job, find_jobs, jobs_of
 from gpudoctor.diagnose.roles import identity, role_of
 from gpudoctor.model.errors import UserError
@@ -30,6 +31,7 @@ def find_targets(proc: ProcFs, pid: int | None) -> Targets:
     """The jobs at or below `pid`; with none, every training job on the node."""
     table = {key: process for key, process in proc.table().items() if not process.kernel_thread}
     gaps = proc.describe(list(table.values()))
+    _excuse_our_callers(table)
     _add_current_environments(proc, table)
     if pid is None:
         return Targets(find_jobs(table), table, gaps + _hidden(proc, table))
@@ -63,6 +65,13 @@ def _process(proc: ProcFs, table: dict[int, Process], pid: int) -> Process:
             f"there is no pid {pid} that we may see", f"if it is another user's, run `{with_sudo()}`"
         )
     raise Gone(f"there is no process {pid}", "if the job has died, run `gpudoctor explain` on its log")
+
+
+def _excuse_our_callers(table: dict[int, Process]) -> None:
+    """A notebook or sweep script that has imported torch and runs us is no job: what it waits for is us."""
+    if ourselves := table.get(os.getpid()):
+        for caller in Family(table).ancestors(ourselves):
+            caller.has_framework = caller.has_framework and caller.communicates
 
 
 def _add_current_environments(proc: ProcFs, table: dict[int, Process]) -> None:

@@ -70,6 +70,18 @@ def test_a_file_that_cannot_be_saved_does_not_cost_the_verdict(start, target):
     assert f"cannot write {target}" in done.stderr
 
 
+def test_a_script_that_uses_torch_and_runs_us_is_not_taken_for_the_job():
+    driver = f"""
+import subprocess, sys, torch
+with subprocess.Popen([sys.executable, "-uc", "print(); input()"], stdin=-1, stdout=-1) as job:
+    job.stdout.readline()
+    subprocess.run([{GPUDOCTOR!r}, "why-hang", str(job.pid), "--window=0.5", "--json"])
+    job.kill()
+"""
+    done = subprocess.run([sys.executable, "-c", driver], capture_output=True)
+    assert json.loads(done.stdout)["cause"] == "stdin-wait"
+
+
 def keeps_all(old, new):
     if isinstance(old, dict):
         return all(key in new and keeps_all(value, new[key]) for key, value in old.items())
