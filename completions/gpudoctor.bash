@@ -141,7 +141,7 @@ _gpudoctor() {
         stalled-worker forked-lock mismatch send-cycle lost-link wrong-world-size endless-kernel
         stalled-file silent-server held-lock stale-build-lock lock-order stuck-compiler stalled-checkpoint
         stuck-child stuck-exit forgotten-breakpoint full-pipe silent-helper stopped-rank endless-loop
-        endless-poll transitive healthy slow-input solo-evaluation') ;;
+        endless-poll transitive healthy slow-input slow-pipeline solo-evaluation') ;;
     pids) ask=(-W "$("$program" job-pids 2>/dev/null | cut -f 1)") ;;
     users) ask=(-u) ;;
     hosts) ask=(-A hostname) ;;

@@ -121,6 +121,7 @@ function __gpudoctor_demos
     printf '%s\t%s\n' transitive sleep
     printf '%s\t%s\n' healthy 'no hang'
     printf '%s\t%s\n' slow-input 'no hang'
+    printf '%s\t%s\n' slow-pipeline 'no hang'
     printf '%s\t%s\n' solo-evaluation 'no hang'
 end
 

@@ -136,8 +136,10 @@ def _evidence(sampler: Sampler, look: Look) -> Evidence:
         loads = [gpu.memory_utilisation for gpu in driver.gpus if gpu.memory_utilisation is not None]
         node.gpu_memory_busy = any(loads) if loads else None
         gaps += driver.gaps
+    # A spawned rank's command line does not name the script; its parent's does.
+    commands = (sampler.table[pid].command for pid in (first.pid, first.parent) if pid in job.places)
     evidence = Evidence(
-        job=f"{_program(first.command) or first.name} (pid {first.pid})",
+        job=f"{next(filter(None, map(_program, commands)), first.name)} (pid {first.pid})",
         job_key=job.key,
         slurm_job=slurm_job(first),
         taken_at=time.time(),

@@ -12,6 +12,7 @@ from gpudoctor.probes.threads import Counters
 from gpudoctor.readers.pyspy_json import CHECKSUM
 
 _LONGEST_COMMAND = 400
+_SHORTEST_BUSY_SLICE = 0.0002  # Seconds.
 _CUDA_THREADS = ("cuda-EvtHandlr", "pt_nccl")
 
 
@@ -63,10 +64,13 @@ def activities(
     found = {}
     for tid, now in after.items():
         then = before.get(tid, Counters())
+        ran, slices = now.ran - then.ran, now.slices - then.slices
+        # On a loaded node a quick poll queues for a CPU as long as real work does, but gives it back at once.
+        queued = now.queued - then.queued if ran >= _SHORTEST_BUSY_SLICE * slices else 0.0
         found[tid] = Activity(
-            cpu=round(min(1.0, (now.ran + now.queued - then.ran - then.queued) / seconds), 3),
-            cpu_seconds=round(now.ran - then.ran, 6),
-            slices=now.slices - then.slices,
+            cpu=round(min(1.0, (ran + queued) / seconds), 3),
+            cpu_seconds=round(ran, 6),
+            slices=slices,
             io_bytes=now.io_bytes - then.io_bytes,
             total_io_bytes=now.io_bytes,
             total_cpu_seconds=round(now.ran, 3),

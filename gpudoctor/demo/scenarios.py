@@ -66,6 +66,7 @@ SCENARIOS = {
         Scenario("transitive", "sleep", (2,), ranks=3),
         Scenario("healthy", None, (), verdict="progressing"),
         Scenario("slow-input", None, (), verdict="progressing"),
+        Scenario("slow-pipeline", None, (), verdict="progressing"),
         Scenario("solo-evaluation", None, (), verdict="unclear"),
     )
 }

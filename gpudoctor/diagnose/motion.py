@@ -3,6 +3,7 @@
 from enum import IntEnum
 from typing import Final
 
+from gpudoctor.causes.waits_peers import POINT_TO_POINT
 from gpudoctor.diagnose.frames import is_training, read_stack
 from gpudoctor.diagnose.waits import BUSY_SHARE, Wait
 from gpudoctor.model.evidence import Evidence, Member
@@ -55,6 +56,8 @@ def motion_of(wait: Wait, window: float | None) -> Motion:
         return Motion.STILL
     if activity.io_bytes >= _BULK_BYTES or _changed(thread, BATCH_FACTS) or _is_receiving(thread, window):
         return Motion.WORKING
+    if wait.operation in POINT_TO_POINT and activity.io_bytes and activity.slices > _STRAY_SLICES:
+        return Motion.WORKING  # gloo records no send or receive, but the caller writes each one's header.
     if wait.idle:
         return Motion.WORKING if activity.io_bytes else Motion.STILL
     if wait.mechanism == "gpu-sync-wait" or (wait.mechanism == "collective-wait" and wait.member.uses_gpu):

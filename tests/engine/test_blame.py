@@ -4,12 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpudoctor.collect.members import activities
 from gpudoctor.diagnose.graph import dead_ends
 from gpudoctor.diagnose.verdict import judge
 from gpudoctor.model.collectives import Call, Track
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.stacks import Activity, Frame, Resource, Syscall, Thread
 from gpudoctor.model.wording import rank_list
+from gpudoctor.probes.threads import Counters
 
 C10D = "/env/site-packages/torch/distributed/distributed_c10d.py"
 
@@ -186,3 +188,10 @@ def test_dead_ends_are_the_sets_that_reach_only_themselves(pairs):
 def test_rank_lists_stay_on_one_line():
     assert rank_list([0, 1, 2, *range(5, 512)]) == "ranks 0-2, 5-511 (510 ranks)"
     assert rank_list(range(0, 16384, 2)) == "ranks 0, 2, 4, ..., 16382 (8,192 ranks)"
+
+
+def test_a_quick_poll_that_queues_for_a_cpu_is_not_busy():
+    before = dict.fromkeys((1, 2), Counters())
+    poll, work = Counters(ran=0.01, queued=1.2, slices=600), Counters(ran=0.3, queued=1.7, slices=100)
+    shares = activities(before, {1: poll, 2: work}, seconds=2.0)
+    assert (shares[1].cpu, shares[2].cpu) == (0.005, 1.0)
