@@ -38,6 +38,7 @@ CAUSES = (
                 "uncorrectable double bit error",
             ),
             LineSign("Unable to determine the device handle for GPU", "Unknown Error"),
+            LineSign("Remapping Failure Occurred", r"Occurred +: Yes"),
             LineSign("RmInitAdapter failed", weight="hint"),
         ),
     ),

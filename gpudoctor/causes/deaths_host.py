@@ -4,6 +4,7 @@ from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.line_sign import LineSign, signs
 
 _SHARED_MEMORY = r"/dev/shm|</torch_|shared memory|shm_open|/psm_"
+_FIX_THE_COMMAND = "Fix the job's command line; it failed before any work began."
 
 CAUSES = (
     Cause(
@@ -103,6 +104,7 @@ CAUSES = (
                 "Not enough disk space",
                 "database or disk is full",
                 "StorageFull",
+                "OutOfDiskError",
                 "low on resource: ephemeral-storage",
                 "ephemeral local storage usage exceeds",
             ),
@@ -282,5 +284,9 @@ CAUSES = (
             "Fix the error at the line shown; a restart on the same code and data will meet it again.",
         ),
         restart_helps=False,
+        lines=(
+            LineSign(".py: error: ", weight="vague", remedy=_FIX_THE_COMMAND),  # argparse
+            LineSign("can't open file '", r"python[\d.]*: can't", "vague", remedy=_FIX_THE_COMMAND),
+        ),
     ),
 )

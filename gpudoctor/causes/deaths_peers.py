@@ -8,6 +8,7 @@ _MEETING = (
     r"rendezvous|init_process_group|_new_process_group_helper|_store_based_barrier|distributed\.py:initialize"
 )
 _IN_TORCH_DISTRIBUTED = r"torch/distributed/|parallel/distributed\.py"
+_JAX_START_UP = r"\[Init\]|_register|PjRT_Client_Connect|[Tt]opology"
 _FROM_A_PEER = "Read that peer's log, in case it died; then check the link with `ibstat` on both ends."
 
 CAUSES = (
@@ -106,7 +107,12 @@ CAUSES = (
                 weight="timeout",
                 inside="create_backend|create_handler|_create_tcp_store",
             ),
-            LineSign("DEADLINE_EXCEEDED", r"RegisterTask|[Cc]oordinat|Barrier timed out|connect", "timeout"),
+            LineSign("Barrier timed out", _JAX_START_UP, "timeout"),
+            LineSign(
+                "DEADLINE_EXCEEDED",
+                r"^(?!.*Barrier timed out).*(?:RegisterTask|[Cc]oordinat|connect)",
+                "timeout",
+            ),
             LineSign(
                 "Error",
                 r"(?i)timed? ?out|refused|not known|resol|No route|unreachable",
@@ -148,6 +154,7 @@ CAUSES = (
             ),
             LineSign("Timed out waiting ", r"waiting \d+ms for (?:recv|send)", "timeout"),
             LineSign("before timing out", "ran for", "timeout"),
+            LineSign("Barrier timed out", "DEADLINE_EXCEEDED", "timeout"),
             LineSign("Termination timeout for", weight="timeout"),
             LineSign("stalled for longer than", "Will shutdown", "timeout"),
             *signs("hint", "dump signal due to a collective timeout", "Received a global dump signal"),

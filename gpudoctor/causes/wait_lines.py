@@ -52,7 +52,12 @@ WAIT_LINES: dict[str, tuple[LineSign, ...]] = {
         ),
     ),
     "dataloader-wait": (LineSign("_try_get_data", weight="wait"),),  # In dumps too torn to read.
-    "file-io": (LineSign("nfs: server ", "not responding", "wait"),),
+    "file-io": (
+        LineSign("nfs: server ", "not responding", "wait"),
+        LineSign("will wait for recovery to complete", "Lustre", "wait"),
+        # A rank can also block in the GPU's driver, but a DataLoader worker has only storage to block on.
+        LineSign("blocked for more than", "task pt_data_worker", "wait"),
+    ),
     "compile-wait": (LineSign("Very slow compile?", weight="wait"),),
     "stdin-wait": (
         LineSign("(Pdb", r"\(Pdb\+*\) ?$", "wait"),

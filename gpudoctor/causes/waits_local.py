@@ -51,6 +51,7 @@ CAUSES = (
             FrameSign(r"(^|/)(socket|ssl)\.py$", generic=True),
             FrameSign(r"(^|/)(http/client\.py$|urllib3/|httpcore/|botocore/|grpc/_channel|redis/connection)"),
             FrameSign(r"fsspec/asyn\.py$", "sync"),
+            FrameSign("", "sock_recv_impl sock_send_impl internal_connect getaddrinfo", generic=True),
             FrameSign(r"wandb/sdk/wandb_init\.py$", "init", "waits for wandb's server"),
         ),
         syscalls="connect accept accept4 recvfrom recvmsg sendto sendmsg",
@@ -124,6 +125,7 @@ CAUSES = (
             FrameSign(
                 r"(^|/)subprocess\.py$", "wait _wait _try_wait communicate _communicate _execute_child"
             ),
+            FrameSign("", "os_waitpid os_waitpid_impl os_system os_system_impl", generic=True),
             FrameSign(r"(^|/)popen_\w+\.py$", "poll wait"),
             FrameSign(r"multiprocessing/(process|spawn)\.py$", "join"),
             FrameSign(r"(^|/)pool\.py$", "wait get next join map"),
@@ -195,6 +197,7 @@ CAUSES = (
             FrameSign(r"shm_broadcast\.py$|zmq/sugar/", generic=True),
             FrameSign(r"_utils/worker\.py$|(^|/)pool\.py$", "_worker_loop worker", idle=True),
             FrameSign(r"futures/(process|thread)\.py$", "_process_worker _worker", idle=True),
+            FrameSign(r"vllm/.*core_client\.py$", "get_output call_utility", "waits for vLLM's engine"),
             FrameSign(r"(resource_tracker|forkserver)\.py$|_inductor/compile_worker/", "main", idle=True),
             FrameSign(r"vllm/|sglang/", "worker_busy_loop _process_input_queue recv_requests", idle=True),
             FrameSign(r"ray/_private/worker\.py$", "main_loop get_objects wait", idle=True),

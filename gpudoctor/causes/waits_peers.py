@@ -56,6 +56,7 @@ CAUSES = (
             FrameSign(r"multihost_utils\.py$"),
             FrameSign("", "ncclAllReduce ncclAllGather ncclBroadcast ncclReduceScatter ncclGroupEnd"),
             FrameSign("", "finalize_backward waitSend waitRecv MPI_Allreduce MPI_Barrier PMPI_Allreduce"),
+            FrameSign("", "PMPI_Barrier MPI_Bcast PMPI_Bcast MPI_Allgather PMPI_Allgather"),
         ),
     ),
     Cause(

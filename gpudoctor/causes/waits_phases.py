@@ -132,6 +132,7 @@ CAUSES = (
             FrameSign(r"elastic/agent/server/api\.py$", "_rendezvous"),
             FrameSign(r"jax/_src/distributed\.py$", "initialize"),
             FrameSign("", "ncclCommInitRank ncclCommInitRankConfig connectFullMesh broadcastUniqueNCCLID"),
+            FrameSign("", "ncclCommInitRankFunc bootstrapInit MPI_Init_thread PMPI_Init_thread"),
         ),
         source=r"store\w*(\(\))?\.(wait|get)\(",
     ),
