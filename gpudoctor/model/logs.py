@@ -34,6 +34,7 @@ class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
     uptime: float | None = None  # The kernel's own clock.
     fatal: bool = False  # An uncaught exception or an exit, as opposed to a line that was merely logged.
     raised: bool = False  # A Python exception.
+    repeats: int = 0  # Further appearances with the same speaker, which may be several nameless processes.
     kernel: bool = False  # From the kernel's log, which also covers other jobs.
     status: int | None = None  # The exit status that a launcher saw; minus the signal's number.
     named: list[int] = []  # Ranks that the line itself accuses.

@@ -14,7 +14,9 @@ MOST_KEPT = 100_000
 _MESSAGE_REACH = 8  # Lines of one speaker that an exception's message may span.
 _MOST_WORDINGS = 4  # Of one kind of event from one speaker.
 _NUMBERS = re.compile(r"0x[\da-f]+|\d+")
-_STALLED_RANK = re.compile(r"(\d{1,6})!?: \[[^\]]")
+# Horovod and JAX list the missing ranks under their message, one to a line.
+_LISTS_RANKS = re.compile("remainder of ranks|Barrier timed out|stopped sending heartbeats")
+_LISTED_RANK = re.compile(r"(\d{1,6})!?: \[[^\]]|(?:^| )/job:\w+/replica:0/task:(\d{1,6})$")
 
 
 class Casefile:
@@ -47,6 +49,7 @@ class Casefile:
         kept = self._clues.setdefault(key, clue)
         if kept is not clue and self._timeline.latest("progress") > kept.last:
             kept = self._clues[key] = clue  # The job got over the earlier one.
+        kept.event.repeats += kept is not clue
         kept.first, kept.last = kept.first or self._timeline.position, self._timeline.position
         return kept
 
@@ -68,6 +71,8 @@ class Casefile:
             ):
                 earlier.event.weight = "hint"
         self._latest_failure[speaker] = clue if clue is earlier else self.add(clue), _MESSAGE_REACH
+        if traceback.exception:
+            self._expect_list(self._latest_failure[speaker][0], traceback.exception)
 
     def excuse(self, speaker: Speaker) -> None:
         """The speaker was handling its latest exception when something else ended it."""
@@ -87,19 +92,23 @@ class Casefile:
             failure.event, failure.group_rank = new, clue.group_rank
         elif clue:
             clue = self.add(clue)
-            if "remainder of ranks" in line.text:
-                self._stall, clue.event.named = clue, []
-            elif "terminate called" in line.text:
+            self._expect_list(clue, line)
+            if "terminate called" in line.text:
                 failure, reach = clue, _MESSAGE_REACH
         if failure and reach:
             self._latest_failure[line.speaker] = failure, reach - 1
         return clue is not None
 
+    def _expect_list(self, clue: Clue, line: Line) -> None:
+        if _LISTS_RANKS.search(line.text):
+            self._stall, clue.event.named = clue, []
+
     def _names_stalled_rank(self, line: Line) -> bool:
-        """Horovod lists the missing ranks under its warning, one to a line."""
         stall = self._stall
-        if stall and self._timeline.position - stall.last < 4 and (found := _STALLED_RANK.search(line.whole)):
-            stall.event.named.append(int(found[1]))
+        if not stall or self._timeline.position - stall.last > 3 or "first task at" in line.text:
+            return False
+        if found := _LISTED_RANK.search(line.whole):
+            stall.event.named.append(int(found[1] or found[2]))
             stall.last = self._timeline.position
             return True
         return False

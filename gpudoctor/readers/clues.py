@@ -39,6 +39,7 @@ _BY_SIGNAL: dict[int, tuple[str, Weight]] = {
     -6: ("native-crash", "vague"),
     **dict.fromkeys((-4, -7, -8, -11), ("native-crash", "cause")),
 }
+_GIST = 160  # Characters.
 _LEAD_IN = 100  # Characters of a long line to quote before the words that matter.
 
 
@@ -151,4 +152,5 @@ def _event(line: Line, code: str | None, weight: Weight, start: int = 0) -> Even
 def _gist(text: str) -> str:
     """The first sentence, without the path of the C++ file that raised it."""
     text = re.sub(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] (?:\. )?|^what\(\): +", "", text)
-    return quote(re.split(r"(?<=[a-z\])]{2})\. ", text, maxsplit=1)[0][:160])
+    sentence = re.split(r"(?<=[a-z\])]{2})\. ", text, maxsplit=1)[0]
+    return quote(sentence if len(sentence) <= _GIST else f"{sentence[:_GIST].rsplit(' ', 1)[0]}...")

@@ -73,6 +73,7 @@ class ExitReader:
         self._closings: Counter[Speaker] = Counter()
         self._failures: Counter[Speaker] = Counter()  # torchrun reports one for each node and attempt.
         self._tearing_down = False
+        self._unfinished = ""
         self._entries: dict[Speaker, Speaker] = {}
         self._blaming: set[Speaker] = set()
 
@@ -81,7 +82,9 @@ class ExitReader:
         return self._entries.get(line.speaker, line.speaker)
 
     def feed(self, line: Line) -> list[ProcessExit]:
-        text = line.text
+        text, self._unfinished = self._unfinished + line.text, ""
+        if "noticed that process rank" in line.text and not text.endswith(")."):
+            self._unfinished = f"{line.text[-300:]} "  # Open MPI wraps its own messages.
         self._follow_launcher(line)
         if found := _SUMMARY_FIELD.match(text):
             return self._summary(line, found[1], found[2])

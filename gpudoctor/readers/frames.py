@@ -44,6 +44,8 @@ _SHAPES: tuple[tuple[Style, str], ...] = (
 _PATTERNS = [(style, re.compile(shape)) for style, shape in _SHAPES]
 _MARKS = ("File ", "Cell ", "(", "#", "frame #", "* frame #")
 _LONGEST = 1500
+# With glibc's debug symbols installed, a debugger shows its internal names for public functions.
+_GLIBC_ALIAS = re.compile(r"^(?:__GI_)?(?:_{2,3}(?=pthread_))?")
 
 
 def read_frame(text: str) -> tuple[Style, Frame] | None:
@@ -65,5 +67,6 @@ def _read_frame(text: str) -> tuple[Style, Frame] | None:
             if file in (None, "???") or (native and ".so" in (part["library"] or "")):
                 file = part.get("library")
             line = int(part.get("line") or 0) or None
-            return style, Frame(part["function"] or "<module>", file or "", line, native)
+            function = _GLIBC_ALIAS.sub("", part["function"]) if native else part["function"]
+            return style, Frame(function or "<module>", file or "", line, native)
     return None

@@ -25,7 +25,7 @@ from gpudoctor.readers.watchdog import Sighting, read_sightings
 _INTERRUPTED = re.compile(r"KeyboardInterrupt|SystemExit|[Ss]ignal ?15\b|SIGTERM")
 # How tail, a shell prompt or a person introduces one of several files in a paste.
 _SECTION = re.compile(
-    r"==> (.{1,300}) <==$|\$ (?:cat|tail|head|less|kubectl logs) (.{1,300})"
+    r"==> (.{1,300}) <==$|\$ (?:cat|tail|head|less|kubectl logs) (?!/proc/)(.{1,300})"
     r"|[=#*-]{2,} ?(.{0,100}(?:\.log|\.out|\.err|stderr|stdout)\b.{0,60})"
 )
 _MOST_SECTIONS = 5000
@@ -100,6 +100,7 @@ class _LogReader:
         for traceback in self._tracebacks.unfinished():
             self._traceback(traceback)
         self._note_dumps()
+        self._stacks.mark_stopped()
         starts = [0, *self._boundaries.starts]
         spans = [range(start, stop) for start, stop in pairwise([*starts, self._timeline.position + 1])]
         common = LogPart(

@@ -77,7 +77,7 @@ def _teach(book: RankBook, part: LogPart) -> None:
         book.learn(speaker)
     for agent, width in part.widths.items():
         book.learn_width(agent, width)
-        book.tasks_are_nodes |= agent.task is not None
+    book.tasks_are_nodes |= bool(part.widths) or any(told.launcher for told in part.introductions)
     # Each node's torchrun reports one failure.
     reports = {clue.speaker for clue in part.clues if "failed (exitcode" in clue.event.citation.text}
     book.several_nodes |= len(reports) > 1

@@ -14,11 +14,12 @@ _ALARM = re.compile(
     r"\b(?:h[au]ng(?:s|ing)?|stuck|stall(?:ed|s)?|fr[eo]e?z(?:es?|en)|nothing|no (?:new|more|further|output"
     r"|progress)"
     r"|never|dead(?:lock)?|died?|crash\w*|kill\w*|abort\w*|fail(?:ed|ure|s)|fatal|waiting|silen\w+|stops"
-    r"|timed out|ended by)\b"
+    r"|timed out|ended by|closed by|broken pipe|disconnected)\b"
     r"|\berror\b(?![ =:_]*(?:rate|[\d.]+))|\^c"
 )
 _RELIEF = re.compile(
     r"lock \d+ acquired|nfs: server \S+ ok|completed store-based barrier|network error resolved"
+    r"|connection restored to"
 )
 _PROGRESS = re.compile(
     r"(?<![a-z])(?<!max_)(?<!global )(?:step|iter|iteration|it|epoch|update|batch|episode"
@@ -36,7 +37,8 @@ _FINISH = re.compile(
     r"|finish|done|succeeded)"
     r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)|train_runtime|(?:finished"
     r"|completed) successfully|job succeeded|trainer\.fit` stopped"
-    r"|state[:=] ?completed"
+    r"|state[:=] ?completed|^\d+(?:_\d+)?[ |].*\bcompleted[ |]+0:0"
+    r"|exiting program (?:after [\d.]+ minutes|at iteration)"
 )
 _FAINT_FINISH = re.compile(
     r"^\W*(?:all )?(?:done|finished|completed?)\b|(?:final|best) (?:model|checkpoint|weights)|(?:saved|wrote"
@@ -50,6 +52,7 @@ _PID = re.compile(r"\b(?:pid[ =:]{1,2}|process (?=\d+ spawned))(\d{1,7})\b")
 _NCCL_RANK = re.compile(r"rank (\d{1,6}) nranks (\d{1,6})")
 _WORLD_SIZE = re.compile(r"(?:world[ _-]?size[\"']?[ =:]{1,3}|^rank \d+(?: of |/))(\d{1,6})\b")
 _NODES = re.compile(r"(?:nnodes|num_nodes|min_nodes)[\"']?[ =:]+(?:[2-9]|[1-9]\d)|node[_-]rank[ =:]+[1-9]")
+_LAUNCHER_BANNERS = ("setting omp_num_threads environment variable for each", "world info dict")
 _USES_GPU = re.compile(r"NCCL|cuda:\d|GPU available: True|CudaDevice\(|Created device /")
 
 
@@ -59,6 +62,7 @@ class Introduction(Struct):
     speaker: Speaker | None = None
     world_size: int | None = None
     several_nodes: bool = False
+    launcher: bool = False  # Something like torchrun starts the ranks, so srun or mpirun did not.
     communicator: int | None = None  # The size of the NCCL communicator within which the rank counts.
 
 
@@ -83,6 +87,8 @@ def uses_gpu(text: str) -> bool:
 
 def introduction(line: Line) -> Introduction | None:
     text = line.text[:400].lower().strip()
+    if text.startswith(_LAUNCHER_BANNERS):
+        return Introduction(launcher=True)
     if "rank" not in text and "world" not in text and "nodes" not in text:
         return None
     if found := _NCCL_RANK.search(text):

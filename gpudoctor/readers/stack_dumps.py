@@ -12,6 +12,7 @@ from gpudoctor.model.stacks import Frame, Thread
 from gpudoctor.readers.dump_fusion import Dump, fuse_dumps
 from gpudoctor.readers.frames import Style, read_frame
 from gpudoctor.readers.prefixes import Line, Speaker, quote
+from gpudoctor.readers.process_states import ProcessTable
 from gpudoctor.readers.ranks import RankBook, speaker_of_file
 from gpudoctor.readers.repair import read_lines
 from gpudoctor.readers.titles import titled
@@ -72,11 +73,13 @@ class StackReader:
         self.torn = False  # Processes wrote faulthandler dumps to one stream at once, word by word.
         self._streams: dict[Speaker, _Stream] = defaultdict(_Stream)
         self._titles: list[str] = []
+        self._table = ProcessTable()
 
     def feed(self, line: Line) -> bool:
         """Return whether the line was part of a dump."""
         text = line.text.strip(" \t`")
         stream = self._streams[line.speaker]
+        self._table.feed(text)
         if not text:
             self._note_title(line.whole)
             return False
@@ -101,6 +104,12 @@ class StackReader:
         """Take a traceback that shows where a process stood, rather than how it failed."""
         dump = self._begin(_Stream(), line, "traceback")
         dump.threads.append(Thread(frames=frames, source=source))
+
+    def mark_stopped(self) -> None:
+        """A stopped process's stack looks like any other, so only a process table shows it."""
+        for dump in self.dumps:
+            if dump.speaker.pid in self._table.stopped:
+                dump.state = "T"
 
     def trusts(self, dump: Dump) -> bool:
         return not (self.torn and dump.tool == "faulthandler")
@@ -196,6 +205,9 @@ class StackReader:
         """What a dump holds besides frames: source lines, locals, and the wrapped ends of gdb's frames."""
         if self.dumps and "SIGSTOP" in text and "waitpid" in text:  # py-spy could not pause the process.
             self.dumps[-1].state = "T"
+            return True
+        if text.startswith("State:") and text.endswith("T (stopped)"):  # From /proc/PID/status.
+            self._begin(stream, line, "status").state = "T"
             return True
         if stream.dump is None:
             return False

@@ -12,7 +12,7 @@ _RANKS = re.compile(
     rf"(?i)(?<![a-z])(?<!node.)(local[ _-]?)?ranks?[ =:_#]{{0,2}}(\d+(?:{_AND}(?:rank ?)?\d+)*)"
 )
 _PID = re.compile(
-    r"(?i)(?:\bpid[ =:]{1,2}| -p ?|pystack remote |attaching to process |[gp]stack )(\d{1,7})\b"
+    r"(?i)(?:\bpid[ =:]{1,2}| -p ?|pystack remote |attaching to process |[gp]stack |/proc/)(\d{1,7})\b"
 )
 # A job's own "rank 0 is saving" may stand above any rank's dump, so a title must look like one.
 _LIKE_A_TITLE = re.compile(

@@ -23,6 +23,7 @@ _CAUGHT = re.compile(
 )
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "run_job", "decorated_main")
 _BOXED_FRAME = re.compile(r"(.+):(\d{1,9})in([\w<>.]+)")
+_NOT_PYTHONS = ("Error", "LustreError", "LNetError")
 _DECORATION = ("╭", "---", "^", "~", "(...)", "[Previous line")
 _PATIENCE = 40  # Lines of other output that may come between two lines of one traceback.
 _MOST_FRAMES = 200
@@ -88,7 +89,7 @@ class TracebackReader:
             return True, None
         if current:
             return self._continue(current, line, text, indent)
-        if ":" in text and not indent and not text.startswith("Error") and _KNOWN_EXCEPTION.match(text):
+        if ":" in text and not indent and not text.startswith(_NOT_PYTHONS) and _KNOWN_EXCEPTION.match(text):
             return True, Traceback(
                 start=line, owner=line.speaker, exception=line, handled="[rank" not in line.whole
             )
