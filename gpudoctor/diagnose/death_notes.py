@@ -9,6 +9,7 @@ from gpudoctor.model.wording import listing
 
 _PART_OF_ANY_DEATH = ("native-crash", "sigkill", "driver-shutdown")
 _MOST_NOTES = 5
+_QUOTED = 60  # Characters.
 
 
 def notes(cause: Event | None, failures: list[Event], events: list[Event], log: LogFacts) -> list[Finding]:
@@ -21,6 +22,8 @@ def notes(cause: Event | None, failures: list[Event], events: list[Event], log: 
     # A GPU's fault matters to the node even where it was not this job's end.
     others += [event for event in dropped if event.kernel and event.code == "gpu-hardware"]
     first_of_each = {event.code: event for event in reversed(others)}
+    if cause and cause.code == "gpu-hardware":
+        dropped = [event for event in dropped if not event.kernel]  # The lesser Xids are part of the fault.
     return [*map(_other_failure, first_of_each.values())][:_MOST_NOTES] + _harmless(dropped)
 
 
@@ -56,7 +59,7 @@ def _harmless(dropped: list[Event]) -> list[Finding]:
     if not examples:
         return []
     lines = [f"{e.citation.file}:{e.citation.line}: {e.detail[:70]} ({why})" for why, e in examples.items()]
-    reasons = [f"line {event.citation.line} ({why})" for why, event in examples.items()]
+    reasons = [_in_brief(event, why) for why, event in examples.items()]
     finding = Finding(
         code="harmless-noise",
         severity="info",
@@ -65,6 +68,14 @@ def _harmless(dropped: list[Event]) -> list[Finding]:
         remedy=CATALOGUE["harmless-noise"].remedies[0],
     )
     return [finding]
+
+
+def _in_brief(event: Event, why: str) -> str:
+    """The reason for known noise already says what the line was; for any other, quote it."""
+    if event.weight == "noise":
+        return f"line {event.citation.line} ({why})"
+    words = event.detail if len(event.detail) <= _QUOTED else f"{event.detail[:_QUOTED].rsplit(' ', 1)[0]}..."
+    return f'line {event.citation.line} ("{words}": {why})'
 
 
 def _why_harmless(event: Event) -> str | None:

@@ -45,6 +45,8 @@ def _by_exit_status(root: Event, alike: list[Event], events: list[Event]) -> set
     exits = [event for event in events if event.status and event.fatal and event.status != -15]
     if root.code in _KILLED or root.kernel:
         return set()
+    if root.repeats > 1 and (root.fatal or not root.raised) and root.code == "user-exception":
+        return set()  # Several ranks met it, and the launcher only saw the quickest. One may print it twice.
     if any(
         event.rank is None and event.code and not same_failure(event, root) and event.raised and event.fatal
         for event in events

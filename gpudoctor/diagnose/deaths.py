@@ -99,7 +99,7 @@ def _root(failures: list[Event], events: list[Event], symptom: Event | None, log
 
 
 def _first_failure(failures: list[Event], symptom: Event | None) -> Event | None:
-    failures = [event for event in failures if event.code]
+    failures = _without_abort_at_exit([event for event in failures if event.code])
     # CUDA unloads at every exit, so its complaint counts only if nothing but its own abort went wrong.
     others = [event for event in failures if event.code != "driver-shutdown"]
     if any(event.code != "native-crash" and (event.fatal or event.weight == "cause") for event in others):
@@ -112,6 +112,19 @@ def _first_failure(failures: list[Event], symptom: Event | None) -> Event | None
     uncaught = [event for event in failures if event.code != "user-exception"]
     caught = [event for event in failures if event.frame or not symptom]
     return next(iter(uncaught or caught), None)
+
+
+def _without_abort_at_exit(failures: list[Event]) -> list[Event]:
+    """A process that prints an exception, does no more work and aborts was ended by that exception."""
+    leaving: set[int | None] = set()
+    kept = []
+    for event in failures:
+        aborts = event.code == "driver-shutdown" or (event.code, event.weight) == ("native-crash", "vague")
+        if not (aborts and event.rank in leaving):
+            kept.append(event)
+        if event.raised and event.frame and not (aborts or event.progress_after or event.finish_after):
+            leaving.add(event.rank)
+    return kept
 
 
 def _may_be_its_doing(failure: Event, scheduler: Event) -> bool:

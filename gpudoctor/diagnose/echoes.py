@@ -11,13 +11,25 @@ _MOST_OF_A_YEAR = 300 * 86400  # Times wrap round at New Year.
 def standing(log: LogFacts) -> list[Event]:
     """The failures and waits that the job did not get over."""
     died = any(event.status and event.fatal for event in log.events)
-    events = [event for event in log.events if not _survived(event, log, died)]
+    first_kills = {e.citation.file: e for e in reversed(log.events) if e.code == "sigkill" and e.fatal}
+    events = [
+        event
+        for event in log.events
+        if _accounts_for(event, first_kills.get(event.citation.file)) or not _survived(event, log, died)
+    ]
     own = [event for event in events if not event.kernel]
     if not own and log.finished:
         return []  # Whatever the kernel saw, it did not end this job.
     times = [event.time for event in own or events if event.time is not None]
     uptime = max((event.uptime or 0 for event in events), default=0)
     return [event for event in events if not _about_another_job(event, max(times, default=None), uptime)]
+
+
+def _accounts_for(event: Event, kill: Event | None) -> bool:
+    """A scheduler reports an OOM kill after the exit. Whatever the batch script prints next is no recovery."""
+    if kill is None or (event.code, event.weight) != ("host-oom", "cause"):
+        return False
+    return (kill.citation.line or 0) < (event.citation.line or 0)
 
 
 def _about_another_job(event: Event, time: float | None, uptime: float) -> bool:

@@ -14,6 +14,13 @@ from gpudoctor.model.wording import rank_list
 _MOST_CITATIONS = 4
 # One dump is proof enough of these, since they never end by themselves.
 _LASTING = ("collective-mismatch", "stopped", "stdin-wait", "stdout-blocked")
+# These causes' titles describe the victims, and would mislead after a culprit's name.
+_AWAITED = {
+    "collective-wait": "did not arrive at a collective, and the others wait",
+    "collective-timeout": "did not arrive at a collective, and the others timed out",
+    "rendezvous-failed": "never joined the job",
+    "peer-died": "went away, and nothing here says why",
+}
 
 
 def judge_remains(evidence: Evidence, blame: Blame, autopsy: Autopsy) -> Standstill:
@@ -29,7 +36,8 @@ def judge_remains(evidence: Evidence, blame: Blame, autopsy: Autopsy) -> Standst
     if autopsy.failed and not blame.cause:
         return Standstill("failed", "the job failed, and nothing here says why")
     if autopsy.working and not autopsy.failed:
-        return Standstill("healthy", "the log ends in ordinary progress, with no failure")
+        ending = "the job finished" if autopsy.finished else "the log ends in ordinary progress"
+        return Standstill("healthy", f"{ending}, with no failure")
     if blame.cause or blame.meetings:
         return _judge_dumps(blame, autopsy)
     if autopsy.finished:
@@ -74,6 +82,8 @@ def death_report(death: Death, autopsy: Autopsy, *, is_symptom: bool = False) ->
     chain = death_chain(death, victims, "then timed out" if timed_out else "then failed too")
     title = cause.title if cause.title[1:2].isupper() else cause.title[0].lower() + cause.title[1:]
     headline = f"{rank_list(culprits)}: {title}" if culprits else title
+    if is_symptom and culprits and death.code in _AWAITED:
+        headline = f"{rank_list(culprits)} {_AWAITED[death.code]}"
     restart_helps = cause.restart_helps if death.restart_helps is None else death.restart_helps
     finding = Finding(
         code=death.code,

@@ -52,6 +52,16 @@ def test_noise_is_listed_as_harmless(report_on):
     assert "job.log:1:" in finding.evidence[0]
 
 
+def test_an_error_that_the_job_got_over_is_quoted(report_on):
+    [finding] = report_on("CUDA out of memory; retrying\nstep 1 loss 2.0\nstep 2 loss 1.9\n").findings
+    assert finding.summary == 'harmless: line 1 ("CUDA out of memory; retrying": the job went on afterwards)'
+
+
+def test_a_listed_rank_is_not_described_as_waiting(report_on):
+    report = report_on(BY_NAME["jax-barrier-lists-the-missing-task"].text)
+    assert report.headline.startswith("rank 3 did not arrive")
+
+
 def test_a_hardware_fault_of_another_day_is_still_mentioned(report_on):
     report = report_on(BY_NAME["old-xid-beside-a-new-oom"].text)
     assert [finding.code for finding in report.findings] == ["cuda-oom", "gpu-hardware"]
