@@ -9,10 +9,10 @@ from gpudoctor.causes.waits_local import BUILD_LOCK
 from gpudoctor.collect.members import activities, build_member
 from gpudoctor.collect.sampler import Sampler
 from gpudoctor.diagnose.frames import is_helper, read_stack
-from gpudoctor.diagnose.jobs import Placement
 from gpudoctor.diagnose.waits import wait_of
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.job import Placement
 from gpudoctor.model.stacks import Resource, Thread
 from gpudoctor.probes.as_owner import become_owner, file_age, source_lines
 from gpudoctor.probes.deadline import NoAnswer, in_child

@@ -13,7 +13,6 @@ from gpudoctor.collect.targets import Targets, find_targets
 from gpudoctor.diagnose.blame import find_blame
 from gpudoctor.diagnose.family import Family
 from gpudoctor.diagnose.frames import bare_name
-from gpudoctor.diagnose.jobs import Placement
 from gpudoctor.diagnose.numbering import number_spawned_ranks
 from gpudoctor.diagnose.roles import role_of, slurm_job
 from gpudoctor.diagnose.standstill import seconds_worth_waiting
@@ -21,6 +20,7 @@ from gpudoctor.diagnose.waits import main_thread, wait_of
 from gpudoctor.model.autopsy import Autopsy
 from gpudoctor.model.collectives import Track
 from gpudoctor.model.evidence import Evidence, Member, Node
+from gpudoctor.model.job import Placement
 from gpudoctor.model.stacks import Thread
 from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.probes.nvml import read_load

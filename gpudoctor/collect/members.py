@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from gpudoctor.diagnose.frames import own_frames
-from gpudoctor.diagnose.jobs import Placement
 from gpudoctor.diagnose.motion import is_gloo
 from gpudoctor.model.evidence import Member
+from gpudoctor.model.job import Placement
 from gpudoctor.model.process import Process
 from gpudoctor.model.stacks import Activity, Thread
 from gpudoctor.probes.threads import Counters

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 from gpudoctor.diagnose.frames import read_stack
-from gpudoctor.diagnose.jobs import Job
 from gpudoctor.model.collectives import RasReply, Track
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.job import Job
 from gpudoctor.model.process import Process
 from gpudoctor.model.stacks import Thread
 from gpudoctor.model.wording import listing

@@ -4,10 +4,11 @@ import os
 from typing import NamedTuple
 
 from gpudoctor.diagnose.family import Family
-from gpudoctor.diagnose.jobs import Job, find_jobs, jobs_of
+from gpudoctor.diagnose.jobs import find_jobs, jobs_of
 from gpudoctor.diagnose.roles import identity, role_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.job import Job
 from gpudoctor.model.process import Process
 from gpudoctor.model.wording import count
 from gpudoctor.probes.deadline import map_in_children

@@ -21,6 +21,8 @@ def notes(cause: Event | None, failures: list[Event], events: list[Event], log: 
         others = [event for event in events if event.code == "ended-from-outside"]
     # A GPU's fault matters to the node even where it was not this job's end.
     others += [event for event in dropped if event.kernel and event.code == "gpu-hardware"]
+    # A foretaste of the cause is not harmless, whatever the job printed after it.
+    dropped = [event for event in dropped if not (cause and event.code == cause.code)]
     first_of_each = {event.code: event for event in reversed(others)}
     if cause and cause.code == "gpu-hardware":
         dropped = [event for event in dropped if not event.kernel]  # The lesser Xids are part of the fault.

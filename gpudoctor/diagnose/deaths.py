@@ -2,6 +2,7 @@
 
 import re
 
+from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.causes.deaths import EXPLAINS
 from gpudoctor.diagnose.death_notes import notes
 from gpudoctor.diagnose.death_ranks import culprits, silent, victims
@@ -155,13 +156,20 @@ def _death(event: Event) -> Death:
         code=event.code or "",
         host=event.host,
         pid=event.pid,
-        detail=event.detail,
+        doing=_doing(event),
         frame=event.frame,
         citation=event.citation,
         inferred=_circumstances(event),
         remedy=event.remedy,
         restart_helps=event.restart_helps,
     )
+
+
+def _doing(event: Event) -> str:
+    """The line need not be the process's own: it may be its launcher's, or the kernel's."""
+    if not event.detail:
+        return CATALOGUE[event.code or ""].doing
+    return f"{'raised' if event.raised else 'ended:' if event.status else 'ran into:'} {event.detail}"
 
 
 def _circumstances(event: Event) -> list[str]:

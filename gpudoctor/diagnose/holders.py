@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 
 from gpudoctor.diagnose.contexts import context_findings, place_contexts
 from gpudoctor.diagnose.holder_findings import holder_findings
-from gpudoctor.diagnose.jobs import Placement, placements
+from gpudoctor.diagnose.jobs import placements
 from gpudoctor.diagnose.memory import find_leaks, owner_of
 from gpudoctor.diagnose.orphans import WORKERS, judge_holder, own_role
 from gpudoctor.diagnose.roles import identity, slurm_job
@@ -16,6 +16,7 @@ from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import NO_NVML, Driver
 from gpudoctor.model.holders import Context, GpuUse, Hold, Holder, Holders, PossibleHolder, Selection, Survey
+from gpudoctor.model.job import Placement
 from gpudoctor.model.process import Process
 from gpudoctor.model.wording import listing
 

@@ -70,6 +70,10 @@ def role_of(process: Process) -> Role:
     return role if role in ("launcher", "monitor") else "other"
 
 
+def can_be_rank(process: Process) -> bool:
+    return process.python and role_of(process) == "other"
+
+
 def identity(process: Process) -> Identity | None:
     """What its launcher told it. Every descendant of a rank inherits the same."""
     variables = process.environment or {}

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from gpudoctor.causes.waits_local import BUILD_LOCK
 from gpudoctor.diagnose.blame import Blame
-from gpudoctor.diagnose.chain import agree, who
 from gpudoctor.diagnose.motion import Motion, collective_progress, is_stepping
+from gpudoctor.diagnose.phrases import agree, who
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.report import Verdict
 from gpudoctor.model.wording import duration

@@ -3,12 +3,14 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.diagnose.advice import advise
 from gpudoctor.diagnose.blame import Blame, find_blame
-from gpudoctor.diagnose.chain import agree, build_chain, doing, who
+from gpudoctor.diagnose.chain import build_chain
 from gpudoctor.diagnose.deaths import examine
+from gpudoctor.diagnose.phrases import agree, doing, who
 from gpudoctor.diagnose.postmortem import death_report, judge_remains, remains_evidence
 from gpudoctor.diagnose.roster import named
 from gpudoctor.diagnose.standstill import judge_standstill, stalled_seconds
@@ -54,7 +56,8 @@ def judge(evidence: Evidence) -> Report:
 
 def judge_attempts(attempts: Sequence[Evidence]) -> Report:
     """The latest attempt that went wrong, with a line for each of the others."""
-    reports = [judge(evidence) for evidence in attempts or [Evidence()]]
+    late_output = {id(later) for earlier, later in pairwise(attempts) if _is_late_output(later, earlier)}
+    reports = [judge(one) for one in attempts or [Evidence()] if id(one) not in late_output]
     if len({evidence.job for evidence in attempts if evidence.window}) > 1:
         return most_urgent(reports)
     wrong = [report for report in reports if report.verdict in ("hung", "failed")]
@@ -71,6 +74,14 @@ def judge_attempts(attempts: Sequence[Evidence]) -> Report:
             for n, one in enumerate(reports)
         ]
     return chosen
+
+
+def _is_late_output(later: Evidence, earlier: Evidence) -> bool:
+    """Buffered output follows the traceback, so "attempt 2" in it can part a failure from its exit status."""
+    before, after = (one.log.events if one.log else [] for one in (earlier, later))
+    failures = [event for event in after if event.code or event.status]
+    bare_exit = bool(failures) and not any(event.code for event in failures)
+    return bare_exit and not any(event.status for event in before)
 
 
 def most_urgent(reports: Sequence[Report]) -> Report:
@@ -170,8 +181,8 @@ def _watchdog_note(report: Report) -> list[str]:
 def _suggest_a_better_look(finding: Finding, evidence: Evidence, blame: Blame) -> None:
     if not evidence.window:
         finding.remedy += (
-            " Next time, run `gpudoctor why-hang --save FILE` while a job hangs, and keep every "
-            "rank's output with PYTHONFAULTHANDLER=1 and NCCL_DEBUG=WARN."
+            " Add the other ranks' output and each node's `dmesg -T`, if you have them. Next time, start the "
+            "job under `gpudoctor run`, or use `gpudoctor why-hang --save FILE` if it hangs."
         )
     elif evidence.silent_hosts and blame.shape == "unseen":
         finding.remedy = f"Check whether {host_list(evidence.silent_hosts)} is up."
