@@ -17,8 +17,11 @@ from gpudoctor.model.process import Process
 # Together these tell one launch from another, and agree on all of its nodes.
 _LAUNCH_VARIABLES = (
     "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PMIX_NAMESPACE",
-    "OMPI_MCA_ess_base_jobid", "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT", "RAY_JOB_ID",
+    "OMPI_MCA_ess_base_jobid", "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT",
 )  # fmt: skip
+# These count only where no port says more: a job's agents may be started by separate steps, and a worker
+# that Ray started ahead of time carries no job's id.
+_WEAKER_VARIABLES = ("SLURM_STEP_ID", "RAY_JOB_ID")
 
 
 def launched_jobs(family: Family) -> list[Job]:
@@ -51,9 +54,8 @@ def _launched_ranks(family: Family) -> dict[int, Process]:
 
 def launch_of(process: Process) -> tuple[str, ...]:
     variables = process.environment or {}
-    # Agents may be started by separate steps, but the tasks of two steps are two jobs.
-    step = "" if "MASTER_PORT" in variables else variables.get("SLURM_STEP_ID", "")
-    return (*(variables.get(name, "") for name in _LAUNCH_VARIABLES), step)
+    weaker = () if "MASTER_PORT" in variables else _WEAKER_VARIABLES
+    return tuple(variables.get(name, "") for name in (*_LAUNCH_VARIABLES, *weaker))
 
 
 def _origin(process: Process, family: Family) -> Hashable:

@@ -112,6 +112,18 @@ def test_a_script_that_only_starts_torchrun_stands_for_that_job():
     assert [ranks(job) for job in jobs_of(script, table(script, agent, *workers))] == [{11: 0, 12: 1}]
 
 
+def test_a_worker_that_ray_started_ahead_of_time_joins_its_job():
+    def actor(pid, rank, job, port):
+        variables = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_PORT": port, "RAY_JOB_ID": job}
+        return process(pid, 5, "ray::Worker.train", talks=True, **variables)
+
+    actors = actor(10, 0, "ffffffff", 1), actor(11, 1, "01000000", 1), actor(12, 0, "02000000", 2)
+    assert [ranks(job) for job in find_jobs(table(process(5, 1, "raylet"), *actors))] == [
+        {10: 0, 11: 1},
+        {12: 0},
+    ]
+
+
 def test_an_absurd_environment_is_not_believed():
     [job] = find_jobs(table(process(10, 1, RANK=0, WORLD_SIZE=10**12, LOCAL_RANK="²")))
     assert job.world_size is None
