@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("startup", "fds", "why_hang", "explain", "scale", "supervise", "accuracy")
+BENCHMARKS = ("startup", "fds", "why_hang", "explain", "scale", "supervise", "accuracy", "reap_safety")
 
 failed = [
     name for name in BENCHMARKS if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode
