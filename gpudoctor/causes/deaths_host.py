@@ -243,8 +243,9 @@ CAUSES = (
         explanation="A segmentation fault, abort or illegal instruction in C or C++ code, with no better "
         "cause in the log. Extensions built against another version of torch are a common source.",
         remedies=(
-            "Rerun with PYTHONFAULTHANDLER=1 and `ulimit -c unlimited` to get the Python and native stacks.",
             "Rebuild extensions against the installed torch and CUDA.",
+            "For the native stack, rerun with `ulimit -c unlimited`; where no Python line is shown, also "
+            "with PYTHONFAULTHANDLER=1.",
         ),
         lines=(
             LineSign("Fatal Python error: ", r"error: (?:Segmentation|Bus error|Illegal|Floating)"),

@@ -37,7 +37,11 @@ def read_inputs(paths: Sequence[str | os.PathLike[str]], progress: Progress | No
         first = gaps[0]
         others = f" (nor {len(gaps) - 1} more)" if len(gaps) > 1 else ""
         raise UserError(f"cannot read {first.what}{others}: {first.why}", first.fix)
-    attempts = [evidence for attempt in _attempts(sources) for evidence in _evidence(attempt)]
+    attempts = []
+    for number, attempt in enumerate(_attempts(sources)):
+        for evidence in _evidence(attempt):
+            evidence.attempt += number
+            attempts.append(evidence)
     gaps = _folded(gaps + [gap for source in sources for gap in source.gaps])
     for evidence in attempts:
         evidence.gaps += gaps

@@ -9,6 +9,7 @@ from gpudoctor.diagnose.death_ranks import culprits, silent, victims
 from gpudoctor.diagnose.echoes import own_failures, standing
 from gpudoctor.model.autopsy import Autopsy, Death
 from gpudoctor.model.logs import Event, LogFacts
+from gpudoctor.model.stacks import Frame
 from gpudoctor.model.wording import duration
 
 # These are not waits for another rank.
@@ -39,6 +40,7 @@ def examine(log: LogFacts) -> Autopsy:
         autopsy.root = _death(root)
         autopsy.root.ranks, inferred = culprits(root, failures, events, log)
         autopsy.root.inferred += inferred
+        autopsy.root.frame = root.frame or _crash_site(root, events)
     autopsy.victims = victims(events, autopsy.root.ranks if autopsy.root else [])
     if symptom:
         autopsy.symptom = _death(symptom)
@@ -149,6 +151,14 @@ def _last_hint(events: list[Event], log: LogFacts) -> Event | None:
     hints = (event for event in reversed(log.events) if event.weight == "hint")
     telling = (hint for hint in hints if hint.code not in (None, "user-exception", "peer-died"))
     return next((hint for hint in telling if not hint.progress_after and not hint.finish_after), None)
+
+
+def _crash_site(root: Event, events: list[Event]) -> Frame | None:
+    """A launcher sees only the signal; faulthandler, perhaps in another file, has the line."""
+    if root.code != "native-crash":
+        return None
+    sites = (e.frame for e in events if (e.code, e.rank) == (root.code, root.rank) and not e.raised)
+    return next(filter(None, sites), None)
 
 
 def _death(event: Event) -> Death:

@@ -58,7 +58,8 @@ def judge_attempts(attempts: Sequence[Evidence]) -> Report:
     """The latest attempt that went wrong, with a line for each of the others."""
     late_output = {id(later) for earlier, later in pairwise(attempts) if _is_late_output(later, earlier)}
     reports = [judge(one) for one in attempts or [Evidence()] if id(one) not in late_output]
-    if len({evidence.job for evidence in attempts if evidence.window}) > 1:
+    looks = [evidence for evidence in attempts if evidence.window]
+    if len({look.job for look in looks}) > len({look.attempt for look in looks}):  # Jobs side by side.
         return most_urgent(reports)
     wrong = [report for report in reports if report.verdict in ("hung", "failed")]
     chosen = (wrong or reports)[-1]
@@ -180,10 +181,14 @@ def _watchdog_note(report: Report) -> list[str]:
 
 def _suggest_a_better_look(finding: Finding, evidence: Evidence, blame: Blame) -> None:
     if not evidence.window:
-        finding.remedy += (
-            " Add the other ranks' output and each node's `dmesg -T`, if you have them. Next time, start the "
-            "job under `gpudoctor run`, or use `gpudoctor why-hang --save FILE` if it hangs."
-        )
+        events = evidence.log.events if evidence.log else []
+        if any(event.citation.text.startswith("gpudoctor: the job ") for event in events):
+            finding.remedy += " Read the end of its output, any logs of its own, and the node's `dmesg -T`."
+        else:
+            finding.remedy += (
+                " Add the other ranks' output and each node's `dmesg -T`, if you have them. Next time, start "
+                "the job under `gpudoctor run`, or use `gpudoctor why-hang --save FILE` if it hangs."
+            )
     elif evidence.silent_hosts and blame.shape == "unseen":
         finding.remedy = f"Check whether {host_list(evidence.silent_hosts)} is up."
         if evidence.slurm_job:

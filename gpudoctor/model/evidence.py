@@ -44,6 +44,7 @@ class Evidence(Struct, kw_only=True, omit_defaults=True):
     job: str | None = None  # A label for people.
     job_key: str | None = None  # Equal on all nodes of one job.
     slurm_job: str | None = None
+    attempt: int = 0  # Its place among the attempts that were read together.
     taken_at: float | None = None
     window: float | None = None  # How long we watched the live job; None for logs and dumps.
     stalled_before: float = 0.0  # How long earlier looks had already found it standing still.

@@ -27,6 +27,7 @@ class Casefile:
         self._wordings: Counter[Hashable] = Counter()
         self._latest_failure: dict[Speaker, tuple[Clue, int]] = {}  # With the lines left in its reach.
         self._stall: Clue | None = None
+        self.crashes: dict[Speaker, Clue] = {}  # faulthandler's announcements, until their stacks come.
 
     def in_order(self) -> list[Clue]:
         return sorted(self._clues.values(), key=lambda clue: clue.first)
@@ -93,6 +94,8 @@ class Casefile:
         elif clue:
             clue = self.add(clue)
             self._expect_list(clue, line)
+            if "Fatal Python error" in line.text:
+                self.crashes[line.speaker] = clue
             if "terminate called" in line.text:
                 failure, reach = clue, _MESSAGE_REACH
         if failure and reach:

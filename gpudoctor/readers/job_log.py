@@ -9,6 +9,7 @@ from itertools import pairwise
 from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
+from gpudoctor.causes.libraries import is_users
 from gpudoctor.model.stacks import Thread
 from gpudoctor.readers.attempts import Boundaries
 from gpudoctor.readers.casefile import MOST_KEPT, Casefile
@@ -69,6 +70,7 @@ class _LogReader:
         self._tracebacks = TracebackReader()
         self._exits = ExitReader()
         self._dump_positions: list[int] = []
+        self._crashed: list[tuple[Clue, Thread]] = []
         self._sightings: dict[Hashable, tuple[int, Sighting]] = {}
         self._speakers: set[Speaker] = set()
         self._interrupted: set[Speaker] = set()
@@ -86,6 +88,8 @@ class _LogReader:
         if self._stacks.feed(line):
             if self._stacks.torn:
                 self._casefile.add_line(line)  # Single words survive, and some of them name a wait.
+            if self._stacks.current and (crash := self._casefile.crashes.pop(line.speaker, None)):
+                self._crashed.append((crash, self._stacks.current))
         else:
             inside, traceback = self._tracebacks.feed(line)
             if traceback:
@@ -101,6 +105,8 @@ class _LogReader:
             self._traceback(traceback)
         self._note_dumps()
         self._stacks.mark_stopped()
+        for crash, thread in [] if self._stacks.torn else self._crashed:
+            crash.event.frame = crash.event.frame or next(filter(is_users, thread.frames), None)
         starts = [0, *self._boundaries.starts]
         spans = [range(start, stop) for start, stop in pairwise([*starts, self._timeline.position + 1])]
         common = LogPart(

@@ -71,6 +71,7 @@ class StackReader:
     def __init__(self) -> None:
         self.dumps: list[Dump] = []
         self.torn = False  # Processes wrote faulthandler dumps to one stream at once, word by word.
+        self.current: Thread | None = None  # The one that the latest line called "Current thread".
         self._streams: dict[Speaker, _Stream] = defaultdict(_Stream)
         self._titles: list[str] = []
         self._table = ProcessTable()
@@ -79,6 +80,7 @@ class StackReader:
         """Return whether the line was part of a dump."""
         text = line.text.strip(" \t`")
         stream = self._streams[line.speaker]
+        self.current = None
         self._table.feed(text)
         if not text:
             self._note_title(line.whole)
@@ -127,6 +129,7 @@ class StackReader:
         for style, shape in _HEADERS:
             if found := shape.match(text):
                 self._thread(stream, line, style, found.groupdict())
+                self.current = stream.open[-1] if text.startswith("Current") else None
                 return True
         return False
 

@@ -147,3 +147,20 @@ def test_a_command_that_cannot_be_run(jobs):
 def test_bad_options_start_nothing(tmp_path, options):
     done = gpudoctor("run", *options, "--", sys.executable, "-c", "print('ran')", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
+
+
+@pytest.mark.parametrize("crash", ["os.kill(os.getpid(), signal.SIGSEGV)", "os.abort()"])
+def test_a_native_crash_names_the_line_of_the_thread_that_crashed(supervised, crash):
+    source = f"""
+def bystander(): time.sleep(99)
+def crash_here(): {crash}
+threading.Thread(target=bystander, daemon=True).start()
+crash_here()
+"""
+    assert "crash_here" in supervised.run(source, "--max-restarts", 0).stderr
+    assert gpudoctor_json("explain", supervised.evidence)["chain"][-1]["function"] == "crash_here"
+
+
+def test_a_supervised_job_is_not_advised_to_use_a_supervisor(supervised):
+    said = " ".join(supervised.run("sys.exit(3)", "--max-restarts", 0).stderr.split())
+    assert "nothing here says why" in said and "under `gpudoctor run`" not in said

@@ -90,3 +90,11 @@ def test_a_job_blocked_on_our_own_full_stderr_is_still_ended(supervised):
     )
     assert child.wait(120) == 143
     assert supervised.column("cause") == ["stdout-blocked"]
+
+
+def test_several_hung_attempts_are_one_job_and_the_latest_is_explained(supervised):
+    source = f"def first(): {HANG}def second(): {HANG}[first, second][attempt]()"
+    supervised.run(source, "--hang-after", 1, "--max-restarts", 1)
+    report = gpudoctor_json("explain", supervised.evidence)
+    assert report["chain"][-1]["function"] == "second"
+    assert ([one["verdict"] for one in report["attempts"]], report["other_jobs"]) == (["hung"] * 2, [])
