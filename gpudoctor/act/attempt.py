@@ -1,11 +1,13 @@
 """One attempt of a supervised job: run it, keep its evidence, and say how it ended."""
 
+import signal
 import time
 from collections.abc import Generator, Iterator
 
 from gpudoctor.act.evidence_folder import EvidenceFolder, remove_empty_crash_files
 from gpudoctor.act.job_environment import armed_environment, request_recorder_dumps
 from gpudoctor.act.lookout import Sighting
+from gpudoctor.act.relay import reader_has_gone
 from gpudoctor.act.running_job import RunningJob, Supervisor
 from gpudoctor.collect.saved import encode_evidence
 from gpudoctor.diagnose.patience import Standstill
@@ -62,6 +64,8 @@ class Attempt:
                 yield report
         status = 1 if self._job.returncode is None else exit_status(self._job.returncode)
         may_restart = (ended_by_us or status != 0) and not self._stop_signal()
+        if (status == 128 + signal.SIGPIPE or b"Broken pipe" in output) and reader_has_gone():
+            obstacle = obstacle or "nothing reads the job's output any more"
         return Outcome(
             status=status,
             report=report,

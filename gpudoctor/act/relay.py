@@ -80,6 +80,14 @@ class Relay:
             os.close(channel.inlet)
 
 
+def reader_has_gone() -> bool:
+    """Whether our stdout or stderr is a pipe that nothing reads any more."""
+    poller = select.poll()
+    for fd in (1, 2):
+        poller.register(fd, 0)
+    return any(events & select.POLLERR for _, events in poller.poll(0))
+
+
 def _open_channel(target: int) -> _Channel:
     """A terminal for a terminal, and a pipe for anything else. Input never passes through us."""
     with contextlib.suppress(termios.error, OSError):

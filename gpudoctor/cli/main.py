@@ -7,9 +7,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Exit
@@ -21,6 +22,13 @@ COMMANDS = (
 )  # fmt: skip
 _HIDDEN = ("collect", "job-pids")  # For other nodes, and for shell completion.
 _EXAMPLES = ["gpudoctor why-hang", "gpudoctor explain slurm-4242.out", "gpudoctor fds"]
+
+
+class _Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Show arguments as we spell them. Newer typers would put a second pair of brackets round each."""
+        arguments = (one for one in self.params if one.param_type_name == "argument")
+        return ["[OPTIONS]", *(one.metavar or str(one.name).upper() for one in arguments)]
 
 
 def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
@@ -36,11 +44,14 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
         module = importlib.import_module(f"gpudoctor.cli.{name.replace('-', '_')}")
         settings = getattr(module, "SETTINGS", None)
         epilog, hidden = _epilog(module.EXAMPLES), name in _HIDDEN
-        app.command(name, epilog=epilog, context_settings=settings, hidden=hidden)(module.command)
+        app.command(name, cls=_Command, epilog=epilog, context_settings=settings, hidden=hidden)(
+            module.command
+        )
     return app
 
 
 def main() -> None:
+    _open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -70,6 +81,16 @@ def main() -> None:
         if os.environ.get("GPUDOCTOR_DEBUG"):
             raise
         _fail(f"internal error ({error!r}); please report it with the output under GPUDOCTOR_DEBUG=1.")
+
+
+def _open_closed_streams() -> None:
+    """After `>&-` Python has no such stream, and the next file that we open would take its number."""
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            null = os.open(os.devnull, os.O_RDWR)
+            os.dup2(null, fd)
+            os.set_inheritable(fd, True)
+            setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
 
 
 def _load(names: Sequence[str]) -> typer.Typer:

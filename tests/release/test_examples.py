@@ -158,3 +158,8 @@ def test_no_module_of_the_command_line_imports_torch():
         print("gpudoctor.cli.why_hang" in sys.modules, "torch" in sys.modules)
     """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True False\n"
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("fds", "[DEVICE]..."), ("why-hang", "[PID]")])
+def test_usage_lines_bracket_arguments_once(name, arguments):
+    assert CliRunner().invoke(APP, [name, "--help"]).output.splitlines()[0].endswith(f"[OPTIONS] {arguments}")

@@ -84,6 +84,21 @@ def test_the_job_finds_out_when_its_reader_has_gone(supervised):
     assert child.wait(90) == 141
 
 
+@pytest.mark.parametrize("action", ["SIG_DFL", "SIG_IGN"])
+def test_no_restart_into_a_broken_pipe(supervised, action):
+    child = supervised.start(f"signal.signal(signal.SIGPIPE, signal.{action})\nwhile True: print('y')")
+    child.stdout.close()
+    assert child.wait(90)
+    assert supervised.column("reason") == ["nothing reads the job's output any more"]
+
+
+@pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])
+def test_closed_streams_are_no_error(supervised, jobs, closing):
+    command = supervised.command("print('out'); print('err', file=sys.stderr)")
+    assert jobs.run("sh", "-c", f'exec "$@" {closing}', "-", *command).returncode == 0
+    assert supervised.column("action") == ["done"]
+
+
 def test_a_flood_of_output_is_kept_by_its_ends(supervised):
     source = """
 print("the beginning", flush=True)
