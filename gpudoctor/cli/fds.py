@@ -55,11 +55,11 @@ def command(
 
         print_json(result)
     else:
-        _print(result, by_host, pids)
+        _print(result, by_host, pids, filtered=bool(devices or user))
     raise typer.Exit(result.exit_status)
 
 
-def _print(result: Holders, by_host: dict[str, Holders] | None, only_pids: bool) -> None:
+def _print(result: Holders, by_host: dict[str, Holders] | None, only_pids: bool, *, filtered: bool) -> None:
     from gpudoctor.render.holders import print_holders
     from gpudoctor.render.terminal import Screen
 
@@ -67,8 +67,8 @@ def _print(result: Holders, by_host: dict[str, Holders] | None, only_pids: bool)
         sys.stdout.writelines(f"{one.host or ''} {one.pid}\n".lstrip() for one in result.holders)
         Screen(sys.stderr).gaps(result.gaps)
     elif by_host is None:
-        print_holders(Screen(), result)
+        print_holders(Screen(), result, filtered=filtered)
     else:
         from gpudoctor.render.nodes import print_holders_by_node
 
-        print_holders_by_node(Screen(), by_host, result)
+        print_holders_by_node(Screen(), by_host, result, filtered=filtered)

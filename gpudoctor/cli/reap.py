@@ -45,7 +45,7 @@ def command(
     gpus: Gpus = None,
     user: User = None,
     job: Annotated[
-        int | None, typer.Option("--job", metavar="SLURM_ID", min=0, help="Only this Slurm job's processes.")
+        str | None, typer.Option("--job", metavar="SLURM_ID", help="Only this Slurm job's processes.")
     ] = None,
     grace: Annotated[
         float, typer.Option("--grace", metavar="SECONDS", min=0, help="Time between SIGTERM and SIGKILL.")
@@ -63,7 +63,7 @@ def command(
     selection = Selection(
         pids=tuple(pids or ()),
         gpus=tuple(gpus or ()),
-        slurm_job=None if job is None else str(job),
+        slurm_job=None if job is None else _job_number(job),
     )
     plan, go_ahead = _plan(selection, user, fleet)
     result = plan
@@ -78,6 +78,14 @@ def command(
     if json:
         print_json(result)
     raise typer.Exit(result.exit_status)
+
+
+def _job_number(text: str) -> str:
+    """Not left to int(), which reads the array task 4242_7 as job 42427."""
+    if not (text.isascii() and text.isdigit()):
+        fix = "give the job's own $SLURM_JOB_ID, which `gpudoctor fds` shows; each array task has one"
+        raise UserError(f"--job takes a plain number, not '{text}'", fix)
+    return text.lstrip("0") or "0"
 
 
 def _plan(

@@ -72,7 +72,7 @@ def judge_holder(process: Process, survey: Survey) -> Judgement:
         return _judge_part(process, survey)
     if identity(process):
         return Judgement("live", "it is a rank, and may be training whether or not its launcher lives")
-    return Judgement("live", "it is a program in its own right, however it was detached")
+    return Judgement("live", "it is a program in its own right, not a worker")
 
 
 def creator_fate(process: Process, survey: Survey) -> Fate:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from gpudoctor.diagnose.holder_findings import reap_command
 from gpudoctor.model.holders import Holder, Holders
 from gpudoctor.model.reaping import Reaping, Spared, Target
+from gpudoctor.model.wording import size
 
 _CODES = ("orphan-holder", "leaked-memory")
 
@@ -24,7 +25,12 @@ def choose_targets(found: Holders, named: Sequence[int]) -> Reaping:
         else:
             command = reap_command([holder.pid]) if holder.standing == "doubtful" else None
             plan.spared.append(
-                Spared(pid=holder.pid, name=holder.name, reason=holder.reason, command=command)
+                Spared(
+                    pid=holder.pid,
+                    name=holder.name,
+                    reason=holder.reason + _pins(found, holder.pid),
+                    command=command,
+                )
             )
     plan.expected_memory = _expected_memory(found, {target.pid for target in plan.targets})
     if not named:
@@ -62,6 +68,15 @@ def _target(holder: Holder, named: bool) -> Target:
         reason=holder.reason,
         named=named,
     )
+
+
+def _pins(found: Holders, pid: int) -> str:
+    """Says why ending the orphans alone will free less than has leaked."""
+    leaks = [leak for gpu in found.gpus for leak in gpu.leaks if pid in leak.pinned_by]
+    if not (memory := sum(leak.memory or 0 for leak in leaks)):
+        return ""
+    probably = "probably " if any(leak.inferred for leak in leaks) else ""
+    return f"; it {probably}keeps {size(memory)} from coming back"
 
 
 def _expected_memory(found: Holders, pids: set[int]) -> int | None:

@@ -25,7 +25,8 @@ _LEAST_COMMAND = 24
 _DEEPEST = 6
 
 
-def print_holders(screen: Screen, result: Holders) -> None:
+def print_holders(screen: Screen, result: Holders, *, filtered: bool = False) -> None:
+    """`filtered` says that holders may have been left out, by user or by device."""
     if result.no_gpu:
         screen.print(NO_GPU)
         return
@@ -40,7 +41,7 @@ def print_holders(screen: Screen, result: Holders) -> None:
         idle = (
             f"open in {count(elsewhere, 'process', 'processes')} listed elsewhere"
             if elsewhere
-            else "no holder seen"
+            else no_holder(filtered)
         )
         screen.hanging(Text(), _heading(gpu, "" if gpu.index in trees else idle))
         table.print(trees.get(gpu.index, []))
@@ -56,6 +57,10 @@ def print_holders(screen: Screen, result: Holders) -> None:
     if result.gaps:
         screen.print()
         screen.gaps(result.gaps)
+
+
+def no_holder(filtered: bool) -> str:
+    return "no holder matches" if filtered else "no holder seen"
 
 
 def role_name(role: Role, rank: int | None = None) -> str:

@@ -10,23 +10,25 @@ from gpudoctor.model.holders import Holders
 from gpudoctor.model.hosts import host_list, likeness
 from gpudoctor.model.wording import count, size
 from gpudoctor.render.checkup import print_checkup
-from gpudoctor.render.holders import print_holders
+from gpudoctor.render.holders import no_holder, print_holders
 from gpudoctor.render.terminal import Screen, plain
 
 _MOST_TABLES = 4
 _WORST_FIRST = ("problem", "unknown", "note", "ok")
 
 
-def print_holders_by_node(screen: Screen, by_host: dict[str, Holders], joined: Holders) -> None:
+def print_holders_by_node(
+    screen: Screen, by_host: dict[str, Holders], joined: Holders, *, filtered: bool = False
+) -> None:
     troubled = list(dict.fromkeys(finding.host or "" for finding in joined.findings))
     in_full = list(by_host) if len(by_host) <= _MOST_TABLES else troubled[:_MOST_TABLES]
     for host in in_full:
         screen.print(plain(host, "bold underline"))
-        print_holders(screen, replace(by_host[host], findings=[], gaps=[]))
+        print_holders(screen, replace(by_host[host], findings=[], gaps=[]), filtered=filtered)
         screen.print()
     alike: dict[str, list[str]] = defaultdict(list)
     for host in (host for host in by_host if host not in in_full):
-        alike[_outline(by_host[host])].append(host)
+        alike[_outline(by_host[host], filtered)].append(host)
     for outline, hosts in alike.items():
         used = [gpu.memory_used for host in hosts for gpu in by_host[host].gpus]
         memory = f"; {size(sum(filter(None, used)))} in use in all" if used and None not in used else ""
@@ -59,10 +61,10 @@ def _summary(checks: list[Check]) -> str:
     )
 
 
-def _outline(found: Holders) -> str:
+def _outline(found: Holders, filtered: bool) -> str:
     if found.no_gpu:
         return "no GPU"
-    held = "with holders" if found.holders else "no holder seen"
+    held = "with holders" if found.holders else no_holder(filtered)
     trouble = "with orphans" if any(holder.orphan for holder in found.holders) else held
     return f"{count(len(found.gpus), 'GPU')} each, {trouble}"
 

@@ -30,7 +30,8 @@ def print_plan(screen: Screen, plan: Reaping) -> None:
         screen.print(f"Plan: end {count(len(plan.targets), 'process', 'processes')}{memory}.", style="bold")
     groups = defaultdict(list)
     for target in plan.targets:
-        groups[target.host, target.name, target.user, target.reason].append(target.pid)
+        why = f"you named it; {target.reason}" if target.named else target.reason
+        groups[target.host, target.name, target.user, why].append(target.pid)
     lines = (
         f"{_pids(host, pids)} ({name}, user {user}): {reason}"
         for (host, name, user, reason), pids in groups.items()

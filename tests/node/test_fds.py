@@ -150,3 +150,11 @@ def test_bad_input_gets_one_line(arguments, complaint):
     done = gpudoctor("fds", *arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert complaint in done.stderr
+
+
+@sandboxed
+def test_a_filter_does_not_make_a_held_gpu_look_free():
+    start("gpu(); ready()")
+    for narrowing in (["--user", NOBODY], ["/dev/nvidia-uvm"]):
+        shown = gpudoctor("fds", *narrowing).stdout
+        assert "no holder matches" in shown and "no holder seen" not in shown

@@ -112,3 +112,20 @@ def test_a_handle_does_not_follow_its_pid_to_another_process(pidfds, monkeypatch
 def test_no_wrong_signal_amid_churn_and_pid_reuse():
     tally = reap_amid_reuse(rounds=30)
     assert (tally.wrong_signals, tally.orphans_left, tally.pids_reused) == (0, 0, 30)
+
+
+@sandboxed
+def test_an_array_task_is_not_taken_for_another_job():
+    orphans()
+    done = gpudoctor("reap", "--yes", "--job", "4242_7")
+    assert done.returncode == 2 and "SLURM_JOB_ID" in done.stderr
+
+
+@sandboxed
+def test_the_plan_says_which_spared_process_keeps_the_memory(nvml):
+    rank, worker, writer = start("gpu(); ready(fork('pt_data_worker'), fork('python'))")
+    kill(rank)
+    plan = gpudoctor_json("reap", "--dry-run", env=nvml.env({"compute": [client(rank, 4 * GIB)]}))
+    assert ([target["pid"] for target in plan["targets"]], plan["expected_memory"]) == ([worker], 0)
+    assert "keeps 4.0 GiB from coming back" in by_pid(plan["spared"])[writer]["reason"]
+    assert "you named it" in gpudoctor("reap", "--dry-run", writer).stdout
