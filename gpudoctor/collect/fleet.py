@@ -28,6 +28,7 @@ _FIXES: dict[Trouble, str] = {
     "unreachable": "check that the node is up and lets you in without a prompt, or raise --node-timeout",
     "missing": "install gpudoctor there, or say where it is with --remote-command",
     "version": "run the same version of gpudoctor everywhere, or pick one with --remote-command",
+    "no-client": "install that program on this machine, or name another way in with --exec",
     "slow": "run `gpudoctor check` there, or raise --node-timeout",
 }
 _MANY_NODE_COMMAND = re.compile(r"gpudoctor (?:why-hang|stacks|fds|reap|check)(?: [\w -]*)?")
@@ -194,5 +195,6 @@ def _hosts_in(path: Path) -> list[str]:
 def _unreached(silences: dict[str, Silence]) -> Gap:
     whys = (why if why.startswith(f"{route}:") else f"{route}: {why}" for route, (_, why) in silences.items())
     # A route that got as far as the node knows more than one that did not.
-    troubles = sorted((one.trouble for one in silences.values()), key="unreachable".__eq__)
-    return Gap("", "; ".join(whys), _FIXES[troubles[0]])
+    troubles = (one.trouble for one in silences.values())
+    farthest = min(troubles, key=lambda trouble: (trouble == "no-client", trouble == "unreachable"))
+    return Gap("", "; ".join(whys), _FIXES[farthest])

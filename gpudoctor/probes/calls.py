@@ -25,7 +25,7 @@ _READS_AT_A_TIME = 64  # A node that never stops printing must not starve the ot
 _NOT_FOUND = re.compile(r"gpudoctor.*(?:not found|no such file)|no module named '?gpudoctor", re.IGNORECASE)
 _AFTERWORD = re.compile(r"srun: error: .*tasks? [\d,-]+: Exited|command terminated with exit code")
 
-Trouble = Literal["unreachable", "missing", "version", "slow"]
+Trouble = Literal["unreachable", "missing", "version", "slow", "no-client"]
 
 
 class Limits(NamedTuple):

@@ -107,7 +107,7 @@ class FanOut:
             try:
                 self._calls[Call(argv, route.environment, hosts, self._limits)] = way
             except OSError as error:
-                silence = Silence("unreachable", f"it cannot be run here ({error.strerror})")
+                silence = Silence("no-client", f"it cannot be run here ({error.strerror})")
                 yield from ((host, way, silence) for host in hosts)
 
     def _listen(self) -> Iterator[tuple[str, Way, Packed | Silence]]:
@@ -133,7 +133,7 @@ class FanOut:
         self._silences[host][self._reach.routes[way.route].name] = end
         if end.trouble in ("missing", "version") and way.command + 1 < len(self._reach.commands):
             return way._replace(command=way.command + 1)
-        if end.trouble in ("missing", "unreachable") and way.route + 1 < len(self._reach.routes):
+        if end.trouble in ("missing", "unreachable", "no-client") and way.route + 1 < len(self._reach.routes):
             return Way(way.route + 1)
         return None
 

@@ -101,3 +101,9 @@ def test_a_nodes_advice_is_made_to_run_on_that_node():
     assert over_ssh.by_hand("n1", "gpudoctor contexts") == "ssh n1 '/shared/gpudoctor contexts'"
     in_a_pod = Exec(["kubectl", "exec", "{host}", "--"]).by_hand("p", "dmesg | grep Xid")
     assert in_a_pod == "kubectl exec p -- sh -c 'dmesg | grep Xid'"
+
+
+def test_a_program_that_is_missing_here_is_not_blamed_on_the_node():
+    reach = Reach([Exec(["no-such-kubectl", "{host}"])], ("gpudoctor",), 60, 64)
+    gap = ask(Fleet(["n"], reach)).silent["n"]
+    assert "on this machine" in gap.fix
