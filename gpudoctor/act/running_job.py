@@ -16,11 +16,13 @@ from gpudoctor.injob.children import Children
 from gpudoctor.injob.signals import Signals
 from gpudoctor.model.supervision import Plan
 from gpudoctor.probes.deadline import abandon
+from gpudoctor.readers.job_output import read_position
 
 _SECONDS_BETWEEN_POLLS = 0.25
 _PAUSE_AFTER_CTRL_C = 3.0
 _SECONDS_TO_DRAIN = 2.0
 _SECONDS_BEFORE_STALE = 10.0
+_RECENT_BYTES = 1 << 16
 
 
 class CannotStart(Exception):
@@ -43,6 +45,7 @@ class RunningJob:
         self._plan, self._signals, self._children, self._site = supervisor
         self.patience = Patience(self._plan)
         self._lookout: Lookout | None = None
+        self._position: tuple[int, int] | None = None
         self._relay = Relay(self._signals.shares_group)
         self._children.spared.add(self._relay.pid)
         try:
@@ -117,5 +120,12 @@ class RunningJob:
                 # We were suspended, and perhaps a part of the job with us, for which the rest waited.
                 self.patience.start_again()
             else:
+                # A look is short, and may fall between two steps. A proven hang needs no such doubt.
+                if self._printed_a_new_step() and sighting.report.verdict != "hung":
+                    self.patience.start_again()
                 self.patience.note(sighting.report, sighting.at, sighting.window)
                 yield sighting
+
+    def _printed_a_new_step(self) -> bool:
+        before, self._position = self._position, read_position(self.output()[-_RECENT_BYTES:])
+        return self._position not in (None, before)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 from tests.support.cli import gpudoctor_json
 from tests.support.sandbox import as_nobody, sandboxed
@@ -98,3 +99,9 @@ def test_several_hung_attempts_are_one_job_and_the_latest_is_explained(supervise
     report = gpudoctor_json("explain", supervised.evidence)
     assert report["chain"][-1]["function"] == "second"
     assert ([one["verdict"] for one in report["attempts"]], report["other_jobs"]) == (["hung"] * 2, [])
+
+
+def test_a_job_that_prints_new_steps_outlasts_the_stall_limit(supervised):
+    job = ["sh", "-c", "for n in $(seq 30); do echo step $n; sleep 0.2; done"]
+    command = supervised.command("", "--stall-limit", 3, "--max-restarts", 0)[:-2]
+    assert subprocess.run([*map(str, command), *job], capture_output=True).returncode == 0
