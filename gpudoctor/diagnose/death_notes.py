@@ -26,7 +26,8 @@ def notes(cause: Event | None, failures: list[Event], events: list[Event], log: 
     first_of_each = {event.code: event for event in reversed(others)}
     if cause and cause.code == "gpu-hardware":
         dropped = [event for event in dropped if not event.kernel]  # The lesser Xids are part of the fault.
-    return [*map(_other_failure, first_of_each.values())][:_MOST_NOTES] + _harmless(dropped)
+    files = {event.citation.file for event in log.events}
+    return [*map(_other_failure, first_of_each.values())][:_MOST_NOTES] + _harmless(dropped, len(files) > 1)
 
 
 def _is_separate(failure: Event, cause: Event) -> bool:
@@ -53,7 +54,7 @@ def _other_failure(event: Event) -> Finding:
     )
 
 
-def _harmless(dropped: list[Event]) -> list[Finding]:
+def _harmless(dropped: list[Event], several_files: bool) -> list[Finding]:
     examples: dict[str, Event] = {}
     for event in dropped:
         if reason := _why_harmless(event):
@@ -61,7 +62,7 @@ def _harmless(dropped: list[Event]) -> list[Finding]:
     if not examples:
         return []
     lines = [f"{e.citation.file}:{e.citation.line}: {e.detail[:70]} ({why})" for why, e in examples.items()]
-    reasons = [_in_brief(event, why) for why, event in examples.items()]
+    reasons = [_in_brief(event, why, several_files) for why, event in examples.items()]
     finding = Finding(
         code="harmless-noise",
         severity="info",
@@ -72,12 +73,13 @@ def _harmless(dropped: list[Event]) -> list[Finding]:
     return [finding]
 
 
-def _in_brief(event: Event, why: str) -> str:
+def _in_brief(event: Event, why: str, with_file: bool) -> str:
     """The reason for known noise already says what the line was; for any other, quote it."""
+    place = f"{event.citation.file}:{event.citation.line}" if with_file else f"line {event.citation.line}"
     if event.weight == "noise":
-        return f"line {event.citation.line} ({why})"
+        return f"{place} ({why})"
     words = event.detail if len(event.detail) <= _QUOTED else f"{event.detail[:_QUOTED].rsplit(' ', 1)[0]}..."
-    return f'line {event.citation.line} ("{words}": {why})'
+    return f'{place} ("{words}": {why})'
 
 
 def _why_harmless(event: Event) -> str | None:

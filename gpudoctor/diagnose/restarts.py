@@ -94,4 +94,4 @@ def _hope(outcome: Outcome) -> str:
         return "only a new process gets a new CUDA context"
     if outcome.report.restart_helps:
         return "such a failure often passes"
-    return "it may not happen again"
+    return "one more try will show whether it struck by chance"

@@ -163,3 +163,10 @@ def test_evidence_saved_on_two_nodes_is_one_job(tmp_path):
         save_evidence(tmp_path / host, [look])
     [evidence] = read_inputs([tmp_path])
     assert [(member.rank, member.host) for member in evidence.members] == [(0, "n1"), (1, "n2")]
+
+
+def test_noise_is_placed_by_its_file_when_there_are_several(tmp_path):
+    (tmp_path / "a.log").write_text("OVERFLOW! Rank 0 Skipping step.\n")
+    (tmp_path / "b.log").write_text("RuntimeError: CUDA error: device-side assert triggered\n")
+    findings = gpudoctor_json("explain", tmp_path)["findings"]
+    assert findings[-1]["summary"].startswith(f"harmless: {tmp_path}/a.log:1 (")
