@@ -104,6 +104,8 @@ def _hidden(proc: ProcFs, table: dict[int, Process]) -> list[Gap]:
     closed = [
         one for one in table.values() if one.python and one.command and not one.executable and not one.dead
     ]
+    # One that exits while we read it loses its executable too.
+    closed = [one for one in closed if (now := proc.process(one.pid)) and not now.exiting]
     if not closed:
         return []
     return [

@@ -7,8 +7,10 @@ import sys
 
 import psutil
 
+from gpudoctor.collect.targets import find_targets
 from gpudoctor.demo.launch import running, torchrun
 from gpudoctor.demo.scenarios import SCENARIOS
+from gpudoctor.probes.procfs import ProcFs
 from tests.support.cli import GPUDOCTOR, gpudoctor, gpudoctor_json, wait_until
 from tests.support.sandbox import as_nobody, mount, sandboxed
 from tests.support.stalled_mount import StalledMount
@@ -183,3 +185,18 @@ def test_a_full_disk_keeps_the_old_evidence_and_the_verdict(start, tmp_path):
 def test_a_node_without_jobs():
     done = gpudoctor("why-hang")
     assert (done.returncode, "no training job" in done.stdout) == (0, True)
+
+
+@sandboxed
+def test_a_process_that_exits_while_it_is_read_is_not_called_forbidden():
+    child = subprocess.Popen([sys.executable, "-uc", "print(); input()"], stdin=-1, stdout=-1)
+    child.stdout.readline()
+
+    class Racing(ProcFs):
+        def link(self, *parts):
+            if parts == (child.pid, "exe"):
+                os.kill(child.pid, 9)
+                wait_until(lambda: self.process(child.pid).dead)
+            return super().link(*parts)
+
+    assert find_targets(Racing(), None).gaps == []
