@@ -82,7 +82,7 @@ def _is_late_output(later: Evidence, earlier: Evidence) -> bool:
     before, after = (one.log.events if one.log else [] for one in (earlier, later))
     failures = [event for event in after if event.code or event.status]
     bare_exit = bool(failures) and not any(event.code for event in failures)
-    return bare_exit and not any(event.status for event in before)
+    return bare_exit and any(event.raised for event in before) and not any(event.status for event in before)
 
 
 def most_urgent(reports: Sequence[Report]) -> Report:

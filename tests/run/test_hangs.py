@@ -105,3 +105,11 @@ def test_a_job_that_prints_new_steps_outlasts_the_stall_limit(supervised):
     job = ["sh", "-c", "for n in $(seq 30); do echo step $n; sleep 0.2; done"]
     command = supervised.command("", "--stall-limit", 3, "--max-restarts", 0)[:-2]
     assert subprocess.run([*map(str, command), *job], capture_output=True).returncode == 0
+
+
+def test_explain_keeps_a_silent_failure_that_followed_a_hang(supervised):
+    supervised.run(
+        "sys.exit(7) if attempt else threading.Event().wait()", "--hang-after", 1, "--max-restarts", 1
+    )
+    attempts = gpudoctor_json("explain", supervised.evidence)["attempts"]
+    assert [one["verdict"] for one in attempts] == ["hung", "failed"]
