@@ -170,6 +170,7 @@ def _death(event: Event) -> Death:
         frame=event.frame,
         citation=event.citation,
         inferred=_circumstances(event),
+        finish_logged=event.finish_before or event.finish_after,
         remedy=event.remedy,
         restart_helps=event.restart_helps,
     )

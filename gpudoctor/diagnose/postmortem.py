@@ -101,6 +101,7 @@ def death_report(death: Death, autopsy: Autopsy, *, is_symptom: bool = False) ->
         cause=death.code,
         culprit_ranks=list(culprits),
         restart_helps=restart_helps,
+        finish_logged=death.finish_logged,
         chain=chain,
         findings=[finding],
     )

@@ -10,9 +10,9 @@ _WORTH_A_SECOND_TRY = frozenset(
 )
 _FINAL = {
     "gpu-hardware": "a GPU needs a reset or repair",
-    "driver-shutdown": 'the work was done; "driver shutting down" came afterwards, at exit',
     "time-limit": "the scheduler's time limit was reached",
 }
+_WORK_WAS_DONE = 'the work was done; "driver shutting down" came afterwards, at exit'
 _CANNOT_START = {
     126: "a set-up error: a command could not be run",
     127: "a set-up error: a command was not found",
@@ -70,6 +70,8 @@ def _hopeless(outcome: Outcome) -> str | None:
         return None
     if cause is None:
         return _CANNOT_START.get(outcome.status)
+    if cause.code == "driver-shutdown":  # Any exit can print it, early ones too.
+        return _WORK_WAS_DONE if outcome.report.finish_logged else None
     futile = outcome.report.restart_helps is False and cause.code not in _WORTH_A_SECOND_TRY
     if futile or cause.code == "time-limit":
         return _FINAL.get(cause.code, f"a set-up error that a restart would meet again ({cause.code})")

@@ -15,6 +15,7 @@ class Death(Struct, kw_only=True):
     frame: Frame | None = None  # The user's line.
     citation: Citation | None = None
     inferred: list[str] = []
+    finish_logged: bool = False  # The log shows that the work finished, before this or after it.
     remedy: str | None = None  # Where this case has better advice than the catalogue.
     restart_helps: bool | None = None  # Where this case differs from the catalogue.
 

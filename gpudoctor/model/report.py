@@ -55,6 +55,7 @@ class Report(Result, kw_only=True):
     timeout_seconds: float | None = None  # The job's own collective timeout.
     watchdog_seconds: float | None = None  # How long until that timeout fires.
     restart_helps: bool | None = None
+    finish_logged: bool = False  # The job failed, but its log also shows that the work finished.
     suspended: bool = False  # Every rank is stopped, as by Ctrl-Z or `scontrol suspend`.
     at_terminal: bool = False  # A prompt waits on a terminal, where somebody may yet answer.
     phase: str | None = None  # The checkpoint or compile that a progressing job is inside.
