@@ -40,8 +40,8 @@ class Attempt:
         self._sighting: Sighting | None = None
         self._told: Standstill | None = None
         self.started_at, self.seconds = time.time(), 0.0
-        environment = armed_environment(number, self._folder, evidence.scratch, self._plan.guard_forks)
-        self._job = RunningJob(supervisor, environment)
+        environment = armed_environment(self._plan, number, self._folder, evidence.scratch)
+        self._job = RunningJob(supervisor, environment, evidence.scratch)
 
     def see_through(self) -> Generator[Event, None, Outcome]:
         started = time.monotonic()
@@ -158,6 +158,7 @@ class Attempt:
 
     def _clear_up(self) -> str | None:
         obstacle = self._job.clear_up()
+        self._evidence.gaps.extend(self._job.lost_output())
         self._sweep()
         return obstacle
 

@@ -6,17 +6,18 @@ import itertools
 import os
 import re
 import shutil
-import tempfile
 import time
 
 import msgspec
 
+from gpudoctor.act.scratch import make_scratch
 from gpudoctor.collect.saved import write_private
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.probes.deadline import NoAnswer, in_child
 
 _SECONDS = 10.0
+_LOST = "some evidence"
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _CRASH_FILE = re.compile(r"(?:rank\d+\.)?(.*)\.pid(\d+)\.txt")
 
@@ -35,7 +36,7 @@ class EvidenceFolder:
         self.made_at = time.time()
         self._named_by_us = not wanted
         self._stalled = False
-        self.scratch = _make_scratch()  # Local and private; for pipes, and for what `path` has no room for.
+        self.scratch = make_scratch()
         name = wanted or time.strftime("gpudoctor-%Y%m%d-%H%M%S")
         try:
             self.path = in_child(lambda: _claim(os.path.abspath(name)), _SECONDS)
@@ -100,8 +101,8 @@ class EvidenceFolder:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _lose(self, why: str) -> None:
-        if not self.gaps:
-            self.gaps.append(Gap("some evidence", why, "give --evidence a writable disk with room"))
+        if not any(gap.what == _LOST for gap in self.gaps):
+            self.gaps.append(Gap(_LOST, why, "give --evidence a writable disk with room"))
 
 
 def remove_empty_crash_files(folder: str) -> None:
@@ -138,10 +139,3 @@ def _why(error: Exception) -> str:
 def _make_attempt(folder: str) -> None:
     for path in (folder, f"{folder}/stacks", f"{folder}/recorder"):
         os.makedirs(path, 0o700, exist_ok=True)
-
-
-def _make_scratch() -> str | None:
-    for base in ("/dev/shm", None):
-        with contextlib.suppress(OSError):
-            return tempfile.mkdtemp(prefix="gpudoctor-run-", dir=base)
-    return None

@@ -6,8 +6,10 @@ import time
 
 from gpudoctor import injob
 from gpudoctor.injob import arming
-from gpudoctor.injob.attempts import ATTEMPT, MONITORED
+from gpudoctor.injob.attempts import ATTEMPT, MONITORED, attempt
 from gpudoctor.injob.kernel import start_ticks
+from gpudoctor.injob.triggers import TRIGGER_FOLDER, dump_name
+from gpudoctor.model.supervision import Plan
 from gpudoctor.probes.deadline import NoAnswer, in_child
 
 _BOOT = os.path.join(os.path.dirname(injob.__file__), "boot")
@@ -15,16 +17,14 @@ _SECONDS_TO_DUMP = 15.0
 _SECONDS_TO_SETTLE = 0.3
 
 
-def armed_environment(
-    number: int, folder: str | None, scratch: str | None, guard_forks: bool
-) -> dict[str, str]:
+def armed_environment(plan: Plan, number: int, folder: str | None, scratch: str | None) -> dict[str, str]:
     variables = _environment_at_start()
-    for name in (MONITORED, arming.CRASH_FOLDER, arming.TRIGGER_FOLDER):
+    for name in (MONITORED, arming.CRASH_FOLDER, TRIGGER_FOLDER):
         variables.pop(name, None)
-    variables[ATTEMPT] = str(number)
+    variables[ATTEMPT] = str(_first_number(plan) + number)
     variables[arming.SUPERVISOR] = supervisor_mark()
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, variables.get("PYTHONPATH")]))
-    if guard_forks:
+    if plan.guard_forks:
         variables[arming.GUARD_FORKS] = "1"
 
     recorder = {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_NCCL_DUMP_ON_TIMEOUT": "1"}
@@ -35,7 +35,7 @@ def armed_environment(
         if arming.OLD_NAMES.get(name, name) not in variables:
             variables.setdefault(name, value)
     if scratch and folder and variables.get("TORCH_FR_DUMP_TEMP_FILE", "").startswith(folder):
-        variables[arming.TRIGGER_FOLDER] = scratch
+        variables[TRIGGER_FOLDER] = scratch
     return variables
 
 
@@ -47,9 +47,30 @@ def supervisor_mark() -> str:
 def request_recorder_dumps(folder: str, scratch: str) -> None:
     """Have NCCL ranks write their flight recorders now: we end them before the watchdog would ask."""
     with contextlib.suppress(OSError, NoAnswer):
-        pipes = [name for name in os.listdir(scratch) if name.endswith(".pipe")]
-        if asked := [name.removesuffix(".pipe") for name in pipes if _poke(f"{scratch}/{name}")]:
+        if asked := _ask_each_rank(scratch):
             in_child(lambda: _await_files([f"{folder}/recorder/{name}" for name in asked]), _SECONDS_TO_DUMP)
+
+
+def _first_number(plan: Plan) -> int:
+    """Where our attempts' numbers start: above all that we could use in an outer restarter's earlier ones."""
+    try:
+        return attempt() * (plan.max_restarts + 1)
+    except ValueError:  # No restarter set those variables.
+        return 0
+
+
+def _ask_each_rank(scratch: str) -> list[str]:
+    """Write to one live pipe for each rank number, and return the names of the dumps to expect.
+
+    Processes with the same number would write the same file, so only the oldest pipe is used.
+    """
+    pipes = [entry for entry in os.scandir(scratch) if entry.name.endswith(".pipe")]
+    asked: list[str] = []
+    for pipe in sorted(pipes, key=lambda entry: entry.stat().st_mtime_ns):
+        name = dump_name(pipe.name)
+        if name not in asked and _poke(pipe.path):
+            asked.append(name)
+    return asked
 
 
 def _poke(pipe: str) -> bool:

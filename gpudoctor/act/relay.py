@@ -16,11 +16,16 @@ import termios
 import threading
 from typing import NamedTuple, NoReturn
 
+from gpudoctor.act.scratch import remove_when_unused
 from gpudoctor.injob.kernel import PR_SET_NAME, prctl
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.wording import count
 
 _CHUNK = 1 << 16
 _LONGEST_LINE = 1 << 16
 _TOTAL = struct.Struct("=Q")
+_LOSS = struct.Struct("=Qi")  # Bytes, and the latest errno.
+_STREAMS = {1: "stdout", 2: "stderr"}
 _WINDOW = bytes(8)  # struct winsize
 
 
@@ -55,29 +60,68 @@ class Transcript:
         return offset if offset < self._head else self._head + (offset - self._head) % self._tail
 
 
+class _Loss:
+    """What one of our streams has refused to take, in memory that forked processes share."""
+
+    def __init__(self, target: int) -> None:
+        self._stream = _STREAMS[target]
+        self._record = mmap.mmap(-1, _LOSS.size)
+
+    def add(self, size: int, error: OSError) -> None:
+        """Count lost bytes, and warn at the first."""
+        before, _ = _LOSS.unpack_from(self._record)
+        _LOSS.pack_into(self._record, 0, before + size, error.errno)
+        if before:
+            return
+        warning = f"cannot write to {self._stream} ({error.strerror}); the job runs on, but loses output"
+        with contextlib.suppress(OSError):
+            os.write(2, f"gpudoctor: {warning}\n".encode())
+
+    def gap(self) -> Gap | None:
+        size, number = _LOSS.unpack_from(self._record)
+        if not size:
+            return None
+        return Gap(
+            f"{count(size, 'byte')} of the job's output",
+            f"writing to {self._stream} failed ({os.strerror(number)})",
+            f"send {self._stream} to a place with room; the attempt's output.log has the output's two ends",
+        )
+
+
 class _Channel(NamedTuple):
     source: int
     inlet: int  # The job's end.
     target: int
+    loss: _Loss
 
 
 class Relay:
     """Give `stdout` and `stderr` to the job, then call `handed_over`. It ends when the job's copies close."""
 
-    def __init__(self, shares_group: bool) -> None:
+    def __init__(self, shares_group: bool, scratch: str | None) -> None:
         self.transcript = Transcript()
         # Two channels into one destination would reorder its lines.
         self._channels = [_open_channel(target) for target in ([1] if os.path.sameopenfile(1, 2) else [1, 2])]
         self.stdout, self.stderr = self._channels[0].inlet, self._channels[-1].inlet
+        supervisor = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
-            _serve(self._channels, self.transcript, shares_group)
+            try:
+                _serve(self._channels, self.transcript, shares_group)
+                if scratch and os.getppid() != supervisor:
+                    _tidy_up(scratch)
+            finally:
+                os._exit(0)
         for channel in self._channels:
             os.close(channel.source)
 
     def handed_over(self) -> None:
         for channel in self._channels:
             os.close(channel.inlet)
+
+    def gaps(self) -> list[Gap]:
+        """The output that could not be passed on so far."""
+        return [gap for channel in self._channels if (gap := channel.loss.gap())]
 
 
 def reader_has_gone() -> bool:
@@ -93,11 +137,11 @@ def _open_channel(target: int) -> _Channel:
     with contextlib.suppress(termios.error, OSError):
         modes = termios.tcgetattr(target)
         modes[1] &= ~termios.OPOST  # The real terminal translates newlines; once is enough.
-        channel = _Channel(*os.openpty(), target)
+        channel = _Channel(*os.openpty(), target, _Loss(target))
         termios.tcsetattr(channel.inlet, termios.TCSANOW, modes)
         _copy_window(channel)
         return channel
-    return _Channel(*os.pipe(), target)
+    return _Channel(*os.pipe(), target, _Loss(target))
 
 
 def _copy_window(channel: _Channel) -> bool:
@@ -110,24 +154,32 @@ def _copy_window(channel: _Channel) -> bool:
     return False
 
 
-def _serve(channels: list[_Channel], transcript: Transcript, shares_group: bool) -> NoReturn:
-    try:
-        # No signal meant for the job or for the supervisor may cut the output short.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        prctl(PR_SET_NAME, b"output-relay")
-        if not shares_group:
-            os.setpgid(0, 0)
-        lock = threading.Lock()
-        pumps = [threading.Thread(target=_pump, args=(channel, transcript, lock)) for channel in channels]
-        for channel, pump in zip(channels, pumps, strict=True):
-            os.close(channel.inlet)
-            pump.start()
-        if shares_group:
-            threading.Thread(target=_follow_window, args=(channels,)).start()
-        for pump in pumps:
-            pump.join()
-    finally:
-        os._exit(0)
+def _serve(channels: list[_Channel], transcript: Transcript, shares_group: bool) -> None:
+    # No signal meant for the job or for the supervisor may cut the output short.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    prctl(PR_SET_NAME, b"output-relay")
+    if not shares_group:
+        os.setpgid(0, 0)
+    lock = threading.Lock()
+    pumps = [threading.Thread(target=_pump, args=(channel, transcript, lock)) for channel in channels]
+    for channel, pump in zip(channels, pumps, strict=True):
+        os.close(channel.inlet)
+        pump.start()
+    if shares_group:
+        threading.Thread(target=_follow_window, args=(channels,)).start()
+    for pump in pumps:
+        pump.join()
+
+
+def _tidy_up(scratch: str) -> None:
+    """Remove a killed supervisor's scratch folder once the job has no more use for it."""
+    # That drops our share of the folder's lock, and lets our readers see the end of the output.
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            os.close(int(name))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    remove_when_unused(scratch)
 
 
 def _follow_window(channels: list[_Channel]) -> NoReturn:
@@ -147,19 +199,21 @@ def _pump(channel: _Channel, transcript: Transcript, lock: threading.Lock) -> No
             with lock:
                 transcript.add(data[:end])
             unfinished = data[end:]
-            _write_all(channel.target, chunk)
+            _write_all(channel, chunk)
     with lock:
         transcript.add(unfinished and unfinished + b"\n")
     os.close(channel.source)
 
 
-def _write_all(fd: int, data: bytes) -> None:
+def _write_all(channel: _Channel, data: bytes) -> None:
     while data:
         try:
-            data = data[os.write(fd, data) :]
+            data = data[os.write(channel.target, data) :]
         except BlockingIOError:
-            select.select([], [fd], [])
+            select.select([], [channel.target], [])
         except OSError as error:
             if error.errno == errno.EPIPE:
                 raise
-            return  # A full disk, or a terminal that has hung up: lose the output rather than the job.
+            # A full disk, or a terminal that has hung up: lose the output rather than the job.
+            channel.loss.add(len(data), error)
+            return

@@ -3,17 +3,18 @@
 import contextlib
 import errno
 import math
-import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from gpudoctor.act.launch import launch
 from gpudoctor.act.lookout import Lookout, Sighting
 from gpudoctor.act.relay import Relay
 from gpudoctor.act.site import Site
 from gpudoctor.diagnose.patience import Patience, pause_between_looks
 from gpudoctor.injob.children import Children
 from gpudoctor.injob.signals import Signals
+from gpudoctor.model.findings import Gap
 from gpudoctor.model.supervision import Plan
 from gpudoctor.probes.deadline import abandon
 from gpudoctor.readers.job_output import read_position
@@ -41,22 +42,15 @@ class Supervisor(NamedTuple):
 
 
 class RunningJob:
-    def __init__(self, supervisor: Supervisor, environment: Mapping[str, str]) -> None:
+    def __init__(self, supervisor: Supervisor, environment: Mapping[str, str], scratch: str | None) -> None:
         self._plan, self._signals, self._children, self._site = supervisor
         self.patience = Patience(self._plan)
         self._lookout: Lookout | None = None
         self._position: tuple[int, int] | None = None
-        self._relay = Relay(self._signals.shares_group)
+        self._relay = Relay(self._signals.shares_group, scratch)
         self._children.spared.add(self._relay.pid)
         try:
-            self._process = subprocess.Popen(
-                self._plan.command,
-                stdout=self._relay.stdout,
-                stderr=self._relay.stderr,
-                env=environment,
-                close_fds=False,  # Launchers hand descriptors down, as to MPI. Ours all close on exec.
-                preexec_fn=self._signals.enter_job,  # noqa: PLW1509 (the supervisor has no threads)
-            )
+            self._process = launch(self._plan.command, environment, self._relay, self._signals.enter_job)
         except OSError as error:
             raise CannotStart(self._plan.command[0], error) from error
         finally:
@@ -73,6 +67,9 @@ class RunningJob:
 
     def output(self) -> bytes:
         return self._relay.transcript.read()
+
+    def lost_output(self) -> list[Gap]:
+        return self._relay.gaps()
 
     def watch(self) -> Iterator[Sighting]:
         """Yield each look, until the job ends, our patience does, or it is time to stop."""

@@ -12,10 +12,10 @@ import sys
 
 from . import kernel
 from .stack_dumps import enable_stack_dumps
+from .triggers import offer_trigger_pipe
 
 SUPERVISOR = "GPUDOCTOR_SUPERVISOR"  # Its pid and start time.
 CRASH_FOLDER = "GPUDOCTOR_CRASH_FOLDER"
-TRIGGER_FOLDER = "GPUDOCTOR_TRIGGER_FOLDER"
 GUARD_FORKS = "GPUDOCTOR_GUARD_FORKS"
 
 # torch 2.8 renamed these, and since then warns in every rank about the old names.
@@ -79,11 +79,7 @@ class _CrashFile:
 
 
 def _prepare_recorder() -> None:
-    # torch aborts if it cannot make the pipe, so ask only where the folder exists, and only in a rank:
-    # a launcher may copy its variables to other nodes.
-    triggers = os.environ.get(TRIGGER_FOLDER)
-    if triggers and "RANK" in os.environ and os.access(triggers, os.W_OK | os.X_OK):
-        os.environ.setdefault("TORCH_NCCL_DEBUG_INFO_PIPE_FILE", f"{triggers}/rank_")
+    offer_trigger_pipe()
     if _torch_is_older_than(2, 8):
         for name, old_name in OLD_NAMES.items():
             if name in os.environ:

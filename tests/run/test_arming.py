@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from gpudoctor.act.job_environment import request_recorder_dumps
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.probes.signal_dump import dump_by_signal
 from tests.support.cli import GPUDOCTOR
@@ -90,3 +91,45 @@ def test_under_yama_the_supervisors_descendants_may_read_the_job(supervised):
         pytest.skip("needs ptrace_scope 1, and a user other than root")
     source = f"sys.exit(subprocess.call([{sys.executable!r}, '-c', f'open(\"/proc/{{os.getpid()}}/mem\")']))"
     assert supervised.run(source, "--max-restarts", 0).returncode == 0
+
+
+def test_nested_runs_use_no_attempt_number_twice(jobs):
+    run = [GPUDOCTOR, "run", "--max-restarts", 1, "--restart-delay", 0, "--"]
+    done = jobs.run(*run, *run, sys.executable, "-c", "import gpudoctor; print(gpudoctor.attempt()); exit(3)")
+    assert done.stdout.split() == ["0", "1", "2", "3"]
+
+
+PIPE_STEM = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
+STEMS_OF_A_FAMILY = f"""
+show = "import os; print(os.environ.get('{PIPE_STEM}'), flush=True)"
+exec(show)
+if os.fork() == 0: exec(show); os._exit(0)
+os.wait()
+subprocess.run([sys.executable, "-c", show])
+subprocess.run([sys.executable, "-c", show], env=dict(os.environ, GPUDOCTOR_TRIGGER_FOLDER="another-node"))
+"""
+
+
+def test_no_two_processes_share_a_trigger_pipe(supervised):
+    *here, elsewhere = supervised.run(STEMS_OF_A_FAMILY, env={"RANK": "0"}).stdout.split()
+    assert len(set(here) - {"None"}) == 3
+    assert elsewhere == "None"
+
+
+def test_the_users_trigger_pipe_stands(supervised):
+    done = supervised.run(STEMS_OF_A_FAMILY, env={"RANK": "0", PIPE_STEM: "mine"})
+    assert done.stdout.split() == ["mine"] * 4
+
+
+def test_of_two_processes_with_one_rank_number_only_the_first_is_asked(tmp_path):
+    (tmp_path / "recorder").mkdir()
+    (tmp_path / "recorder/rank_0").write_text("dumped")
+    readers = []
+    for made_at, pid in enumerate([9, 7]):
+        pipe = tmp_path / f"pid{pid}.rank_0.pipe"
+        os.mkfifo(pipe)
+        os.utime(pipe, (made_at, made_at))
+        readers.append(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK))
+    request_recorder_dumps(str(tmp_path), str(tmp_path))
+    with open(readers[0], "rb") as first, open(readers[1], "rb") as second:
+        assert (first.read(), second.read()) == (b"1\n", b"")

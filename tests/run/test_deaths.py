@@ -81,6 +81,20 @@ os.abort()
     assert (supervised.column("cause"), supervised.column("action")) == (["driver-shutdown"], ["stop"])
 
 
+def test_driver_shutting_down_with_no_finish_in_the_log_is_restarted(supervised):
+    source = """
+if attempt: sys.exit()
+for step in range(1, 4): print(f"step {step}/1000 loss 2.5", flush=True)
+print("terminate called after throwing an instance of 'c10::Error'", file=sys.stderr)
+print("  what():  CUDA error: driver shutting down", file=sys.stderr, flush=True)
+os.abort()
+"""
+    done = supervised.run(source)
+    assert supervised.column("cause") == ["driver-shutdown", None]
+    assert supervised.column("action") == ["restart", "done"]
+    assert "the work was done" not in " ".join(done.stderr.split())
+
+
 def test_leftovers_are_gone_before_the_restart(supervised, jobs):
     source = """
 if attempt:
@@ -139,6 +153,22 @@ def test_a_command_that_cannot_be_run(jobs):
     assert (missing.returncode, plain_file.returncode) == (127, 126)
     assert "cannot run no-such-program" in missing.stderr
     assert list(jobs.folder.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", ["./train", "train"])
+def test_a_script_that_names_no_interpreter_is_run_by_the_shell(jobs, name):
+    (jobs.folder / "train").write_text('echo "trained $1"\n')
+    (jobs.folder / "train").chmod(0o755)
+    done = jobs.run(GPUDOCTOR, "run", "--", name, "a b", env={"PATH": f"{jobs.folder}:{os.defpath}"})
+    assert (done.returncode, done.stdout) == (0, "trained a b\n")
+
+
+def test_a_binary_that_the_kernel_refuses_is_not_given_to_the_shell(jobs):
+    (jobs.folder / "train").write_bytes(b"\x7fELF\0\0\necho ran\n")
+    (jobs.folder / "train").chmod(0o755)
+    done = jobs.run(GPUDOCTOR, "run", "--", "./train")
+    assert (done.returncode, done.stdout) == (126, "")
+    assert "Exec format error" in done.stderr
 
 
 @pytest.mark.parametrize(

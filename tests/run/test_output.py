@@ -1,6 +1,7 @@
 """Output, input and the terminal must work as they do without us."""
 
 import fcntl
+import json
 import os
 import select
 import shlex
@@ -97,6 +98,21 @@ def test_closed_streams_are_no_error(supervised, jobs, closing):
     command = supervised.command("print('out'); print('err', file=sys.stderr)")
     assert jobs.run("sh", "-c", f'exec "$@" {closing}', "-", *command).returncode == 0
     assert supervised.column("action") == ["done"]
+
+
+def test_output_lost_on_a_full_disk_is_reported_and_the_job_runs_on(supervised):
+    with open("/dev/full", "w") as full:
+        child = supervised.start(
+            "print('one', flush=True); input(); print('two')", stdout=full, stdin=subprocess.PIPE
+        )
+    assert "cannot write to stdout (No space left on device)" in child.stderr.readline()
+    said = " ".join(child.communicate("\n")[1].split())
+    assert child.returncode == 0
+    assert "8 bytes of the job's output" in said
+    assert "cannot write" not in said
+    [gap] = json.loads((supervised.evidence / "attempts.json").read_text())["gaps"]
+    assert "No space left on device" in gap["why"]
+    assert (supervised.evidence / "attempt-0/output.log").read_text().startswith("one\ntwo\n")
 
 
 def test_a_flood_of_output_is_kept_by_its_ends(supervised):

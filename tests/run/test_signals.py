@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -100,3 +101,51 @@ def test_a_killed_lookout_is_replaced(supervised):
     os.kill(first, signal.SIGKILL)
     wait_until(lambda: lookouts() - {first})
     assert child.poll() is None
+
+
+@pytest.mark.parametrize("trap", ["", "trap '' PIPE;", "trap '' XFSZ;"])
+def test_the_job_ignores_the_signals_that_the_calling_shell_does(jobs, trap):
+    shell = ["sh", "-c", f'{trap} "$@" grep SigIgn /proc/self/status; exit', "-"]
+    assert jobs.run(*shell, GPUDOCTOR, "run").stdout == jobs.run(*shell).stdout != ""
+
+
+def test_a_caller_that_resets_sigpipe_for_its_children_is_not_taken_to_ignore_it(jobs):
+    show = ["grep", "SigIgn", "/proc/self/status"]
+    assert jobs.run(GPUDOCTOR, "run", *show).stdout == jobs.run(*show).stdout != ""
+
+
+SHOW_SCRATCH = "print(os.environ['GPUDOCTOR_TRIGGER_FOLDER'], flush=True); sys.stdin.read()"
+
+
+def start_with_scratch(supervised, source=SHOW_SCRATCH):
+    child = supervised.start(source, stdin=subprocess.PIPE, env={"RANK": "0"})
+    return child, child.stdout.readline().strip()
+
+
+def test_a_killed_supervisors_scratch_folder_lasts_as_long_as_its_ranks(supervised):
+    leave_the_output = """
+print(os.environ["GPUDOCTOR_TRIGGER_FOLDER"], flush=True)
+input(); os.close(1); os.close(2); input()
+"""
+    child, scratch = start_with_scratch(supervised, leave_the_output)
+    child.kill()
+    child.wait()
+    print(file=child.stdin, flush=True)
+    assert child.stdout.read() == ""
+    os.utime(scratch, (0, 0))
+    supervised.run("pass")
+    assert os.path.isdir(scratch)
+    child.stdin.close()
+    wait_until(lambda: not os.path.exists(scratch))
+
+
+def test_the_next_run_removes_a_scratch_folder_that_nothing_was_left_to_remove(supervised, jobs):
+    child, scratch = start_with_scratch(supervised)
+    child.send_signal(signal.SIGSTOP)
+    for process in sorted(jobs.alive(), key=lambda one: one.pid == child.pid):  # The supervisor last.
+        process.kill()
+    child.wait()
+    wait_until(lambda: not jobs.alive())
+    os.utime(scratch, (0, 0))
+    supervised.run("pass")
+    assert not os.path.exists(scratch)
