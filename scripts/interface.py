@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import typer.main
 
-from gpudoctor.cli.main import COMMANDS, build_app
+from gpudoctor.cli.app import COMMANDS, build_app
 
 Values = Literal["files", "folders", "devices", "pids", "causes", "demos", "users", "hosts", "programs"]
 

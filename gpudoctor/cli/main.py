@@ -1,138 +1,14 @@
-"""The entry point: loads only the command that was asked for, and is where every error ends."""
+"""The entry point. It imports next to nothing, so that Ctrl-C is handled from the first moment."""
 
-import gc
-import importlib
-import io
 import os
 import signal
-import sys
-from collections.abc import Sequence
-from typing import Annotated, Any, NoReturn
-
-import typer
-from typer.core import TyperCommand
-
-from gpudoctor.model.errors import UserError
-from gpudoctor.model.findings import Exit
-
-# Each is a module here with a function `command`, an `EXAMPLES` list, and perhaps click's `SETTINGS`.
-COMMANDS = (
-    "why-hang", "stacks", "explain", "fds", "reap", "fuser", "contexts", "cuda-root", "check", "run",
-    "causes", "demo",
-)  # fmt: skip
-_HIDDEN = ("collect", "job-pids")  # For other nodes, and for shell completion.
-_EXAMPLES = ["gpudoctor why-hang", "gpudoctor explain slurm-4242.out", "gpudoctor fds"]
-
-
-class _Command(TyperCommand):
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        """Show arguments as we spell them. Newer typers would put a second pair of brackets round each."""
-        arguments = (one for one in self.params if one.param_type_name == "argument")
-        return ["[OPTIONS]", *(one.metavar or str(one.name).upper() for one in arguments)]
-
-
-def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
-    app = typer.Typer(
-        add_completion=False,
-        no_args_is_help=True,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    )
-    app.callback(epilog=_epilog(_EXAMPLES))(_root)
-    for name in names:
-        module = importlib.import_module(f"gpudoctor.cli.{name.replace('-', '_')}")
-        settings = getattr(module, "SETTINGS", None)
-        epilog, hidden = _epilog(module.EXAMPLES), name in _HIDDEN
-        app.command(name, cls=_Command, epilog=epilog, context_settings=settings, hidden=hidden)(
-            module.command
-        )
-    return app
 
 
 def main() -> None:
-    _open_closed_streams()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-    asked = [name for name in sys.argv[1:2] if name in (*COMMANDS, *_HIDDEN)]
-    try:
-        try:
-            _load(asked or COMMANDS)(prog_name="gpudoctor")
-        except SystemExit as ending:
-            # typer turns a closed pipe into status 1, which scripts would read as "a problem was found".
-            if isinstance(ending.__context__, BrokenPipeError):
-                raise ending.__context__ from None
-            raise
-        finally:
-            sys.stdout.flush()
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:
-        _discard_output()
-        sys.exit(128 + signal.SIGPIPE)
-    except UserError as error:
-        _fail(str(error))
-    except OSError as error:
-        _discard_output()
-        _fail(f"{error}; check the node's disks, memory and process limits.")
-    except Exception as error:
-        # Python's own status for a crash is 1, which scripts would read as "a problem was found".
-        if os.environ.get("GPUDOCTOR_DEBUG"):
-            raise
-        _fail(f"internal error ({error!r}); please report it with the output under GPUDOCTOR_DEBUG=1.")
+    # KeyboardInterrupt in the middle of an import may be swallowed, or turned into another error.
+    on_ctrl_c = signal.getsignal(signal.SIGINT)
+    if on_ctrl_c is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda signum, _: os._exit(128 + signum))
+    from gpudoctor.cli.app import run
 
-
-def _open_closed_streams() -> None:
-    """After `>&-` Python has no such stream, and the next file that we open would take its number."""
-    for fd, name in enumerate(("stdin", "stdout", "stderr")):
-        if getattr(sys, name) is None:
-            null = os.open(os.devnull, os.O_RDWR)
-            os.dup2(null, fd)
-            os.set_inheritable(fd, True)
-            setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
-
-
-def _load(names: Sequence[str]) -> typer.Typer:
-    """Modules live for ever, so searching them for garbage would only slow the start."""
-    gc.disable()
-    app = build_app(names)
-    gc.freeze()
-    gc.enable()
-    return app
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(f"gpudoctor {version('gpudoctor')}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
-    ] = False,
-) -> None:
-    """Find out why a GPU training job hung or died, and who still holds the GPUs.
-
-    Exit status: 0 nothing wrong, 1 a problem found, 2 could not do the job, 3 cannot tell.
-    """
-
-
-def _epilog(examples: Sequence[str]) -> str:
-    # \b keeps the help formatter from wrapping the lines.
-    return "\b\nExamples:\n" + "\n".join(f"  {example}" for example in examples)
-
-
-def _discard_output() -> None:
-    """Keep the flush at exit from failing in the same way again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _fail(message: str) -> NoReturn:
-    from gpudoctor.render.terminal import harmless
-
-    print(f"gpudoctor: {harmless(message)}", file=sys.stderr)
-    sys.exit(Exit.FAILED)
+    run(loaded=lambda: signal.signal(signal.SIGINT, on_ctrl_c))

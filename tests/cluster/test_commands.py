@@ -144,7 +144,7 @@ def test_no_answer_is_never_fine(command):
 
 
 def test_one_node_needs_no_cluster_code():
-    program = "import sys; from gpudoctor.cli.main import build_app; build_app(); print(*sys.modules)"
+    program = "import sys; from gpudoctor.cli.app import build_app; build_app(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split()
     assert "gpudoctor.cli.why_hang" in modules
     assert not {"gpudoctor.collect.fleet", "gpudoctor.readers.wire", "gpudoctor.probes.slurm"}.intersection(

@@ -13,7 +13,7 @@ import pytest
 import typer.main
 from typer.testing import CliRunner
 
-from gpudoctor.cli.main import COMMANDS, build_app
+from gpudoctor.cli.app import COMMANDS, build_app
 from gpudoctor.readers.fuser_flags import parse_fuser_flags
 from scripts.generate import PROJECT
 from scripts.interface import commands

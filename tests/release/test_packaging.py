@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from gpudoctor.cli.main import COMMANDS
+from gpudoctor.cli.app import COMMANDS
 from scripts.generate import PROJECT
 from tests.support.jobs import python
 from tests.support.logs import CASES

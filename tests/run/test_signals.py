@@ -149,3 +149,17 @@ def test_the_next_run_removes_a_scratch_folder_that_nothing_was_left_to_remove(s
     os.utime(scratch, (0, 0))
     supervised.run("pass")
     assert not os.path.exists(scratch)
+
+
+@pytest.mark.parametrize("module", ["typer", "gpudoctor.probes.procfs"])
+def test_ctrl_c_while_modules_load_prints_nothing(jobs, module):
+    source = f"""
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == {module!r}: os.kill(os.getpid(), signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(interrupt)
+from gpudoctor.cli.main import main
+main()
+"""
+    done = jobs.run(sys.executable, jobs.script(source), "fds", "--help")
+    assert (done.returncode, done.stdout, done.stderr) == (130, "", "")
