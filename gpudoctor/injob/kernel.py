@@ -7,6 +7,8 @@ PR_SET_NAME = 15
 PR_SET_CHILD_SUBREAPER = 36
 PR_SET_PTRACER = 0x59616D61
 
+_PF_FORKNOEXEC = 0x40
+
 
 def prctl(option: int, value: int | bytes) -> None:
     """Ask for something that we can do without: sandboxes refuse some of these."""
@@ -21,8 +23,12 @@ def prctl(option: int, value: int | bytes) -> None:
 
 def start_ticks(pid: int | str = "self") -> int:
     """When a process started. With its pid, that names it for good."""
-    with open(f"/proc/{pid}/stat", "rb") as file:
-        return int(file.read().rpartition(b")")[2].split()[19])
+    return int(_stat_after_name(pid)[19])
+
+
+def forked_without_exec() -> bool:
+    """Whether this process still runs the program that it was forked from."""
+    return bool(int(_stat_after_name("self")[6]) & _PF_FORKNOEXEC)
 
 
 def taken_signals() -> int:
@@ -33,3 +39,8 @@ def taken_signals() -> int:
             if line.startswith((b"SigCgt:", b"SigIgn:", b"SigBlk:")):
                 mask |= int(line.split()[1], 16)
     return mask
+
+
+def _stat_after_name(pid: int | str) -> list[bytes]:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()

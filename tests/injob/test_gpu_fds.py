@@ -56,6 +56,47 @@ for init in (None, gpudoctor.close_gpu_fds, pickle.loads(pickle.dumps(gpudoctor.
     assert lines(jobs, CUDA + source) == [HELD, RELEASED, "0", RELEASED]
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("preload", [[], ["gpudoctor.injob.gpu_fds"]])
+@sandboxed
+def test_a_worker_that_runs_the_script_again_keeps_its_own_descriptors(jobs, method, preload):
+    source = f"""
+import multiprocessing, gpudoctor
+def work(): gpudoctor.close_gpu_fds(0); show()
+if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload({preload})
+    worker = multiprocessing.get_context({method!r}).Process(target=work); worker.start(); worker.join()
+"""
+    assert lines(jobs, CUDA + source) == [HELD]
+
+
+LOADED = {"before the fork": "from gpudoctor import close_gpu_fds\n", "in the worker": ""}
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.13"])
+@pytest.mark.parametrize("loaded", LOADED)
+@sandboxed
+def test_a_forked_worker_gives_up_only_what_it_inherited(jobs, loaded, version):
+    source = """
+if os.fork(): os.wait(); sys.exit()
+fds.append(os.open("/dev/nvidia0", os.O_RDWR))
+import gpudoctor; gpudoctor.close_gpu_fds(); show()
+"""
+    assert lines(jobs, LOADED[loaded] + CUDA + source, python(version)) == [f"{RELEASED} /dev/nvidia0"]
+
+
+@pytest.mark.parametrize("loaded", LOADED)
+@sandboxed
+def test_the_same_numbers_opened_on_both_sides_of_a_fork_are_not_inherited(jobs, loaded):
+    fork = "opened, tell = os.pipe(); worker = os.fork()"
+    source = """
+if worker: os.write(tell, b"!"); os.wait(); sys.exit()
+os.read(opened, 1)
+import gpudoctor; gpudoctor.close_gpu_fds(); show()
+"""
+    assert lines(jobs, LOADED[loaded] + fork + CUDA + source) == [HELD]
+
+
 @sandboxed
 def test_fork_and_monitor_refuses_once_cuda_has_started(jobs):
     call = "import gpudoctor; gpudoctor.fork_and_monitor(); print('forked')"
