@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import NoReturn
 
 from . import kernel
@@ -130,14 +130,31 @@ class Restarter:
 
 
 def _flag_uncaught_exceptions(flag: mmap.mmap) -> None:
-    previous, rank = sys.excepthook, os.getpid()
+    previous, rank, script = sys.excepthook, os.getpid(), _outermost_code()
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         previous(kind, error, traceback)
-        if os.getpid() == rank:
+        if os.getpid() == rank and _died_of_an_exception(script):
             flag[0] = 1
 
     sys.excepthook = hook
+
+
+def _died_of_an_exception(script: CodeType) -> bool:
+    """Whether an exception has ended the main program. Jobs also call the hook for ones that they handle."""
+    if sys.flags.inspect:  # A prompt follows.
+        return False
+    # The interpreter sets this before it calls the hook. So does an embedded console, within the script.
+    last = getattr(sys, "last_traceback", None)
+    return last is not None and last.tb_frame.f_code is script and _outermost_code() is not script
+
+
+def _outermost_code() -> CodeType:
+    """The code at the bottom of this thread's stack. Keeping its frame would keep the job's globals."""
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    return frame.f_code
 
 
 def _write(message: str) -> None:

@@ -59,6 +59,33 @@ if not gpudoctor.attempt():
     assert jobs.run(sys.executable, monitored(jobs, source)).returncode == 0
 
 
+REPORT = "try: raise ValueError('skipped')\nexcept ValueError: sys.excepthook(*sys.exc_info())\n"
+HANDLED = {
+    "at the top": REPORT,
+    "in a thread": f"one = threading.Thread(target=exec, args=[{REPORT!r}, globals()]); one.start(); one.join()",
+    "at exit": f"import atexit; atexit.register(exec, {REPORT!r}, globals())",
+    "in a console": "import code; sys.excepthook = lambda *a, f=sys.excepthook: f(*a)\n"
+    "code.InteractiveConsole().push('raise ValueError(\"skipped\")')",
+}
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.13"])
+@pytest.mark.parametrize("where", HANDLED)
+def test_reporting_a_handled_exception_is_no_failure(jobs, where, version):
+    script = monitored(jobs, HANDLED[where], "max_restarts=0")
+    done = jobs.run(python(version), script, env={"PYTHONPATH": PROJECT})
+    assert "ValueError: skipped" in done.stderr
+    assert "gpudoctor:" not in done.stderr
+    assert done.returncode == 0
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.13"])
+@pytest.mark.parametrize("how", [["job.py"], ["-m", "job"]])
+def test_an_uncaught_exception_is_seen_through_the_jobs_own_hook(jobs, how, version):
+    monitored(jobs, "sys.excepthook = lambda *a, f=sys.excepthook: f(*a)\nraise ValueError", "max_restarts=0")
+    assert "raised an exception" in jobs.run(python(version), *how, env={"PYTHONPATH": PROJECT}).stderr
+
+
 def test_passes_signals_on_and_does_not_restart_after_sigterm(jobs):
     source = """
 signal.signal(signal.SIGUSR1, lambda *_: os.write(1, b"notice\\n"))
