@@ -11,6 +11,7 @@ import os
 import sys
 
 from . import kernel
+from .descriptors import move_out_of_reach
 from .stack_dumps import enable_stack_dumps
 from .triggers import offer_trigger_pipe
 
@@ -56,7 +57,7 @@ class _CrashFile:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         with contextlib.suppress(OSError):
-            self._fd = self._create()
+            self._fd = move_out_of_reach(self._create())
             self._identity = os.fstat(self._fd)
             faulthandler.enable(self._fd)
             os.register_at_fork(after_in_child=self._renew)
@@ -65,9 +66,7 @@ class _CrashFile:
         """Put our own file behind the same number. If the job has redirected faulthandler, that stands."""
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(self._fd), self._identity):
-                fd = self._create()
-                os.dup2(fd, self._fd, inheritable=False)
-                os.close(fd)
+                move_out_of_reach(self._create(), self._fd)
                 self._identity = os.fstat(self._fd)
 
     def _create(self) -> int:

@@ -15,13 +15,16 @@ import signal
 import stat
 import time
 
+from .descriptors import move_out_of_reach
 from .kernel import start_ticks, taken_signals
 
 BASES = ("/tmp", "/dev/shm")  # Not TMPDIR: the reader must find them without trusting an environment.
 FOLDER_PREFIX = "gpudoctor-stacks-"
+SWEEP_STAMP = "last-sweep"
 SIGNALS = range(signal.SIGRTMIN + 5, signal.SIGRTMAX - 4)  # Libraries take theirs from either end.
 
 _SECONDS_BEFORE_STALE = 60
+_SECONDS_BETWEEN_SWEEPS = 60
 
 
 def marker_name(pid: int, ticks: int) -> str:
@@ -88,7 +91,8 @@ class _Marker:
 
     def _open_under(self, base: str) -> None:
         folder = _private_folder(base)
-        _remove_stale(folder)
+        if _claim_sweep(folder):
+            _remove_stale(folder)
         pid, ticks = os.getpid(), start_ticks()
         path = os.path.join(folder, marker_name(pid, ticks))
         fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
@@ -99,6 +103,7 @@ class _Marker:
         except OSError:
             os.close(fd)
             raise
+        fd = move_out_of_reach(fd)
         faulthandler.register(self._signum, fd, all_threads=True)
         self._pid, self._path, self._fd, self._identity = pid, path, fd, os.fstat(fd)
 
@@ -112,6 +117,17 @@ def _private_folder(base: str) -> str:
     if not ours or os.path.islink(base):
         raise PermissionError(f"{folder} is not a private folder")
     return folder
+
+
+def _claim_sweep(folder: str) -> bool:
+    """Whether it is our turn to tidy up. If all did, each new process would pay for all before it."""
+    stamp = os.path.join(folder, SWEEP_STAMP)
+    with contextlib.suppress(FileNotFoundError):
+        if abs(time.time() - os.lstat(stamp).st_mtime) < _SECONDS_BETWEEN_SWEEPS:
+            return False
+    os.close(os.open(stamp, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+    os.utime(stamp)
+    return True
 
 
 def _remove_stale(folder: str) -> None:

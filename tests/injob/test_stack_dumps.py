@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpudoctor.injob.stack_dumps import FOLDER_PREFIX, SIGNALS, marker_name
+from gpudoctor.injob.stack_dumps import FOLDER_PREFIX, SIGNALS, SWEEP_STAMP, marker_name
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.probes.signal_dump import NoDump, dump_by_signal
 from tests.support.cli import wait_until
@@ -154,7 +154,23 @@ def test_the_markers_of_dead_processes_are_tidied_away(jobs):
     stale, live = marker_of(dead_pid), marker_of(live_pid)
     dead.kill()
     dead.wait()
-    for marker in (stale, live):
-        os.utime(marker, (0, 0))
+    for path in (stale, live, live.with_name(SWEEP_STAMP)):
+        os.utime(path, (0, 0))
     start(jobs, ENABLE + WAIT)
-    assert (stale.exists(), live.exists()) == (False, True)
+    wait_until(lambda: not stale.exists())  # Another test's process may have taken the turn.
+    assert live.exists()
+
+
+def test_new_processes_do_not_each_go_through_the_markers_of_the_earlier_ones(jobs):
+    source = f"""
+from gpudoctor.injob import stack_dumps
+stack_dumps.BASES = ({str(jobs.folder)!r},)
+def tell(event, arguments):
+    if event in ("os.listdir", "os.scandir") and {FOLDER_PREFIX!r} in str(arguments[0]): os.write(1, b"swept ")
+sys.addaudithook(tell)
+assert stack_dumps.enable_stack_dumps()
+for _ in range(5):
+    if os.fork() == 0: os._exit(0)
+    os.wait()
+"""
+    assert [jobs.run(sys.executable, jobs.script(source)).stdout for _ in range(2)] == ["swept ", ""]

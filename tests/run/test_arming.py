@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from gpudoctor.act.job_environment import request_recorder_dumps
+from gpudoctor.injob.stack_dumps import SIGNALS
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.probes.signal_dump import dump_by_signal
 from tests.support.cli import GPUDOCTOR
@@ -133,3 +134,40 @@ def test_of_two_processes_with_one_rank_number_only_the_first_is_asked(tmp_path)
     request_recorder_dumps(str(tmp_path), str(tmp_path))
     with open(readers[0], "rb") as first, open(readers[1], "rb") as second:
         assert (first.read(), second.read()) == (b"1\n", b"")
+
+
+@pytest.mark.parametrize("limits", ["-n 64", "-Sn 64"])
+@pytest.mark.parametrize("forked", [False, True])
+def test_no_dump_lands_in_a_file_of_a_job_that_closes_and_reuses_every_descriptor(
+    supervised, jobs, limits, forked
+):
+    source = f"""
+import contextlib, itertools, resource
+if {forked} and os.fork(): sys.exit(os.WTERMSIG(os.wait()[1]) + 128)
+os.closerange(0, min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 1 << 17))
+with contextlib.suppress(OSError):
+    for number in itertools.count(): os.open(f"data{{number}}", os.O_WRONLY | os.O_CREAT)
+os.kill(os.getpid(), {SIGNALS[0]})
+os.kill(os.getpid(), signal.SIGSEGV)
+"""
+    command = supervised.command(source, "--max-restarts", 0)
+    assert jobs.run("sh", "-c", f'ulimit {limits}; exec "$@"', "-", *command).returncode == 139
+    sizes = [path.stat().st_size for path in jobs.folder.glob("data*")]
+    assert len(sizes) >= 62
+    assert not any(sizes)
+
+
+def test_the_descriptor_limit_does_not_shrink_with_each_generation(jobs):
+    script = jobs.script("""
+import resource
+print(*resource.getrlimit(resource.RLIMIT_NOFILE), flush=True)
+if len(sys.argv) < 3: subprocess.run([sys.executable, *sys.argv, "deeper"])
+""")
+    done = jobs.run("sh", "-c", 'ulimit -n 64; exec "$@"', "-", GPUDOCTOR, "run", sys.executable, script)
+    assert done.stdout.splitlines() == ["62 64"] * 3
+
+
+def test_a_jobs_own_resource_module_is_not_hidden(supervised, jobs):
+    jobs.script("print('mine')", "resource.py")
+    bare = jobs.run(sys.executable, "-c", "import resource")
+    assert supervised.run("import resource").stdout == bare.stdout
