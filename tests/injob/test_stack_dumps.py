@@ -161,6 +161,17 @@ def test_the_markers_of_dead_processes_are_tidied_away(jobs):
     assert live.exists()
 
 
+def test_a_limit_above_the_largest_table_is_left_alone(jobs):
+    source = """
+import resource
+from gpudoctor.injob import descriptors
+descriptors._LARGEST_TABLE = 128
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+print(*(descriptors.move_out_of_reach(os.dup(1)) for _ in range(2)), *resource.getrlimit(resource.RLIMIT_NOFILE))
+"""
+    assert jobs.run(sys.executable, jobs.script(source)).stdout == "126 127 256 256\n"
+
+
 def test_new_processes_do_not_each_go_through_the_markers_of_the_earlier_ones(jobs):
     source = f"""
 from gpudoctor.injob import stack_dumps
