@@ -1,21 +1,25 @@
 """Recent Xids and OOM kills, from the kernel's log."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 
+from gpudoctor.causes.xids import FAILED_TO_START, Blame
 from gpudoctor.diagnose.health import finding
 from gpudoctor.model.checkup import Check, KernelLine, Measure
-from gpudoctor.model.findings import Finding, Gap, Severity
+from gpudoctor.model.findings import Finding, Gap
 from gpudoctor.model.wording import count, duration
 from gpudoctor.probes.kernel_ring import read_kernel_ring
-from gpudoctor.readers.kernel_log import read_xid
+from gpudoctor.readers.kernel_log import XidReport, read_lost_gpu, read_xid
 
 # A hardware fault stays until somebody acts. An OOM kill is over once the memory is free.
 _XID_SECONDS = 24 * 3600
 _OOM_SECONDS = 3600
-_SEVERITIES: dict[str, Severity] = {"hardware": "error", "unknown": "warning"}
+# A GPU may start at the next try. One that does not is logged again whenever NVML runs.
+_FAILED_START_SECONDS = 3600
+_GRAVITY: dict[Blame, int] = {"hardware": 2, "unknown": 1}
 _OOM_KILL = re.compile(r"[Oo]ut of memory.*: Killed process (\d+) \((.{0,15})\)")
+
+_Report = tuple[XidReport, KernelLine]
 
 
 def check_kernel_log() -> list[Check]:
@@ -35,24 +39,54 @@ def _when(line: KernelLine) -> str:
 
 
 def _xids(lines: Sequence[KernelLine]) -> Check:
-    reports = [(xid, line) for line in lines if (xid := read_xid(line.text))]
-    times = Counter((xid.name, xid.address) for xid, _ in reports)
-    latest = {(xid.name, xid.address): (xid, line) for xid, line in reports}
-    findings = [
-        Finding(
-            code="gpu-hardware" if xid.kind.blame == "hardware" else "xid",
-            severity=_SEVERITIES.get(xid.kind.blame, "info"),
-            summary=f"{xid.name} on {xid.address}{_when(line)}: {xid.kind.meaning}",
-            evidence=[line.text, f"logged {count(times[key], 'time')}"],
-            remedy=f"{xid.kind.action[0].upper()}{xid.kind.action[1:]}.",
-        )
-        for key, (xid, line) in latest.items()
-    ]
+    numbered = [(xid, line) for line in lines if (xid := read_xid(line.text))]
+    findings, gaps = [], []
+    for alike in _grouped(numbered + _losses_without_xid(lines, numbered)):
+        # The latest of the gravest: a mild report does not undo a fatal one with the same number.
+        xid, line = max(reversed(alike), key=lambda report: _GRAVITY.get(report[0].kind.blame, 0))
+        findings.append(_xid_finding(xid, line, len(alike)))
+        if xid.kind.blame == "unknown":
+            why = f"{xid.kind.meaning}, so it is no evidence for or against the hardware"
+            gaps.append(Gap(f"what {xid.name} on {xid.address} means", why, xid.kind.action))
     measures = [
-        Measure("recent_xids", n, {"xid": name, "pci": address}) for (name, address), n in times.items()
+        Measure("recent_xids", len(alike), {"xid": alike[0][0].name, "pci": alike[0][0].address})
+        for alike in _grouped(numbered)
     ]
-    command = "sudo dmesg -T | grep Xid"
-    return Check.of("xids", f"none in the last {duration(_XID_SECONDS)}", findings, (), command, measures)
+    command = "sudo dmesg -T | grep -E 'NVRM|Xid'"
+    return Check.of("xids", f"none in the last {duration(_XID_SECONDS)}", findings, gaps, command, measures)
+
+
+def _grouped(reports: list[_Report]) -> list[list[_Report]]:
+    """The reports by number and device."""
+    groups: dict[tuple[str, str], list[_Report]] = {}
+    for xid, line in reports:
+        groups.setdefault((xid.name, xid.address), []).append((xid, line))
+    return list(groups.values())
+
+
+def _losses_without_xid(lines: Sequence[KernelLine], numbered: list[_Report]) -> list[_Report]:
+    """The driver's reports of lost GPUs, except those that an Xid repeats."""
+    known = {(xid.kind, xid.address) for xid, _ in numbered}
+    losses = []
+    for line in lines:
+        loss = read_lost_gpu(line.text)
+        if loss is None or (loss.kind, loss.address) in known:
+            continue
+        if loss.kind is FAILED_TO_START and (line.age or 0) > _FAILED_START_SECONDS:
+            continue
+        losses.append((loss, line))
+    return losses
+
+
+def _xid_finding(xid: XidReport, line: KernelLine, times: int) -> Finding:
+    broken = xid.kind.blame == "hardware"
+    return Finding(
+        code="gpu-hardware" if broken else "xid",
+        severity="error" if broken else "info",
+        summary=f"{xid.name} on {xid.address}{_when(line)}: {xid.kind.meaning}",
+        evidence=[line.text, f"logged {count(times, 'time')}"],
+        remedy=xid.kind.remedy,
+    )
 
 
 def _oom_kills(lines: Sequence[KernelLine]) -> Check:

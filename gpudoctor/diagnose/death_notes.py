@@ -14,7 +14,7 @@ _QUOTED = 60  # Characters.
 
 def notes(cause: Event | None, failures: list[Event], events: list[Event], log: LogFacts) -> list[Finding]:
     counted = {id(event) for event in (*events, cause)}
-    dropped = [event for event in log.events if id(event) not in counted]
+    dropped = [event for event in log.events if id(event) not in counted and event.code != "xid"]
     if cause:
         others = [event for event in failures if _is_separate(event, cause)]
     else:
@@ -27,7 +27,24 @@ def notes(cause: Event | None, failures: list[Event], events: list[Event], log: 
     if cause and cause.code == "gpu-hardware":
         dropped = [event for event in dropped if not event.kernel]  # The lesser Xids are part of the fault.
     files = {event.citation.file for event in log.events}
-    return [*map(_other_failure, first_of_each.values())][:_MOST_NOTES] + _harmless(dropped, len(files) > 1)
+    other_failures = [*map(_other_failure, first_of_each.values())][:_MOST_NOTES]
+    return other_failures + _unknown_xids(log) + _harmless(dropped, len(files) > 1)
+
+
+def _unknown_xids(log: LogFacts) -> list[Finding]:
+    """A note for each Xid that can be called neither a fault nor harmless."""
+    events = {event.detail: event for event in log.events if event.code == "xid"}
+    return [
+        Finding(
+            code="xid",
+            severity="info",
+            summary=f"{event.detail}; it is no evidence for or against the hardware",
+            evidence=[str(event.citation)],
+            remedy=event.remedy or CATALOGUE["xid"].remedies[0],
+            host=event.host,
+        )
+        for event in list(events.values())[:_MOST_NOTES]
+    ]
 
 
 def _is_separate(failure: Event, cause: Event) -> bool:

@@ -39,6 +39,12 @@ _BY_SIGNAL: dict[int, tuple[str, Weight]] = {
     -6: ("native-crash", "vague"),
     **dict.fromkeys((-4, -7, -8, -11), ("native-crash", "cause")),
 }
+_BY_XID_BLAME: dict[str, tuple[str, Weight]] = {
+    "hardware": ("gpu-hardware", "cause"),
+    "contained": ("gpu-hardware", "cause"),
+    "application": ("cuda-context-corrupt", "vague"),
+    "unknown": ("xid", "noise"),  # It weighs nothing, but has a note of its own: it may not be harmless.
+}
 _GIST = 160  # Characters.
 _LEAD_IN = 100  # Characters of a long line to quote before the words that matter.
 
@@ -109,16 +115,11 @@ def exit_clue(line: Line, ended: ProcessExit) -> Clue:
 def _xid_clue(line: Line) -> Clue | None:
     if not (xid := read_xid(line.text)):
         return None
-    if xid.kind.blame == "hardware":
-        event = _event(line, "gpu-hardware", "cause")
-    elif xid.kind.blame == "application":
-        event = _event(line, "cuda-context-corrupt", "vague")
-    else:
-        event = _event(line, "harmless-noise", "noise")
+    event = _event(line, *_BY_XID_BLAME.get(xid.kind.blame, ("harmless-noise", "noise")))
     event.detail = f"{xid.name} on {xid.address}: {xid.kind.meaning}"
-    event.remedy = (
-        event.detail if event.weight == "noise" else f"{xid.kind.action[0].upper()}{xid.kind.action[1:]}."
-    )
+    event.remedy = event.detail if event.code == "harmless-noise" else xid.kind.remedy
+    if xid.kind.blame == "contained":
+        event.restart_helps = True
     event.kernel = True
     # A hardware fault's pid is often a bystander's.
     pid = xid.pid if xid.kind.blame == "application" else None
