@@ -23,6 +23,7 @@ from gpudoctor.model.hosts import host_list
 from gpudoctor.model.supervision import Notice
 from gpudoctor.model.wording import count, listing
 from gpudoctor.probes.deadline import NoAnswer, in_child
+from gpudoctor.probes.nvml import extra_seconds
 from gpudoctor.readers.hostlist import expand_hosts
 
 _SECONDS_FOR_GPUS = 5.0
@@ -78,7 +79,8 @@ class Allocation(Site):
 
     def _read_gpus(self) -> dict[str, list[Gpu]]:
         hosts = [host for host in self._fleet.hosts if host not in self._swept.silent]
-        return self._fleet.ask(ReadGpus(), list[Gpu], _SECONDS_FOR_GPUS, hosts=hosts).by_host
+        seconds = _SECONDS_FOR_GPUS + extra_seconds()
+        return self._fleet.ask(ReadGpus(), list[Gpu], seconds, hosts=hosts).by_host
 
     def _sweep_nodes(self) -> Answers[Swept]:
         return self._fleet.ask(self._sweep, Swept, _SECONDS_TO_SWEEP)

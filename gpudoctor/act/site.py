@@ -63,26 +63,46 @@ class Site:
             f"{size(held)} on {_name(host, gpu)}"
             for host, gpus in self._read_gpus().items()
             for gpu in gpus
-            if (held := _still_held(self._as_found(host, gpu), gpu))
+            if (held := _still_held(_as_found(self._at_start.get(host, []), gpu), gpu))
         )
 
     def _broken_gpu(self) -> str | None:
-        """One that was broken before the job began is somebody else's, unless its node has no other."""
+        """Why a node's GPUs cannot take another attempt, if so."""
         for host, gpus in self._read_gpus().items():
-            for gpu in filter(_need, gpus):
-                if all(map(_need, gpus)) or not _need(self._as_found(host, gpu)):
-                    return f"{_name(host, gpu)} is not fit for another attempt: {_need(gpu)}"
+            if obstacle := _newly_unfit(host, self._at_start.get(host, []), gpus):
+                return obstacle
         return None
 
-    def _as_found(self, host: str, gpu: Gpu) -> Gpu:
-        same = (one for one in self._at_start.get(host, ()) if one.index == gpu.index)
-        return next(same, Gpu(index=gpu.index))
+
+def _newly_unfit(host: str, at_start: list[Gpu], gpus: list[Gpu]) -> str | None:
+    """A GPU that was broken before the job began is somebody else's, unless its node has no other."""
+    # With no list at all, NVML itself did not answer, which shows nothing about a GPU.
+    if gpus and len(gpus) < len(at_start):
+        left = {gpu.uuid for gpu in gpus}
+        for gpu in at_start:
+            if not gpu.fault and gpu.uuid not in left:
+                return f"{_name(host, gpu)} is not fit for another attempt: NVML no longer lists it"
+    none_fit = all(_need(gpu) for gpu in gpus if gpu.fault != "denied")
+    for gpu in gpus:
+        before = _as_found(at_start, gpu)
+        need = _need(gpu)
+        if need and (none_fit or not _need(before)):
+            return f"{_name(host, gpu)} is not fit for another attempt: {need}"
+        if gpu.fault == "unknown-error" and before.uuid:
+            return f"{_name(host, gpu)} is not fit for another attempt: NVML can no longer reach it"
+    return None
+
+
+def _as_found(at_start: list[Gpu], gpu: Gpu) -> Gpu:
+    return next((one for one in at_start if one.index == gpu.index), Gpu(index=gpu.index))
 
 
 def _still_held(before: Gpu, now: Gpu) -> int:
     """What is in use beyond the start, and belongs to no live process."""
     if now.memory_used is None or before.memory_used is None:
         return 0
+    if now.memory_manager != "driver":
+        return 0  # The operating system keeps pages until they are wanted, so waiting frees nothing.
     neighbours = sum(client.memory or 0 for client in now.clients or ())
     held = now.memory_used - max(before.memory_used, neighbours)
     return held if held > _MEMORY_SLACK else 0

@@ -87,10 +87,20 @@ CAUSES: tuple[Cause, ...] = (
         restart_helps=False,
     ),
     Cause(
+        code="fabric-unavailable",
+        kind="node",
+        title="A GPU has not joined its NVSwitch fabric",
+        explanation="On a node with NVSwitch, CUDA cannot start until Fabric Manager has registered the GPU. "
+        "Jobs fail with 'system not yet initialized'.",
+        remedies=("Start nvidia-fabricmanager, in the driver's own version, and read its log if it fails.",),
+        restart_helps=False,
+    ),
+    Cause(
         code="xid",
         kind="node",
-        title="The driver logged an Xid that does not point at the hardware",
-        explanation="Most such Xids record a fault in a job's own kernels, or the clean-up after one.",
+        title="The driver logged an Xid that is no reason to drain the node",
+        explanation="Most such Xids record a fault in a job's own kernels, or the clean-up after one. An Xid "
+        "whose meaning gpudoctor does not know is no evidence for or against the hardware.",
         remedies=("Find the job that ran then; suspect the GPU only if different jobs cause the same Xid.",),
     ),
     Cause(

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Callable
 
 import psutil
@@ -12,17 +13,18 @@ from gpudoctor.collect.kernel_events import check_kernel_log
 from gpudoctor.collect.stalled_jobs import check_jobs
 from gpudoctor.collect.toolkit import survey_cuda
 from gpudoctor.diagnose.contexts import judge_contexts
-from gpudoctor.diagnose.health import judge_driver, judge_open_files, judge_shm
+from gpudoctor.diagnose.health import awaits_fabric, judge_driver, judge_open_files, judge_shm
 from gpudoctor.diagnose.holders import describe_holders, judge_holders
 from gpudoctor.diagnose.toolkit import judge_cuda
 from gpudoctor.model.checkup import Check, Checkup, Measure
 from gpudoctor.model.findings import Exit, Gap
-from gpudoctor.model.gpus import NO_NVML
+from gpudoctor.model.gpus import NO_NVML, Driver
 from gpudoctor.model.holders import Holders, Selection
 from gpudoctor.model.wording import count
-from gpudoctor.probes.deadline import leftover_gaps, map_in_children
+from gpudoctor.probes.deadline import NoAnswer, in_child, leftover_gaps, map_in_children
 from gpudoctor.probes.devices import GpuDevices
-from gpudoctor.probes.nvml import read_driver
+from gpudoctor.probes.kernel_gpus import gpus_besides
+from gpudoctor.probes.nvml import extra_seconds, read_driver
 from gpudoctor.probes.permissions import has_ptrace_capability, ptrace_fix
 from gpudoctor.probes.pressure import open_files
 from gpudoctor.probes.procfs import ProcFs
@@ -30,6 +32,8 @@ from gpudoctor.probes.pyspy import NoStacks, dump_stacks
 
 _SECONDS = 25.0
 _SECONDS_FOR_TORCH = 10.0
+_SECONDS_FOR_KERNEL_GPUS = 8.0
+_SECONDS_TO_JOIN_FABRIC = 3.0
 # The other findings of `cuda-root` concern only building extensions.
 _STOPS_JOBS = ("driver-mismatch", "arch-mismatch", "libcuda-shadowed")
 _proc = ProcFs()
@@ -47,7 +51,7 @@ def check_node(hang_after: float, watch: float) -> Checkup:
         ("cuda",): _check_cuda,
         ("stacks",): _check_stacks,
     }
-    seconds = _SECONDS + min(hang_after, watch)
+    seconds = _SECONDS + extra_seconds() + min(hang_after, watch)
     answers = map_in_children(
         lambda task: (task(), leftover_gaps()), [*tasks.values()], seconds, width=len(tasks)
     )
@@ -98,7 +102,24 @@ def _measures(found: Holders) -> list[Measure]:
 
 def _check_driver() -> list[Check]:
     has_devices = any(path.startswith("/dev/nvidia") for path in GpuDevices(_proc, {}).files)
-    return [judge_driver(read_driver(), has_devices)]
+    driver = read_driver()
+    if any(map(awaits_fabric, driver.gpus)):
+        time.sleep(_SECONDS_TO_JOIN_FABRIC)  # It may have just been reset.
+        driver = read_driver()
+    try:
+        left_out = _left_out_of(driver)
+    except NoAnswer as error:
+        left_out = []
+        driver.gaps.append(Gap("the kernel module's list of GPUs", str(error), "read `sudo dmesg`"))
+    return [judge_driver(driver, has_devices, left_out)]
+
+
+def _left_out_of(driver: Driver) -> list[str]:
+    """The PCI addresses of the GPUs that the kernel module has, and NVML did not name."""
+    if driver.state != "ok":
+        return []
+    minors = {gpu.minor for gpu in driver.gpus if gpu.minor is not None}
+    return in_child(lambda: gpus_besides(minors), _SECONDS_FOR_KERNEL_GPUS)
 
 
 def _check_shm() -> list[Check]:

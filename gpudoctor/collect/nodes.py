@@ -5,6 +5,7 @@ from gpudoctor.diagnose.node_results import join_checkups, join_holders
 from gpudoctor.model.checkup import Checkup
 from gpudoctor.model.cluster import CheckNode, FindHolders
 from gpudoctor.model.holders import Holders, Selection
+from gpudoctor.probes.nvml import extra_seconds
 
 _SECONDS_FOR_HOLDERS = 15.0
 _SECONDS_TO_CHECK = 25.0  # Beyond the time for watching a stall.
@@ -14,10 +15,11 @@ def find_fleet_holders(
     fleet: Fleet, selection: Selection, user: str | None
 ) -> tuple[Holders, dict[str, Holders]]:
     """All nodes' together, and each one's."""
-    answers = fleet.ask(FindHolders(selection, user), Holders, _SECONDS_FOR_HOLDERS)
+    answers = fleet.ask(FindHolders(selection, user), Holders, _SECONDS_FOR_HOLDERS + extra_seconds())
     return join_holders(answers, fleet.by_hand), answers.by_host
 
 
 def check_fleet(fleet: Fleet, hang_after: float, watch: float) -> Checkup:
-    answers = fleet.ask(CheckNode(hang_after, watch), Checkup, _SECONDS_TO_CHECK + min(hang_after, watch))
+    seconds = _SECONDS_TO_CHECK + extra_seconds() + min(hang_after, watch)
+    answers = fleet.ask(CheckNode(hang_after, watch), Checkup, seconds)
     return join_checkups(answers, fleet.by_hand)

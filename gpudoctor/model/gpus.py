@@ -7,7 +7,11 @@ from msgspec import Struct
 from gpudoctor.model.findings import Gap
 
 DriverState = Literal["ok", "absent", "not-loaded", "mismatch", "no-answer", "failed"]
-GpuFault = Literal["lost", "reset-required", "no-answer", "unreadable"]
+# `denied` is a GPU that we may not open. `unknown-error` is NVML's error 999, where no other GPU answers.
+GpuFault = Literal["lost", "reset-required", "no-answer", "unreadable", "denied", "unknown-error"]
+Fabric = Literal["joined", "waiting", "failed"]
+# Linux manages the memory of a GPU that is a NUMA node (GH200, GB200), and Windows that of one under WSL.
+MemoryManager = Literal["driver", "linux", "windows"]
 
 NO_NVML = Gap(
     "GPU memory and health",
@@ -52,6 +56,9 @@ class Gpu(Struct, kw_only=True):
     fault: GpuFault | None = None
     uncorrectable_errors: int | None = None  # ECC, since the driver was loaded.
     recovery: str | None = None  # What the driver wants done before the GPU is used again.
+    fabric: Fabric | None = None  # None where it has no NVSwitch fabric, or does not report on it.
+    persistent: bool | None = None  # Persistence mode, which keeps it started while nobody uses it.
+    memory_manager: MemoryManager = "driver"
 
     @property
     def device(self) -> str | None:

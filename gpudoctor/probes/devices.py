@@ -10,7 +10,8 @@ from typing import NamedTuple
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.readers.procfs import text
 
-GPU_DEVICE = re.compile(r"/dev/(?:nvidia[\w-]*(?:/[\w-]+)?|kfd|dxg)")
+_JETSON_NODES = r"nvgpu(?:/[\w-]+){0,2}|nvhost-(?:\w+-)*gpu"
+GPU_DEVICE = re.compile(rf"/dev/(?:nvidia[\w-]*(?:/[\w-]+)?|kfd|dxg|{_JETSON_NODES})")
 
 _NVIDIA_MAJOR = 195
 # By a driver's name in /proc/devices: the nodes of special minors, and the pattern for the rest.
@@ -60,7 +61,7 @@ class GpuDevices(Files):
 
     def __init__(self, proc: ProcFs, others: dict[str, FileId]) -> None:
         super().__init__(identify(_nodes_in(["/dev"])) | others)
-        self.hints += [b"/dev/nvidia", b"/dev/kfd", b"/dev/dxg"]
+        self.hints += [b"/dev/nvidia", b"/dev/kfd", b"/dev/dxg", b"/dev/nvgpu", b"/dev/nvhost-"]
         drivers = re.findall(r"(\d+) (\S+)", text(proc.read("devices") or b"").partition("Block")[0])
         self._drivers = {int(major): name for major, name in drivers if name in _NODES}
         self._drivers[_NVIDIA_MAJOR] = "nvidia"

@@ -1,16 +1,26 @@
 """The NVML calls themselves. Any of them can block for ever: use them through `probes.nvml`."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, Literal
 
 import pynvml
 
-from gpudoctor.model.gpus import Client, Driver, Gpu, GpuFault, Instance
+from gpudoctor.model.gpus import Client, Driver, Gpu, GpuFault, Instance, MemoryManager
+from gpudoctor.probes import nvml_direct
 
 _FAULTS: dict[int, GpuFault] = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "lost",
     pynvml.NVML_ERROR_RESET_REQUIRED: "reset-required",
+}
+# From any later call, these errors may concern only the feature that was asked about.
+_FAULTS_AT_HANDLE: dict[int, GpuFault] = {
+    **_FAULTS,
+    pynvml.NVML_ERROR_UNKNOWN: "unknown-error",
+    pynvml.NVML_ERROR_NO_PERMISSION: "denied",
+    pynvml.NVML_ERROR_OPERATING_SYSTEM: "denied",
 }
 _LISTS: dict[Literal["mps", "compute", "graphics"], str] = {
     "mps": "nvmlDeviceGetMPSComputeRunningProcesses",
@@ -50,10 +60,19 @@ def start() -> Driver:
     )
 
 
+def stop() -> None:
+    """Close the devices."""
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlShutdown()
+
+
 def read_gpu(index: int, in_full: bool) -> Gpu:
     gpu = Gpu(index=index)
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    except pynvml.NVMLError as error:
+        return Gpu(index=index, fault=_FAULTS_AT_HANDLE.get(error.value, "unreadable"))
+    try:
         _add_load(gpu, handle)
         if in_full:
             _add_model(gpu, handle)
@@ -96,6 +115,17 @@ def _add_model(gpu: Gpu, handle: object) -> None:
         gpu.pci = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}"
     if (mode := _optional(pynvml.nvmlDeviceGetComputeMode, handle)) is not None:
         gpu.exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    if (mode := _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)) is not None:
+        gpu.persistent = bool(mode)
+    gpu.memory_manager = _memory_manager(handle)
+
+
+def _memory_manager(handle: object) -> MemoryManager:
+    if os.path.exists("/dev/dxg"):
+        return "windows"
+    if nvml_direct.numa_node(handle) is not None:
+        return "linux"
+    return "driver"
 
 
 def _add_clients(gpu: Gpu, handle: object) -> None:
@@ -129,27 +159,18 @@ def _add_clients(gpu: Gpu, handle: object) -> None:
 def _clients(handle: object, instance: str | None) -> list[Client] | None:
     clients: dict[int, Client] = {}
     for kind, function in _LISTS.items():
-        entries = _process_list(function, handle)
+        entries = nvml_direct.process_list(function, handle)
         if entries is None and kind == "compute":
             return None
         # A pid can be in several lists, with the same memory in each.
-        for entry in entries or ():
-            if 0 < entry.pid <= _PID_LIMIT and entry.pid not in clients:
-                clients[entry.pid] = Client(
-                    pid=entry.pid, memory=entry.usedGpuMemory, kind=kind, instance=instance
-                )
+        for pid, memory in entries or ():
+            if 0 < pid <= _PID_LIMIT and pid not in clients:
+                clients[pid] = Client(pid=pid, memory=memory, kind=kind, instance=instance)
     return list(clients.values())
 
 
-def _process_list(function: str, handle: object) -> Any:
-    # The second try is for a burst of new processes that outgrew the buffer, the third for old drivers.
-    for name in (f"{function}_v3", f"{function}_v3", f"{function}_v2"):
-        if hasattr(pynvml, name) and (entries := _optional(getattr(pynvml, name), handle)) is not None:
-            return entries
-    return None
-
-
 def _add_health(gpu: Gpu, handle: object) -> None:
+    gpu.fabric = nvml_direct.fabric(handle)
     gpu.uncorrectable_errors = _optional(
         pynvml.nvmlDeviceGetTotalEccErrors,
         handle,

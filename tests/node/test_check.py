@@ -93,6 +93,7 @@ def test_a_stall_is_a_problem_only_once_it_is_old_enough(tmp_path):
 @sandboxed
 def test_a_check_that_hangs_or_fails_costs_only_its_own_line(monkeypatch):
     monkeypatch.setenv("PATH", NO_TORCH["PATH"])
+    monkeypatch.setenv("GPUDOCTOR_NVML_SECONDS", "4")
     monkeypatch.setattr(checkup, "_SECONDS", 6.0)
     monkeypatch.setattr(checkup, "_check_driver", lambda: time.sleep(1000))
     monkeypatch.setattr(checkup, "_check_open_files", lambda: 1 / 0)

@@ -42,6 +42,29 @@ def test_stops_when_a_gpu_has_come_to_need_a_reset(supervised, gpus):
     assert supervised.column("reason") == ["GPU 1 is not fit for another attempt: reset the GPU"]
 
 
+@pytest.mark.parametrize(
+    ("before", "afterwards", "reason"),
+    [
+        ([{}, {}], [{}, {"error": 999}], "GPU 1 is not fit for another attempt: reset it"),
+        ([{}], [{"error": 999}], "GPU 0 is not fit for another attempt: NVML can no longer reach it"),
+        (
+            [{"uuid": "GPU-a"}, {"uuid": "GPU-b"}],
+            [{"uuid": "GPU-b"}],
+            "GPU 0 is not fit for another attempt: NVML no longer lists it",
+        ),
+    ],
+)
+def test_stops_when_a_gpu_has_been_lost(supervised, gpus, before, afterwards, reason):
+    assert supervised.run(DIE, env=gpus(before, afterwards)).returncode == 3
+    assert supervised.column("reason") == [reason]
+
+
+def test_does_not_wait_for_memory_that_linux_manages(supervised, gpus):
+    done = supervised.run(DIE, env=gpus([{"numa_node": 1}], [{"numa_node": 1, "unlisted": 9 * GIB}]))
+    assert done.returncode == 0
+    assert "given back" not in done.stderr
+
+
 def test_a_gpu_that_was_broken_all_along_is_not_ours(supervised, gpus):
     node = [{}, {"recovery": 1}]
     assert supervised.run(DIE, env=gpus(node, node)).returncode == 0

@@ -8,7 +8,15 @@
 
 typedef unsigned long long u64;
 enum { OK, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, MIG_STRIDE = 100 };
-struct process { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; };
+struct process {
+    unsigned pid;
+    u64 memory;
+    unsigned gpu_instance, compute_instance;
+#ifdef EARLY_535
+    u64 protected_memory;
+#endif
+};
+struct fabric { unsigned char cluster[16]; int status; unsigned clique; unsigned char state; };
 
 static char value[512];
 
@@ -26,6 +34,7 @@ static u64 number(long handle, const char *name) { return has(handle, name, 0) ?
 
 static int status(long handle) {
     while (number(handle, "hangs")) pause();
+    usleep(1000 * number(handle, "milliseconds"));
     return number(handle, "error");
 }
 
@@ -49,8 +58,11 @@ static unsigned entries(long handle, const char *kind, struct process *out) {
 }
 
 static int list(long handle, const char *kind, unsigned *count, struct process *out) {
+    unsigned room = *count;
+    *count = entries(handle, kind, 0);
+    if (*count > room) return INSUFFICIENT_SIZE;
     *count = entries(handle, kind, out);
-    return *count && !out ? INSUFFICIENT_SIZE : OK;
+    return OK;
 }
 
 int nvmlInitWithFlags(unsigned flags) { return status(0); }
@@ -67,6 +79,34 @@ int nvmlDeviceGetCudaComputeCapability(long h, int *major, int *minor) { *major 
 int nvmlDeviceGetTotalEccErrors(long h, int kind, int since, u64 *out) { *out = number(h, "ecc"); return OK; }
 int nvmlDeviceGetMaxMigDeviceCount(long h, unsigned *out) { *out = 7; return OK; }
 int nvmlDeviceGetGpuInstanceId(long h, unsigned *out) { *out = h % MIG_STRIDE; return OK; }
+
+int nvmlDeviceGetPersistenceMode(long h, unsigned *out) { *out = number(h, "persistent"); return OK; }
+
+int nvmlShutdown(void) {
+    if (has(0, "touch_at_shutdown", 0)) fclose(fopen(value, "w"));
+    return OK;
+}
+
+int nvmlDeviceGetNumaNodeId(long h, unsigned *out) {
+    *out = number(h, "numa_node");
+    return has(h, "numa_node", 0) ? OK : NOT_SUPPORTED;
+}
+
+static int fabric(long h, struct fabric *out) {
+    out->state = number(h, "fabric_state");
+    out->status = number(h, "fabric_status");
+    return OK;
+}
+
+int nvmlDeviceGetConfComputeMemSizeInfo(void) { return NOT_SUPPORTED; }
+#ifdef EARLY_535
+int nvmlDeviceGetGpuFabricInfo(long h, struct fabric *out) { return fabric(h, out); }
+#else
+int nvmlDeviceGetRunningProcessDetailList(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV(long h, unsigned *out) {
+    return out[0] == 0x02000024 ? fabric(h, (struct fabric *)(out + 1)) : NOT_SUPPORTED;
+}
+#endif
 
 int nvmlDeviceGetMigMode(long h, unsigned *now, unsigned *pending) {
     *now = *pending = 1;
@@ -85,7 +125,7 @@ int nvmlDeviceGetUtilizationRates(long h, unsigned *out) {
 }
 
 int nvmlDeviceGetMemoryInfo_v2(long h, u64 *out) {
-    struct process listed[256];
+    struct process listed[1024];
     if (number(h, "slices")) return NOT_SUPPORTED;
     out[1] = 80ull << 30;
     out[4] = number(h, "unlisted");

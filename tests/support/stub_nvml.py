@@ -16,19 +16,21 @@ def client(pid, memory, pinned_by=0):
 
 
 class StubNvml:
-    def __init__(self, folder):
+    def __init__(self, folder, early_535=False):
         if not shutil.which("cc"):
             pytest.skip("no C compiler for the stub NVML")
         self._folder = folder
         source = Path(__file__).with_suffix(".c")
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+        flags = ["-shared", "-fPIC", *(["-DEARLY_535"] if early_535 else [])]
+        subprocess.run(["cc", *flags, "-o", folder / "libnvidia-ml.so.1", source], check=True)
 
     def env(self, *gpus, version="580.178.04", **driver):
         """The variables under which NVML shows these GPUs.
 
         A GPU is a dict of: `compute`, `graphics` and `mps` (lists of `client`), `unlisted` (bytes), `minor`,
-        `exclusive`, `ecc`, `recovery`, `utilisation`, `memory_utilisation` and `slices` (a list of such
-        dicts, for MIG). It, or the driver as a whole, may have an `error` code, or `hangs=1`.
+        `exclusive`, `ecc`, `recovery`, `utilisation`, `memory_utilisation`, `persistent`, `numa_node`,
+        `fabric_state`, `fabric_status` and `slices` (a list of such dicts, for MIG). It, or the driver as a
+        whole, may have an `error` code, `hangs=1`, or the `milliseconds` that it takes to start.
         """
         lines = _lines(0, {"version": version, "count": len(gpus), **driver})
         for index, gpu in enumerate(gpus):
@@ -39,7 +41,10 @@ class StubNvml:
                 lines += _lines((index + 1) * 100 + slot, {"uuid": f"MIG-{index}{slot}c0ffee", **part})
         answers = self._folder / "answers"
         answers.write_text("".join(lines))
-        return {"LD_LIBRARY_PATH": str(self._folder), "STUB_NVML": str(answers)}
+        env = {"LD_LIBRARY_PATH": str(self._folder), "STUB_NVML": str(answers)}
+        if driver.get("hangs"):
+            env["GPUDOCTOR_NVML_SECONDS"] = "4"  # No test need wait for GPUs to wake.
+        return env
 
 
 def _lines(handle, fields):

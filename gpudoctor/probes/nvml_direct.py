@@ -1,0 +1,103 @@
+"""NVML calls that we make without pynvml, whose versions lack them or disagree about their records.
+
+NVML must have been started. Each call gives None where the driver lacks it or it fails.
+"""
+
+import ctypes
+from ctypes import byref, c_int, c_ubyte, c_uint, c_ulonglong
+from typing import Any
+
+from gpudoctor.model.gpus import Fabric
+
+_SUCCESS = 0
+_NOT_SUPPORTED = 3
+_INSUFFICIENT_SIZE = 7
+_FUNCTION_NOT_FOUND = 13
+_NO_FIGURE = 2**64 - 1
+_FIRST_ROOM = 256  # Entries of a process list.
+_TRIES = 3
+_FABRIC_WAITING = (1, 2)  # Not started, and in progress.
+_FABRIC_COMPLETED = 3
+
+_library = ctypes.CDLL("libnvidia-ml.so.1")
+_PROCESS_FIELDS: list[Any] = [("pid", c_uint), ("memory", c_ulonglong), ("instances", c_uint * 2)]
+_FABRIC_FIELDS: list[Any] = [
+    ("cluster", c_ubyte * 16),
+    ("status", c_int),
+    ("clique", c_uint),
+    ("state", c_ubyte),
+]
+
+
+class _Process(ctypes.Structure):
+    _fields_ = _PROCESS_FIELDS
+
+
+class _LongProcess(ctypes.Structure):
+    _fields_ = (*_PROCESS_FIELDS, ("protected_memory", c_ulonglong))
+
+
+class _FabricV1(ctypes.Structure):
+    _fields_ = _FABRIC_FIELDS
+
+
+class _FabricV2(ctypes.Structure):
+    _fields_ = (("version", c_uint), *_FABRIC_FIELDS, ("health", c_uint))
+
+
+def process_list(function: str, handle: object) -> list[tuple[int, int | None]] | None:
+    """The pid and memory of each entry in one of NVML's process lists."""
+    entries = _entries(f"{function}_v3", _LongProcess if _has_long_records() else _Process, handle)
+    if entries is None:
+        entries = _entries(f"{function}_v2", _Process, handle)
+    if entries is None:
+        return None
+    return [(entry.pid, None if entry.memory == _NO_FIGURE else entry.memory) for entry in entries]
+
+
+def numa_node(handle: object) -> int | None:
+    """The NUMA node that the GPU's own memory forms, as on GH200 and GB200."""
+    node = c_int(-1)
+    if _call("nvmlDeviceGetNumaNodeId", handle, byref(node)) != _SUCCESS or node.value < 0:
+        return None
+    return node.value
+
+
+def fabric(handle: object) -> Fabric | None:
+    """How far the GPU has got in joining its NVSwitch fabric, if it has one."""
+    info: ctypes.Structure = _FabricV2(version=2 << 24 | ctypes.sizeof(_FabricV2))
+    if _call("nvmlDeviceGetGpuFabricInfoV", handle, byref(info)) != _SUCCESS:
+        info = _FabricV1()
+        if _call("nvmlDeviceGetGpuFabricInfo", handle, byref(info)) != _SUCCESS:
+            return None
+    if info.state in _FABRIC_WAITING:
+        return "waiting"
+    if info.state != _FABRIC_COMPLETED or info.status == _NOT_SUPPORTED:
+        return None
+    return "joined" if info.status == _SUCCESS else "failed"
+
+
+def _has_long_records() -> bool:
+    """Whether this is an early 535 driver. It has the first of these functions, and lacks the second."""
+    return hasattr(_library, "nvmlDeviceGetConfComputeMemSizeInfo") and not hasattr(
+        _library, "nvmlDeviceGetRunningProcessDetailList"
+    )
+
+
+def _entries(function: str, record: type[ctypes.Structure], handle: object) -> list[Any] | None:
+    room = _FIRST_ROOM
+    for _ in range(_TRIES):
+        count, entries = c_uint(room), (record * room)()
+        status = _call(function, handle, byref(count), entries)
+        if status == _SUCCESS:
+            return list(entries[: count.value])
+        if status != _INSUFFICIENT_SIZE:
+            return None
+        room = 2 * max(room, count.value)  # More processes may start before the next try.
+    return None
+
+
+def _call(function: str, *arguments: object) -> int:
+    if not hasattr(_library, function):
+        return _FUNCTION_NOT_FOUND
+    return int(getattr(_library, function)(*arguments))
