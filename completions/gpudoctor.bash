@@ -135,8 +135,9 @@ _gpudoctor() {
         dataloader-worker-died time-limit preempted sigkill native-crash user-exception port-in-use
         network-error rendezvous-failed collective-timeout peer-died ended-from-outside harmless-noise
         orphan-holder leaked-memory unaccounted-memory doubtful-holder unkillable-holder stray-context
-        ranks-share-gpu driver-unavailable xid shm-pressure descriptor-pressure cuda-variable-invalid
-        cuda-pick-broken cuda-picks-differ nvcc-broken cuda-torch-mismatch libcuda-shadowed') ;;
+        ranks-share-gpu driver-unavailable fabric-unavailable xid shm-pressure descriptor-pressure
+        cuda-variable-invalid cuda-pick-broken cuda-picks-differ nvcc-broken cuda-torch-mismatch
+        libcuda-shadowed') ;;
     demos) ask=(-W '
         stalled-worker forked-lock mismatch send-cycle lost-link wrong-world-size endless-kernel
         stalled-file silent-server held-lock stale-build-lock lock-order stuck-compiler stalled-checkpoint

@@ -21,6 +21,8 @@ from gpudoctor.model.wording import count, listing, rank_list, size
 
 # A context that holds no tensors takes 0.3 to 1 GB, depending on the GPU and on the libraries loaded.
 _LARGEST_BARE_CONTEXT = 1100 << 20
+# Some drivers list a rank on each peer GPU that it can reach, with little or no memory and no context.
+_SMALLEST_CONTEXT = 16 << 20
 _REMEDIES = {cause.code: " ".join(cause.remedies) for cause in CAUSES}
 
 
@@ -56,11 +58,7 @@ def place_contexts(holders: Mapping[int, Holder], survey: Survey, driver: Driver
     for holder in users:
         process = survey.table[holder.pid]
         visible = visible_gpus((process.environment or {}).get("CUDA_VISIBLE_DEVICES"), driver.gpus)
-        cells = [
-            Cell(gpu=context.gpu, memory=context.memory, instance=context.instance)
-            for context in holder.contexts
-            if context.kind != "graphics"
-        ]
+        cells = _cells(holder)
         if not all(cell.gpu in visible for cell in cells):
             visible = []  # The script changed the variable after it started, or CUDA orders GPUs otherwise.
         who = identity(process)
@@ -97,6 +95,20 @@ def context_findings(rows: Sequence[Row], driver: Driver) -> list[Finding]:
 def wasted_memory(rows: Iterable[Row]) -> int | None:
     sizes = [cell.memory for row in rows for cell in row.contexts if cell.stray]
     return None if None in sizes else sum(filter(None, sizes))
+
+
+def _cells(holder: Holder) -> list[Cell]:
+    """Its compute contexts. Entries too small to be one are left out, unless it has no others."""
+    listed = [
+        Cell(gpu=context.gpu, memory=context.memory, instance=context.instance)
+        for context in holder.contexts
+        if context.kind != "graphics"
+    ]
+    return [cell for cell in listed if not _is_empty(cell)] or listed
+
+
+def _is_empty(cell: Cell) -> bool:
+    return cell.memory is not None and cell.memory < _SMALLEST_CONTEXT
 
 
 def _gaps(survey: Survey, driver: Driver) -> list[Gap]:
@@ -147,7 +159,7 @@ def _mark_strays(job: list[Row], defaults: Mapping[int, int]) -> None:
         own = next((cell for cell in row.contexts if cell.gpu == row.own_gpu), None)
         taken = {other.own_gpu for other in job if other.role == "rank"} - {row.own_gpu}
         for cell in row.contexts:
-            if cell.gpu == row.own_gpu:
+            if cell.gpu == row.own_gpu or _is_empty(cell):
                 continue
             default = cell.gpu == defaults[row.pid]
             if cell.memory is None:

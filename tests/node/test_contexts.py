@@ -46,6 +46,13 @@ def test_every_rank_but_the_first_strays_onto_gpu_0(work, stray):
     assert [finding.code for finding in result.findings] == ["stray-context"]
 
 
+@pytest.mark.parametrize("listed", [0, 2 << 20])
+def test_empty_entries_on_peer_gpus_are_no_contexts(listed):
+    result = node(*({**dict.fromkeys(range(4), listed), rank: WORK} for rank in range(4)))
+    assert (strays(result), result.findings) == ([], [])
+    assert [row.own_gpu for row in result.processes] == [0, 1, 2, 3]
+
+
 def test_device_0_is_the_first_visible_gpu():
     result = node({6: WORK}, {6: BARE, 2: WORK}, visible="6,2")
     assert (strays(result), [row.own_gpu for row in result.processes]) == ([(1, 6)], [6, 2])
