@@ -1,7 +1,7 @@
 """Deaths on a GPU that was working."""
 
 from gpudoctor.causes.entry import Cause
-from gpudoctor.causes.line_sign import LineSign, signs
+from gpudoctor.causes.line_sign import ABOUT_A_GPU, LineSign, signs
 
 _SOMEONE_ELSES_MEMORY = "Another process holds this GPU's memory: find it with `gpudoctor fds`."
 
@@ -120,10 +120,9 @@ CAUSES = (
                 "cudaErrorIllegalAddress",
                 "cudaErrorLaunchFailure",
                 "Invalid access of peer GPU memory",
-                "invalid program counter",
-                "hardware stack error",
                 "Memory access fault by GPU",
             ),
+            *signs("cause", "invalid program counter", "hardware stack error", pattern=ABOUT_A_GPU),
             LineSign("misaligned address", "(?i)cuda"),
             LineSign("Assertion `", r"block: \[\d+,\d+,\d+\], thread: "),
             *signs(
@@ -174,7 +173,8 @@ CAUSES = (
         restart_helps=False,
         lines=(
             LineSign("CUDA warning: driver shutting down", weight="hint", overrides=True),
-            *signs("cause", "driver shutting down", "cudaErrorCudartUnloading", "CUDA_ERROR_DEINITIALIZED"),
+            LineSign("driver shutting down", rf"{ABOUT_A_GPU}|(?:error|what\(\)): +driver shutting"),
+            *signs("cause", "cudaErrorCudartUnloading", "CUDA_ERROR_DEINITIALIZED"),
         ),
     ),
 )

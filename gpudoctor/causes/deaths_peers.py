@@ -35,7 +35,7 @@ CAUSES = (
             ),
             LineSign("server socket has failed to listen", r"^(?!.*(?:EACCES|ermission denied))"),
             *signs("cause", "ddress already in use", "EADDRINUSE"),
-            LineSign("is already in use", r"[Pp]ort"),
+            LineSign("is already in use", r"(?i)(?<![a-z])port"),
         ),
     ),
     Cause(
@@ -90,7 +90,6 @@ CAUSES = (
         lines=(
             *signs(
                 "timeout",
-                "waiting for clients",
                 "client socket has timed out",
                 "client socket has failed to connect to any",
                 "RendezvousTimeoutError",
@@ -99,6 +98,7 @@ CAUSES = (
                 "connect() timed out",
                 "The worker group startup timed out",
             ),
+            LineSign("waiting for clients", r"(?i)timed out|clients joined", "timeout"),
             LineSign("store->get", r"(?i)timeout|timed out", "timeout"),
             LineSign("wait timeout after", weight="timeout"),
             LineSign("Socket Timeout", weight="timeout"),

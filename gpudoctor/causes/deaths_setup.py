@@ -1,7 +1,7 @@
 """Deaths from a GPU that the job could not start using."""
 
 from gpudoctor.causes.entry import Cause
-from gpudoctor.causes.line_sign import LineSign, signs
+from gpudoctor.causes.line_sign import ABOUT_A_GPU, LineSign, signs
 
 _FABRIC_MANAGER = "Start nvidia-fabricmanager, in the same version as the driver."
 _CUDA_LIBRARY = (
@@ -65,13 +65,15 @@ CAUSES = (
             "Call torch.cuda.set_device(local_rank) before any other CUDA call.",
         ),
         restart_helps=False,
-        lines=signs(
-            "cause",
-            "busy or unavailable",
-            "cudaErrorDevicesUnavailable",
-            "CUDA_ERROR_DEVICE_UNAVAILABLE",
-            "exclusive-thread device already in use",
-            "DEVICE_ALREADY_IN_USE",
+        lines=(
+            LineSign("busy or unavailable", ABOUT_A_GPU),
+            *signs(
+                "cause",
+                "cudaErrorDevicesUnavailable",
+                "CUDA_ERROR_DEVICE_UNAVAILABLE",
+                "exclusive-thread device already in use",
+                "DEVICE_ALREADY_IN_USE",
+            ),
         ),
     ),
     Cause(
@@ -148,8 +150,13 @@ CAUSES = (
                 "UNSUPPORTED_PTX_VERSION",
                 "NVRM: API mismatch",
             ),
-            LineSign("system not yet initialized", "Warning", "fallback", remedy=_FABRIC_MANAGER),
-            LineSign("system not yet initialized", remedy=_FABRIC_MANAGER),
+            LineSign(
+                "system not yet initialized",
+                r"Warning.*(?:CUDA|Error 802)",
+                "fallback",
+                remedy=_FABRIC_MANAGER,
+            ),
+            LineSign("system not yet initialized", f"{ABOUT_A_GPU}|Error 802", remedy=_FABRIC_MANAGER),
             LineSign("CUDA initialization: ", "UserWarning", "fallback"),
             LineSign("unsatisfied condition: cuda>="),
             LineSign("couldn't communicate with the NVIDIA driver", weight="hint"),
@@ -242,13 +249,13 @@ CAUSES = (
             *signs(
                 "cause",
                 "CUDA_ERROR_INVALID_DEVICE:",
-                "Invalid device id",
                 "No CUDA GPUs are available",
                 "no GPUs found",
                 "device >= 0 && device < num_gpus",
                 "Attempting to deserialize object on CUDA device",
                 "But your machine only has",
             ),
+            LineSign("Invalid device id", f"{ABOUT_A_GPU}|AssertionError"),
             LineSign("no CUDA-capable device is detected", "cuInit", "fallback"),
             LineSign("no CUDA-capable device is detected"),
             LineSign("No GPU/TPU found, falling back to CPU", weight="fallback"),

@@ -17,5 +17,9 @@ class LineSign(Struct, frozen=True):
     restart_helps: bool | None = None
 
 
-def signs(weight: Weight, *literals: str) -> tuple[LineSign, ...]:
-    return tuple(LineSign(literal, weight=weight) for literal in literals)
+# For a sign whose words are plain English, which a database or a web service might print too.
+ABOUT_A_GPU = r"(?i)cu(?:da|blas|dnn)|gpu|nccl|nvidia|\bhip|\.cuh?\b"
+
+
+def signs(weight: Weight, *literals: str, pattern: str = "") -> tuple[LineSign, ...]:
+    return tuple(LineSign(literal, pattern, weight) for literal in literals)

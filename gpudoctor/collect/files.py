@@ -33,7 +33,12 @@ class _Attempt(Struct):
 def read_inputs(paths: Sequence[str | os.PathLike[str]], progress: Progress | None = None) -> list[Evidence]:
     """One Evidence for each attempt, oldest first. `-` is stdin. Raises UserError if nothing can be read."""
     sources, gaps = read_sources([os.fspath(path) for path in paths], progress)
-    if not sources:
+    if all(source.is_report for source in sources):
+        why, fix = (
+            "it is a report of gpudoctor's, and no evidence",
+            "pass the job's logs, or a file from --save",
+        )
+        gaps += [Gap(source.name, why, fix) for source in sources]
         first = gaps[0]
         others = f" (nor {len(gaps) - 1} more)" if len(gaps) > 1 else ""
         raise UserError(f"cannot read {first.what}{others}: {first.why}", first.fix)

@@ -7,7 +7,7 @@ import re
 import resource
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain
 
 from msgspec import Struct
@@ -16,14 +16,14 @@ from gpudoctor.model.collectives import RasReply
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Citation, Gap
+from gpudoctor.readers import ras
 from gpudoctor.readers.dump_fusion import Dump
 from gpudoctor.readers.job_log import LogPart, read_logs
 from gpudoctor.readers.prefixes import Speaker
 from gpudoctor.readers.pyspy_json import read_pyspy_json
-from gpudoctor.readers.ras import read_ras
 from gpudoctor.readers.recorder import Recording, is_json_dump, is_pickle, read_recording
 from gpudoctor.readers.saved import is_saved, read_saved
-from gpudoctor.readers.skim import skim
+from gpudoctor.readers.skim import Skimmer
 from gpudoctor.readers.streams import Unpacked, as_utf8, at_line_ends, is_binary
 from gpudoctor.readers.timeline import Ending
 
@@ -32,10 +32,12 @@ MAX_DOCUMENT = 512 * 2**20  # Of anything that must be read whole: a dump, or sa
 _ARRAY = re.compile(rb"\s*\[\s*\{")
 # A top-level array: on one line, or from a bracket in the first column to the next one.
 _ARRAYS = re.compile(rb"^\[ ?\{[^\n]*\]|^\[[ \r]*\n(?:[ \t{}\"][^\n]*\n)+\]", re.MULTILINE)
-_RAS_JSON = re.compile(rb'(?:OK|SERVER PROTOCOL \d|\s)*\{\s*"nccl_version"')
-_RAS_TEXT = re.compile(r"^(?=NCCL version \S+ compiled with)", re.MULTILINE)
+_PYSPY_MARK = '"owns_gil"'
+_RAS_JSON = re.compile(rb'(?:OK|SERVER PROTOCOL \d|\s)*\{\s*"(?:nccl_version|communicators)"')
 # Our own reports quote the errors of a log that is probably among the inputs too.
-_OUR_REPORT = re.compile(rb'\s*\{\s*"schema":\s*\d+,\s*"findings"')
+_KEYS_OF_A_REPORT = (re.compile(rb'"schema"\s*:\s*\d'), re.compile(rb'"findings"\s*:\s*\['))
+_ASK_RAS_AGAIN = "copy the whole reply again"
+_DUMP_AGAIN = "dump the process again"
 
 
 class Source(Struct, kw_only=True):
@@ -47,6 +49,7 @@ class Source(Struct, kw_only=True):
     ras: list[RasReply] = []
     saved: list[Evidence] = []
     gaps: list[Gap] = []
+    is_report: bool = False
 
 
 def read_source(stream: io.BufferedReader, name: str, on_read: Callable[[int], None]) -> Source:
@@ -74,45 +77,78 @@ def read_source(stream: io.BufferedReader, name: str, on_read: Callable[[int], N
 
 
 def _read_text(head: bytes, blocks: Iterator[bytes], name: str) -> Source:
+    source = Source(name=name)
     if is_saved(head):
-        return Source(name=name, saved=read_saved(_whole(blocks)))
-    if is_json_dump(head):
-        return Source(name=name, recording=read_recording(_whole(blocks), name))
-    if _ARRAY.match(head) and b'"owns_gil"' in head:
-        dumps = _pyspy_json(_whole(blocks), name)
-        if not dumps:
-            raise UserError("this py-spy dump is cut off or damaged", "dump the process again")
-        return Source(name=name, logs=dumps)
-    if _RAS_JSON.match(head):
-        return Source(name=name, ras=_ras([_whole(blocks).decode(errors="replace")], name))
-    if _OUR_REPORT.match(head):
-        return Source(name=name)
-    source = Source(name=name, logs=read_logs(skim(at_line_ends(blocks), name)))
-    if b'"owns_gil"' in head:
-        source.logs += _pyspy_json(head, name)
-    if b"Communicators" in head or b") MISMATCH" in head or b'"communicators"' in head:
-        source.ras = _ras(_RAS_TEXT.split(head.decode(errors="replace").replace("\r", "")), name)
+        source.saved = read_saved(_whole(blocks))
+        if not source.saved:
+            source.gaps.append(Gap(name, "the saved evidence holds no job", "save it while the job runs"))
+    elif is_json_dump(head):
+        source.recording = read_recording(_whole(blocks), name)
+    elif _ARRAY.match(head) and _PYSPY_MARK.encode() in head:
+        _add_pyspy_dumps(source, _whole(blocks))
+        if not source.logs:
+            raise UserError("this py-spy dump is cut off or damaged", _DUMP_AGAIN)
+    elif _RAS_JSON.match(head):
+        _add_ras_replies(source, _whole(blocks))
+        if not source.ras:
+            raise UserError("this RAS reply is cut off or damaged", _ASK_RAS_AGAIN)
+    elif _is_our_report(head):
+        source.is_report = True
+    else:
+        _add_log(source, blocks)
     return source
 
 
-def _pyspy_json(data: bytes, name: str) -> list[list[LogPart]]:
-    """Each dump in `data`, which may hold several and other text between them."""
-    dumps = []
-    for array in _ARRAYS.findall(data) or [data]:
-        with suppress(ValueError):
-            member = read_pyspy_json(array)
-            speaker = Speaker(name, pid=member.pid)
-            dumps.append(
-                Dump(tool="py-spy json", speaker=speaker, citation=Citation(name), threads=member.threads)
+def _is_our_report(head: bytes) -> bool:
+    return head.lstrip().startswith(b"{") and all(key.search(head) for key in _KEYS_OF_A_REPORT)
+
+
+def _add_log(source: Source, blocks: Iterator[bytes]) -> None:
+    """Read a log, and the JSON dumps and RAS replies that were printed into it."""
+    skimmer = Skimmer((_PYSPY_MARK, *ras.MARKS))
+    source.logs = read_logs(skimmer.lines(at_line_ends(blocks), source.name))
+    documents = bytes(skimmer.documents)
+    if _PYSPY_MARK.encode() in documents:
+        _add_pyspy_dumps(source, documents)
+    _add_ras_replies(source, documents)
+    if skimmer.skimmed:
+        source.gaps.append(
+            Gap(
+                f"the middle of {source.name}",
+                "a long log is searched for known errors and dumps, and only its two ends are read whole",
+                "to have a stretch read whole, pass up to 384 KiB of it",
             )
-    return [[LogPart(dumps=dumps, ending=Ending(dumped=True))]] if dumps else []
+        )
 
 
-def _ras(texts: list[str], name: str) -> list[RasReply]:
-    replies = [reply for text in texts if (reply := read_ras(text))]
+def _add_pyspy_dumps(source: Source, data: bytes) -> None:
+    """`data` may hold several dumps, and other text between them."""
+    name, dumps = source.name, []
+    unread = data.count(_PYSPY_MARK.encode())  # It is a key of every thread.
+    for array in _ARRAYS.findall(data) or [data]:
+        try:
+            member = read_pyspy_json(array)
+        except ValueError:
+            continue
+        unread -= array.count(_PYSPY_MARK.encode())
+        speaker = Speaker(name, pid=member.pid)
+        dumps.append(
+            Dump(tool="py-spy json", speaker=speaker, citation=Citation(name), threads=member.threads)
+        )
+    if dumps:
+        source.logs.append([LogPart(dumps=dumps, ending=Ending(dumped=True))])
+    if unread:
+        source.gaps.append(Gap(f"a py-spy dump in {name}", "its JSON is cut off or damaged", _DUMP_AGAIN))
+
+
+def _add_ras_replies(source: Source, data: bytes) -> None:
+    texts = ras.split_replies(data.decode(errors="replace"))
+    replies = [reply for text in texts if (reply := ras.read_ras(text))]
     for reply in replies:
-        reply.citation = Citation(name)
-    return replies
+        reply.citation = Citation(source.name)
+    source.ras = replies
+    if any(map(ras.is_damaged, texts)):
+        source.gaps.append(Gap(f"a RAS reply in {source.name}", "it is cut off or damaged", _ASK_RAS_AGAIN))
 
 
 def _whole(blocks: Iterator[bytes]) -> bytes:

@@ -1,10 +1,15 @@
 """Who takes part in a job: one number for each rank, whether a source names it by rank or by pid."""
 
-from collections import Counter
 from collections.abc import Iterable
 
-from gpudoctor.model.collectives import Call, Communicator, RasRank, Track
+from msgspec.structs import replace
+
+from gpudoctor.model.collectives import UNNUMBERED, Call, Communicator, RasRank, RasReply, Track
 from gpudoctor.model.evidence import Evidence, Member
+
+# Once a CUDA graph is captured, NCCL 2.24 and 2.25 count a collective only on ranks that have network work
+# in it (`hasProxyOps` in src/enqueue.cc). That difference grows with every step, and a real lead does not.
+_LONGEST_REAL_LEAD = 100
 
 
 def named(actors: Iterable[int]) -> list[int]:
@@ -20,11 +25,12 @@ class Roster:
         self.hearsay: dict[int, RasRank] = {}  # Those that only RAS told us of.
         self._anonymous = 0
         self._by_ras_pid: dict[tuple[str | None, int | None], int] = {}
-        communicators = evidence.ras[-1].communicators if evidence.ras else []
-        self._world = _world_communicator(communicators, evidence.world_size)
+        reply = evidence.ras[-1] if evidence.ras else RasReply()
+        communicators = reply.communicators
+        self._world = _world_communicator(reply, evidence.world_size)
         self._seat(evidence)
         self.tracks = evidence.tracks + [track for one in communicators for track in self._ras_tracks(one)]
-        self.world_size = evidence.world_size or (self._world.size if self._world else None)
+        self.world_size = evidence.world_size or (self._world.size if self._world else reply.processes)
 
     def actor_of(self, member: Member) -> int | None:
         if member.rank is not None and member.rank in self.members:
@@ -63,7 +69,8 @@ class Roster:
     def _ras_actor(self, communicator: Communicator, one: RasRank) -> int:
         key = one.address, one.pid
         if one.pid is None:
-            return one.rank if communicator is self._world else self._new_actor()
+            is_global = communicator is self._world and one.rank != UNNUMBERED
+            return one.rank if is_global else self._new_actor()
         if key not in self._by_ras_pid:
             self._by_ras_pid[key] = self._new_actor()
         if (actor := self._by_ras_pid[key]) not in self.members:
@@ -72,16 +79,17 @@ class Roster:
 
     def _ras_tracks(self, communicator: Communicator) -> list[Track]:
         """RAS counts launches, so a rank is known to wait only where it is ahead of another."""
-        answers = [one.counts for one in communicator.ranks if one.responsive]
-        if len(answers) == len(communicator.ranks) and all(counts == answers[0] for counts in answers):
+        ranks = _comparable_ranks(communicator)
+        answers = [one.counts for one in ranks if one.responsive]
+        if len(answers) == len(ranks) and all(counts == answers[0] for counts in answers):
             return []
         least = {op: min(counts.get(op, 0) for counts in answers) for op in (answers[0] if answers else ())}
         tracks = []
-        for one in communicator.ranks:
+        for one in ranks:
             total = sum(one.counts.values()) if one.responsive else -1
             ahead = [op for op, launched in one.counts.items() if launched > least.get(op, 0)]
             calls = []
-            if one.responsive and (ahead or len(answers) < len(communicator.ranks)):
+            if one.responsive and (ahead or len(answers) < len(ranks)):
                 calls = [Call(sum(least.values()) + bool(ahead), ahead[0] if len(ahead) == 1 else None)]
             actor = self._ras_actor(communicator, one)
             tracks.append(
@@ -90,12 +98,27 @@ class Roster:
         return tracks
 
 
-def _world_communicator(communicators: list[Communicator], world_size: int | None) -> Communicator | None:
-    """The communicator that holds every process. Only there is a member's number its global rank."""
-    if not communicators:
+def _comparable_ranks(communicator: Communicator) -> list[RasRank]:
+    """Its present members, without their counts where those have drifted apart."""
+    ranks = [one for one in communicator.ranks if not one.left]
+    totals = [sum(one.counts.values()) for one in ranks if one.responsive]
+    if communicator.exact or not totals or max(totals) - min(totals) <= _LONGEST_REAL_LEAD:
+        return ranks
+    return [replace(one, counts={}) for one in ranks]
+
+
+def _world_communicator(reply: RasReply, world_size: int | None) -> Communicator | None:
+    """The communicator known to hold every process. Only there is a member's number its global rank."""
+    largest = max(reply.communicators, key=lambda group: group.size or 0, default=None)
+    processes = world_size or reply.processes or _listed_processes(reply)
+    if largest is None or largest.size is None or processes is None:
         return None
-    processes = Counter((one.address, one.pid) for group in communicators for one in group.ranks if one.pid)
-    largest = max(communicators, key=lambda group: group.size or 0)
-    if largest.size is None:
-        return largest if len(communicators) == 1 else None
-    return largest if largest.size >= (world_size or len(processes)) else None
+    return largest if largest.size >= processes else None
+
+
+def _listed_processes(reply: RasReply) -> int | None:
+    """How many processes a reply lists. None if it names only some, as a text reply does."""
+    everyone = [one for group in reply.communicators for one in group.ranks]
+    if not all(one.pid for one in everyone):
+        return None
+    return len({(one.address, one.pid) for one in everyone})

@@ -7,6 +7,8 @@ from msgspec import Struct
 from gpudoctor.model.findings import Citation
 from gpudoctor.model.stacks import Frame
 
+UNNUMBERED = -1  # For a member of a communicator that a reply counts, without saying which it is.
+
 
 class Call(Struct, gc=False, omit_defaults=True):
     """One collective, send or receive, as one rank issued it."""
@@ -43,14 +45,17 @@ class RasRank(Struct, gc=False, omit_defaults=True):
     pid: int | None = None  # In the process's own namespace.
     counts: dict[str, int] = {}  # Collectives launched, by torch.distributed's name for them.
     responsive: bool = True
+    left: bool = False  # Its process answered without this communicator, as it does after destroying it.
 
 
 class Communicator(Struct, omit_defaults=True):
     hash: str
     size: int | None = None
     ranks: list[RasRank] = []  # A text reply gives pids only for the odd ones.
+    exact: bool = True  # False where the counts of ranks that are in step may differ.
 
 
 class RasReply(Struct, omit_defaults=True):
     communicators: list[Communicator] = []
     citation: Citation | None = None
+    processes: int | None = None  # In the whole job.

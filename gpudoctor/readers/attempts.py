@@ -20,6 +20,12 @@ _RESTART = re.compile(
     r"|[:,]? \(?(?:start|on |at |job|resum)))"
     r"|(?i:restart[ _]count)\W{1,3}[1-9]\d*"
 )
+SKIM_MARKS = (
+    _FINAL.pattern,
+    _START.pattern,
+    "attempts left|will restart worker group",
+    r"(?i:attempt [#\d]|restart [#\d]|restart[ _]count)",
+)
 _PROGRESS_AFTER_THE_END = 500  # More lines than a rank's output buffer holds.
 
 

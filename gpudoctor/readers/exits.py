@@ -53,6 +53,13 @@ _TEARDOWN = (
     "CANCELLED AT",
     "orce Terminated",
 )
+SKIM_MARKS = (
+    *_SIGNAL_TEXTS,
+    *_TEARDOWN,
+    r"(?i:exit ?code|exit[ _]status|exit_code|exit(?:s|ed|ing) (?:with|on|succ|code|status))",
+    r"terminated with|died (?:from|with) |killed by signal|KILLED BY|Root Cause|FAILED\s",
+    r"(?:Sending|Terminating|Unable to shutdown) process \d|Killing subprocess",
+)
 _SUMMARY_FIELD = re.compile(r"\s*(time|host|rank|exitcode|error_file|traceback) *: *(.*)")
 _SUMMARY_RANK = re.compile(r"(\d{1,6}) \(local_rank: (\d{1,3})\)")
 _SUMMARY_EXIT = re.compile(rf"{_STATUS} \(pid: {_PID}\)")

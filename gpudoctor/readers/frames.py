@@ -43,6 +43,14 @@ _SHAPES: tuple[tuple[Style, str], ...] = (
 )
 _PATTERNS = [(style, re.compile(shape)) for style, shape in _SHAPES]
 _MARKS = ("File ", "Cell ", "(", "#", "frame #", "* frame #")
+# In a long log, a line that holds one of these is tried as a frame, and then so are its neighbours.
+SKIM_MARKS = (
+    r'File \\?"',
+    r"Cell In|\.py in |<ipython-input-",
+    "frame #",
+    "#0  ",
+    r"<module> \(",
+)
 _LONGEST = 1500
 # With glibc's debug symbols installed, a debugger shows its internal names for public functions.
 _GLIBC_ALIAS = re.compile(r"^(?:__GI_)?(?:_{2,3}(?=pthread_))?")

@@ -105,6 +105,7 @@ class _LogReader:
             self._traceback(traceback)
         self._note_dumps()
         self._stacks.mark_stopped()
+        self._timeline.settle_exits()
         for crash, thread in [] if self._stacks.torn else self._crashed:
             crash.event.frame = crash.event.frame or next(filter(is_users, thread.frames), None)
         starts = [0, *self._boundaries.starts]
@@ -191,6 +192,8 @@ class _LogReader:
         self._speakers.add(ended.speaker)
         if ended.status:
             self._casefile.add(exit_clue(line, ended))
-        elif ended.certain or self._timeline.last_progress:
+        elif ended.certain:
             self._timeline.mark("finish")
             self._timeline.mark("clean exit")
+        elif self._timeline.last_progress:
+            self._timeline.mark("nameless exit")

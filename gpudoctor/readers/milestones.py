@@ -1,6 +1,7 @@
 """What a log's ordinary lines tell: how the work is going, and who takes part."""
 
 import re
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -21,6 +22,10 @@ _RELIEF = re.compile(
     r"lock \d+ acquired|nfs: server \S+ ok|completed store-based barrier|network error resolved"
     r"|connection restored to"
 )
+SKIM_MARKS = (
+    "(?i:acquired on|nfs: server|completed store-based barrier|error resolved|connection restored)",
+    "(?i:training (?:complete|finished|done)|finished training|train_runtime|final model|exiting program)",
+)
 _PROGRESS = re.compile(
     r"(?<![a-z])(?<!max_)(?<!global )(?:step|iter|iteration|it|epoch|update|batch|episode"
     r"|round)[ =:#\[(\"']{0,4}\d"
@@ -28,22 +33,44 @@ _PROGRESS = re.compile(
     r"|[1-9][\d.,]* ?(?:tok\w*|samples|img|images)/s"
     r"|\(token/s\): [1-9]|\"post [^\"]{1,200}\" 200|[a-z]:? \[?\d+ ?/ ?\d+\b"
 )
+_NONZERO = re.compile(r"(?<!\d)(?!200\b)0*[1-9]\d*")
 _START = re.compile(r"\W*(?:saving|writing|compiling|building|loading|initiali[sz]ing|connecting|entering)\b")
 _PREPARATION = re.compile(
     r"^\W*(?:\w+ )?saved|loading|download|fetching|resum|restor|nccl|rank \d+ ?/|attempt|retr|world"
 )
+_WORK = r"(?<![a-z])(?<!auto-)(?:(?:pre-?)?train(?:ing)?|(?:fine-?)?tuning|inference)"
 _FINISH = re.compile(
-    r"(?:train(?:ing)?|tuning|inference)(?: has| is| was)?(?: successfully)? (?:complete"
-    r"|finish|done|succeeded)"
-    r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)|train_runtime|(?:finished"
-    r"|completed) successfully|job succeeded|trainer\.fit` stopped"
+    rf"{_WORK}(?: has| is| was)?(?: successfully)? (?:completed?|finish(?:ed)?|done|succeeded)"
+    r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)|train_runtime"
+    rf"|(?:^\W*|(?:{_WORK}|\b(?:job|run|script|program|experiment))(?: [\w'-]*\d[\w'-]*)?(?: has| was)? )"
+    r"(?:finished|completed) successfully"
+    r"|job succeeded|trainer\.fit` stopped|^\W*all done\W*$"
+    r"|(?:saved|wrote) (?:the )?final (?:model|checkpoint|weights)|final (?:model|checkpoint|weights) (?:saved|written)"
     r"|state[:=] ?completed|^\d+(?:_\d+)?[ |].*\bcompleted[ |]+0:0"
     r"|exiting program (?:after [\d.]+ minutes|at iteration)"
 )
-_FAINT_FINISH = re.compile(
-    r"^\W*(?:all )?(?:done|finished|completed?)\b|(?:final|best) (?:model|checkpoint|weights)|(?:saved|wrote"
-    r"|written).*final"
+# Each of those holds one of these, which are far quicker to look for.
+_FINISH_WORDS = (
+    "complet",
+    "finish",
+    "done",
+    "succe",
+    "end of",
+    "train_runtime",
+    "stopped",
+    "final",
+    "exiting",
 )
+# Words just before or after a finish that confine it to a part of the job, or put it in the future.
+_PART = r"(?:epoch|fold|trial|stage|phase|round|shard|chunk|batch|task|seed|warm-?up)"
+_PART_BEFORE = re.compile(rf"\b(?:{_PART}[ #=]*[\d/]*\W*|(?:if|when|once|until|after|before|not) (?:the )?)$")
+_PART_AFTER = re.compile(
+    rf"[ :]+(?:(?:for|of|on|in) )?(?:(?:the|this|one|\d+) )?(?:{_PART}|step|iteration)\b"
+)
+# A status line counts things that may sound alarming: "Waiting: 3 reqs", "failed=0".
+_QUEUE = re.compile(r"\b(?:waiting|running|pending)(?:[ _-]req\w*)?[\"']?[:=] ?(\d+)\b(?![.:])")
+_NO_THROUGHPUT = re.compile(r"(?<![\d.])0(?:\.0+)? tok\w*/s|\(token/s\): 0(?:\.0+)?(?![\d.])")
+_NONE_OF_THEM = re.compile(r"\b\w+[\"']?[:=] ?0(?![\w.:])|(?<![\w.] )(?<![\w.:])0 \w+(?=[,;)]|$)")
 _RANK = re.compile(
     r"(?<![a-z_-])(?<!local )(?<!node )(?<!group )(?:global[ _]|world_)?rank[ =:]{1,2}(\d{1,6})\b"
 )
@@ -67,18 +94,33 @@ class Introduction(Struct):
 
 
 def kind_of(text: str) -> Kind:
-    text = text[:400].lower()
+    # Lines of progress differ in their numbers, of which only zero and HTTP's 200 have a meaning.
+    return _kind_of(_NONZERO.sub("1", text[:400].lower()))
+
+
+@lru_cache(maxsize=4096)
+def _kind_of(text: str) -> Kind:
     if _RELIEF.search(text):
         return "relief"
     if text.startswith("wandb:") or "warning: " in text:
         return "other"  # wandb's closing summary repeats the metrics, after a crash too.
-    if _ALARM.search(text):
+    if _ALARM.search(text) and _ALARM.search(_NONE_OF_THEM.sub("", _QUEUE.sub("", text))):
         return "alarm"
-    if _FINISH.search(text) or _FAINT_FINISH.search(text):
+    if _finishes_the_job(text):
         return "finish"
     if _START.match(text):
         return "start"
-    return "progress" if _PROGRESS.search(text) and not _PREPARATION.search(text) else "other"
+    if _PROGRESS.search(text) and not _PREPARATION.search(text):
+        return "progress"
+    work_is_queued = any(count != "0" for count in _QUEUE.findall(text))
+    return "alarm" if work_is_queued and _NO_THROUGHPUT.search(text) else "other"
+
+
+def _finishes_the_job(text: str) -> bool:
+    """Only the end of all the work counts. An epoch, a download or a bare "done" may be followed by more."""
+    if not any(word in text for word in _FINISH_WORDS) or not (found := _FINISH.search(text)):
+        return False
+    return not _PART_BEFORE.search(text, 0, found.start()) and not _PART_AFTER.match(text, found.end())
 
 
 def uses_gpu(text: str) -> bool:

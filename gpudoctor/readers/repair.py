@@ -14,9 +14,10 @@ MAX_LINE_LENGTH = 65536  # Of a longer line we read this much, from its two ends
 
 # Colour codes often arrive with their ESC byte lost, or spelled out.
 _DECORATION = re.compile(
+    r"(?=[\x00-\x1f\[\\^#\ufffd\u241b\ufeff\u200b])(?:"  # Testing the first character alone is faster.
     r"\x1b\[[0-?]{0,30}[@-~]|\x1b\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)"
     r"|(?:\^\[|\\x1b|\\033|\\u001b|#033|[\ufffd\u241b])?\[(?:\d{1,3}(?:;\d{1,3}){0,8})m"
-    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\ufeff\u200b\ufffd]"
+    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\ufeff\u200b\ufffd])"
 )
 _ENTITIES = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "\u00a0": " ", "\u201c": '"', "\u201d": '"'}
 _QUOTING = re.compile(r"^(?:> ?)+", re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Our own saved evidence."""
+"""Our own saved evidence, in whatever order and layout a JSON tool has left its keys."""
 
 import re
 
@@ -7,24 +7,36 @@ import msgspec
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import FORMAT, VERSION, Evidence, SavedEvidence
 
-_HEADER = re.compile(rb'"format"\s*:\s*"%s"\s*,\s*"version"\s*:\s*(\d{1,9})' % FORMAT.encode())
+_FORMAT = re.compile(rb'"format"\s*:\s*"%s"' % FORMAT.encode())
 _HEADER_BYTES = 200
+# Where the jobs come first, the format's name may be megabytes away.
+_JOBS_FIRST = re.compile(rb'\s*\{\s*(?:"version"\s*:\s*\d+\s*,\s*)?"jobs"\s*:\s*\[')
+_KEY_OF_A_JOB = re.compile(rb'"(?:job_key|taken_at|members|frames|enqueued|citation|counts)"\s*:')
 _DECODER = msgspec.json.Decoder(SavedEvidence)
 
 
+class _Header(msgspec.Struct):
+    version: int
+
+
 def is_saved(head: bytes) -> bool:
-    return bool(_HEADER.search(head, 0, _HEADER_BYTES))
+    if head.lstrip().startswith(b"{") and _FORMAT.search(head):
+        return True
+    if _JOBS_FIRST.match(head) and _KEY_OF_A_JOB.search(head):
+        return True
+    return bool(_FORMAT.search(head, 0, _HEADER_BYTES))
 
 
 def read_saved(data: bytes) -> list[Evidence]:
     """The evidence of each job in the file."""
-    # The version is read first, as a later format may not decode at all.
-    if (header := _HEADER.search(data, 0, _HEADER_BYTES)) and int(header[1]) > VERSION:
-        raise UserError(
-            f"the evidence is in format {int(header[1])} and this gpudoctor reads up to format {VERSION}",
-            "upgrade gpudoctor",
-        )
     try:
+        # The version is read first, as a later format may not decode at all.
+        version = msgspec.json.decode(data, type=_Header).version
+        if version > VERSION:
+            raise UserError(
+                f"the evidence is in format {version} and this gpudoctor reads up to format {VERSION}",
+                "upgrade gpudoctor",
+            )
         return _DECODER.decode(data).jobs
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise UserError(f"the saved evidence is damaged ({error})", "copy the whole file again") from error

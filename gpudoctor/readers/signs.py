@@ -19,6 +19,9 @@ _ORDER: list[Weight] = ["noise", "fallback"]
 _ORDER += [weight for weight in get_args(Weight) if weight not in _ORDER]
 _LONGEST_LITERAL = 70
 _SEARCHED = 2000  # Characters of a line that patterns see.
+# What follows one of these is a name that a program looked up, even if it is the name of an error.
+_FAILED_LOOKUP = re.compile(r"\b(?:KeyError|AttributeError|NameError): |cannot import name ")
+_REPEAT_COUNT = re.compile(r"\{[\d,]+\}")
 
 
 class Match(Struct, frozen=True):
@@ -32,11 +35,26 @@ def match_sign(text: str, frames: Sequence[Frame] = ()) -> Match | None:
     found = automaton.find_matches_as_indexes(text, overlapping=True)
     for index, start in sorted({index: start for index, start, _ in reversed(found)}.items()):
         sign = matches[index].sign
+        if _FAILED_LOOKUP.search(text, max(0, start - _SEARCHED), start + len(sign.literal) + 2):
+            continue
         if sign.pattern and not re.search(sign.pattern, text[max(0, start - _SEARCHED // 2) :][:_SEARCHED]):
             continue
         if not sign.inside or any(re.search(sign.inside, f"{f.file}:{f.function}") for f in frames):
             return matches[index]
     return None
+
+
+def telling_literals() -> list[str]:
+    """The literals of all signs but those of harmless noise."""
+    return [match.sign.literal for match in _table()[1] if match.sign.weight != "noise"]
+
+
+def depends_on_numbers(text: str) -> bool:
+    """Whether `text` might match a sign if its numbers were different."""
+    automaton, matches = _table()
+    found = automaton.find_matches_as_indexes(text, overlapping=True)
+    patterns = {matches[index].sign.pattern for index, _, _ in found}
+    return any(re.search(r"\d", _REPEAT_COUNT.sub("", pattern)) for pattern in patterns)
 
 
 def splits_a_sign(left: str, right: str) -> bool:

@@ -1,105 +1,185 @@
-"""Read a long log fast: all of its two ends, and in between only what lies around a rare word."""
+"""Read a long log fast: all of its two ends, and in between only what lies around a line that matters.
+
+What matters is not listed here. It is every sign in the catalogue, and the marks that each reader declares.
+"""
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
-from ahocorasick_rs import BytesAhoCorasick, Implementation, MatchKind
-
+from gpudoctor.readers import attempts, exits, frames, milestones, stack_dumps, tracebacks, watchdog
 from gpudoctor.readers.prefixes import Line
 from gpudoctor.readers.repair import read_lines
-from gpudoctor.readers.signs import match_sign
+from gpudoctor.readers.signs import depends_on_numbers, match_sign, telling_literals
 
-# Up to 64 literals are searched with SIMD, at five times the speed of a longer list.
-RARE_WORDS = (
-    "rror", "RROR", "xception", "raceback", "imeout", "imed out", "WARN ", "Xid (", "ailed", "FAILED",
-    "illed", "ignal", "CANCEL", "atal", "atchdog", "Thread ", "thread #", 'File "', "of memory",
-    "Of Memory", "exit", "Exit", "(Pdb", "aiting", "bort", "core dump", "oom-k", "oom_k", "OOM", "annot",
-    "ould not", "nable to", "ttempt", "ssertion", "No space", "reempt", "erminate", "egmentation",
-    "CUDA init", "OMP_NUM", "acquire", "Root Cause", "ismatch", "ast enqueued", "CPU", "to cpu",
-    "fallen off", "esuming", "by peer", "hutting down",
-    "DUE TO", "SIGTERM", "PREEMPT",
-)  # fmt: skip
-_STRUCTURE = re.compile(
-    r'Traceback|File "|[Tt]hread (?:0x|\d|#)|(?:Error|Exception|Interrupt)(?::|$)|Xid \(|ast enqueued|FAILED$'
-    r"|Root Cause|exit ?code|exit(?:s|ed) |closing signal|tasks? [\d,-]+: |[Kk]illed|core dump|ttempt|OMP_NUM"
-    r"|esuming"
-)
+if TYPE_CHECKING:
+    import hyperscan
+
+_READERS = (attempts, exits, milestones, stack_dumps, tracebacks, watchdog)
+# Marks are regular expressions without repeats: a single `\d+` or `000` makes compiling take ten times as long.
+_MARKS = (r"Xid \(", *(mark for reader in _READERS for mark in reader.SKIM_MARKS))
 _TAIL_BLOCKS = 2
 _BEFORE, _AFTER = 512, 2048  # Bytes read around a line that matters.
+_EDGE = 256  # Bytes at the end of a stretch in which a frame shows that its stack goes on.
 _SAMPLE = 1024  # Bytes read now and then, to see whether the job was getting on.
 _BLOCKS_PER_SAMPLE = 64
 _MOST_REPEATS = 20_000  # Of one line, numbers aside: enough for every rank of a large job to print it.
 _MOST_SHAPES = 20_000
+_MOST_DOCUMENT_BYTES = 32 * 2**20
 
 
-def skim(blocks: Iterable[bytes], file: str) -> Iterator[Line]:
-    """`blocks` are UTF-8, and end at line ends."""
-    skimmer = _Skimmer()
-    waiting: deque[bytes] = deque()
-    number = 1
-    for block in blocks:
-        waiting.append(block)
-        if len(waiting) <= _TAIL_BLOCKS:
-            continue
-        block = waiting.popleft()  # noqa: PLW2901
-        done = 0
-        for start, stop in skimmer.stretches(block) if number > 1 else [(0, len(block))]:
-            number += _line_ends(block[done:start])
-            yield from read_lines(block[start:stop].decode(errors="replace"), file, number)
-            done = start
-        number += _line_ends(block[done:])
-    if waiting:
-        yield from read_lines(b"".join(waiting).decode(errors="replace"), file, number)
+class Skimmer:
+    """Reads one log. Blocks that hold one of `document_marks` are also kept whole, for other readers."""
 
-
-class _Skimmer:
-    def __init__(self) -> None:
-        self._matters: dict[bytes, bool] = {}
-        self._repeats: Counter[bytes] = Counter()
+    def __init__(self, document_marks: Sequence[str] = ()) -> None:
+        self.skimmed = False  # Some of the log was only searched.
+        self.documents = bytearray()
+        self._document_marks = tuple(document_marks)
+        self._previous = b""  # The block before this one, unless it was kept.
+        self._in_document = False
+        self._matters: dict[int, bool] = {}
+        self._repeats: Counter[int] = Counter()
         self._unsampled = 0
-        self._owed = 0  # How far the last stretch reached into this block.
+        self._owed = _AFTER  # How far the last stretch reached into this block.
 
-    def stretches(self, block: bytes) -> list[tuple[int, int]]:
+    def lines(self, blocks: Iterable[bytes], file: str) -> Iterator[Line]:
+        """`blocks` are UTF-8, and end at line ends."""
+        waiting: deque[bytes] = deque()
+        number = 1
+        lead_in = b""  # The unread end of the block before, for a stretch that starts with this one.
+        for block in blocks:
+            waiting.append(block)
+            if len(waiting) <= _TAIL_BLOCKS:
+                continue
+            block = waiting.popleft()  # noqa: PLW2901
+            done = stop = 0
+            for start, stop in self._stretches(block) if number > 1 else self._all_of(block):
+                number += _line_ends(block[done:start])
+                yield from _read(b"" if start else lead_in, block[start:stop], file, number)
+                done = start
+            number += _line_ends(block[done:])
+            lead_in = block[max(stop, _line_start(block, max(0, len(block) - _AFTER))) :]
+        if tail := b"".join(waiting):
+            self._all_of(tail)
+            yield from _read(lead_in, tail, file, number)
+
+    def _all_of(self, block: bytes) -> list[tuple[int, int]]:
+        self._keep_document(block, any(mark.encode() in block for mark in self._document_marks))
+        return [(0, len(block))]
+
+    def _keep_document(self, block: bytes, marked: bool) -> None:
+        """A document may begin in the block before its first mark, and end in the one after its last."""
+        keep = (marked or self._in_document) and len(self.documents) < _MOST_DOCUMENT_BYTES
+        if keep:
+            self.documents += self._previous + block
+        self._previous = b"" if keep else block
+        self._in_document = marked
+
+    def _stretches(self, block: bytes) -> list[tuple[int, int]]:
+        self.skimmed = True
+        hits, has_document = _search(block, self._document_marks)
+        self._keep_document(block, has_document)
         wanted = [(0, self._owed)] if self._owed else []
         stop = 0
-        for _, hit, _ in _automaton().find_matches_as_indexes(block):
+        for hit in hits:
             if hit >= stop:
                 start, stop = _line_start(block, hit), _line_stop(block, hit)
                 if self._is_wanted(block[start:stop]):
                     wanted.append((max(0, start - _BEFORE), stop + _AFTER))
-        self._owed = max(0, wanted[-1][1] - len(block)) if wanted else 0
+        wanted = [_with_whole_stacks(start, stop, block) for start, stop in _joined(wanted)]
+        self._owed = max([0, *(stop - len(block) for _, stop in wanted)])
         self._unsampled += 1
         if wanted or self._unsampled >= _BLOCKS_PER_SAMPLE:
             # After a find, the next block is sampled too.
             self._unsampled = _BLOCKS_PER_SAMPLE if wanted else 0
             wanted.append((max(0, len(block) - _SAMPLE), len(block)))
-        merged: list[tuple[int, int]] = []
-        for start, stop in sorted(wanted):
-            if merged and start <= merged[-1][1]:
-                merged[-1] = merged[-1][0], max(merged[-1][1], _line_stop(block, stop))
-            else:
-                merged.append((_line_start(block, start), _line_stop(block, stop)))
-        return merged
+        return _joined([(_line_start(block, start), _line_stop(block, stop)) for start, stop in wanted])
 
     def _is_wanted(self, line: bytes) -> bool:
-        shape = line[-1000:].translate(None, b"0123456789")
-        if shape not in self._matters:
-            if len(self._matters) >= _MOST_SHAPES:
-                self._matters.clear()
-                self._repeats.clear()
-            text = line.decode(errors="replace").rstrip()
-            match = match_sign(text)
-            self._matters[shape] = match.sign.weight != "noise" if match else bool(_STRUCTURE.search(text))
+        """Lines that differ only in their numbers are judged once."""
+        if len(self._repeats) >= _MOST_SHAPES:
+            self._matters.clear()
+            self._repeats.clear()
+        shape = hash(line.translate(None, b"0123456789"))
+        matters = self._matters.get(shape)
+        if matters is None:
+            text = line.decode(errors="replace")
+            matters = _matters(text)
+            if matters or not depends_on_numbers(text):
+                self._matters[shape] = matters
         self._repeats[shape] += 1
-        return self._matters[shape] and self._repeats[shape] <= _MOST_REPEATS
+        return matters and self._repeats[shape] <= _MOST_REPEATS
+
+
+def _read(lead_in: bytes, stretch: bytes, file: str, number: int) -> Iterator[Line]:
+    """`number` is that of the stretch's first line."""
+    return read_lines((lead_in + stretch).decode(errors="replace"), file, number - _line_ends(lead_in))
+
+
+def _matters(text: str) -> bool:
+    for line in read_lines(text, ""):
+        if match := match_sign(line.whole):
+            if match.sign.weight != "noise":
+                return True
+        elif _any_mark().search(line.whole) or frames.read_frame(line.text.strip()):
+            return True
+    return False
+
+
+def _joined(stretches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The same stretches in order, as one where they overlap."""
+    joined: list[tuple[int, int]] = []
+    for start, stop in sorted(stretches):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(joined[-1][1], stop)
+        else:
+            joined.append((start, stop))
+    return joined
+
+
+def _with_whole_stacks(start: int, stop: int, block: bytes) -> tuple[int, int]:
+    """Widen a stretch until neither end cuts a stack, as most frames hold no mark of their own."""
+    while start > 0 and _has_frame(block, start, start + _EDGE):
+        start = max(0, _line_start(block, start) - _BEFORE)
+    while stop <= len(block) and _has_frame(block, max(0, stop - _EDGE), stop - 1):
+        stop = _line_stop(block, stop) + _AFTER
+    return start, stop
+
+
+def _has_frame(block: bytes, start: int, stop: int) -> bool:
+    text = block[_line_start(block, start) : _line_stop(block, stop)].decode(errors="replace")
+    return any(frames.read_frame(line.text.strip()) for line in read_lines(text, ""))
+
+
+def _search(block: bytes, document_marks: tuple[str, ...]) -> tuple[list[int], bool]:
+    """Where each sign or mark ends in `block`, and whether it holds a document's mark."""
+    hits: list[int] = []
+    in_documents: list[int] = []
+
+    def note(pattern: int, _start: int, stop: int, _flags: int, _context: object) -> None:
+        (in_documents if pattern < len(document_marks) else hits).append(stop - 1)
+
+    _database(document_marks).scan(block, match_event_handler=note)
+    return sorted(hits), bool(in_documents)
 
 
 @cache
-def _automaton() -> BytesAhoCorasick:
-    words = [word.encode() for word in RARE_WORDS]
-    return BytesAhoCorasick(words, MatchKind.LeftmostFirst, Implementation.DFA)
+def _database(document_marks: tuple[str, ...]) -> "hyperscan.Database":
+    """Hyperscan searches for hundreds of words at several GB/s. Aho-Corasick does so for 64 at most."""
+    import hyperscan  # Only long logs need it.
+
+    literals = [*document_marks, *dict.fromkeys(telling_literals())]
+    patterns = [*map(re.escape, literals), *_MARKS, *frames.SKIM_MARKS]
+    database = hyperscan.Database()
+    database.compile(expressions=[pattern.encode() for pattern in patterns], ids=list(range(len(patterns))))
+    return database
+
+
+@cache
+def _any_mark() -> re.Pattern[str]:
+    return re.compile("|".join(_MARKS))
 
 
 def _line_start(block: bytes, position: int) -> int:

@@ -50,6 +50,14 @@ _TORN_TOO = re.compile(
 _WRAPPED_PLACE = re.compile(r"from (\S+)$|at (\S+):\d+$")
 _RANK_IN_COMMAND = re.compile(r"--(local[-_])?rank[= ](\d{1,6})|(?:scheduler|Worker)_TP(\d{1,6})\b")
 
+SKIM_MARKS = (
+    r"[Tt]hread (?:0x|\d|#)",
+    "most recent call first",
+    r"Timeout \(\d",
+    r"T \(stopped\)|SIGSTOP",
+    "PID (?:TTY|USER|STAT)|PPID",
+)
+
 _TITLE_REACH = 6  # Lines between a title and its dump.
 _MOST_FRAMES = 300
 _MOST_THREADS = 2000

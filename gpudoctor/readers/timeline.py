@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpudoctor.model.logs import Event
 from gpudoctor.readers.milestones import Kind
 
-Mark = Kind | Literal["failure", "dump", "clean exit"]
+Mark = Kind | Literal["failure", "dump", "clean exit", "nameless exit"]
 
 _TRAILING_LINES = 3  # Other output that may follow the last progress of a working job, or a lasting wait.
 _LINES_PER_STEP = 100  # So much other output counts as progress, in a form that we do not know.
@@ -32,6 +32,12 @@ class Timeline:
 
     def mark(self, mark: Mark) -> None:
         self._marks[mark].append(self.position)
+
+    def settle_exits(self) -> None:
+        """Take an exit with status 0 for the job's own, unless a failure follows: then it was a helper's."""
+        own = [position for position in self._marks["nameless exit"] if position > self.latest("failure")]
+        self._marks["finish"] = sorted(self._marks["finish"] + own)
+        self._marks["clean exit"] = sorted(self._marks["clean exit"] + own)
 
     def latest(self, mark: Mark, span: range | None = None) -> int:
         """-1 if there is none."""

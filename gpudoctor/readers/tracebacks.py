@@ -15,6 +15,7 @@ _KNOWN_EXCEPTION = re.compile(
     rf"{_NAME}(?:\w{{0,60}}(?:Error|Exception)(?:\(\w+\))?|KeyboardInterrupt)(?::|$)"
 )
 _ANY_EXCEPTION = re.compile(rf"{_NAME}(?:_?[A-Z]\w{{0,60}}|(?<=\.)\w{{1,60}})(?::(?: |$)|$)")
+SKIM_MARKS = ("Traceback", "Error:|Exception:|KeyboardInterrupt")
 _CHAINED = ("During handling of the above", "The above exception was the direct", "Original Traceback")
 _IGNORED = ("Exception ignored", "Error in atexit", "--- Logging error")
 _CAUGHT = re.compile(

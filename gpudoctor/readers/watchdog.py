@@ -45,6 +45,7 @@ _FINGERPRINT = re.compile(
     r"(?:, TensorShape=(\[[^\]]{0,200}\]))?(?:, TensorDtypes=(\w+))?"
 )
 _NEARBY = 8  # Without a group's name, sequence numbers further apart than this belong to different groups.
+SKIM_MARKS = (r"WorkNCCL\(", "ast enqueued", "CollectiveFingerPrint")
 
 
 class Sighting(Struct, kw_only=True, gc=False):

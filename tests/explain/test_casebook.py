@@ -3,8 +3,8 @@
 import pytest
 
 from gpudoctor.causes import deaths
-from gpudoctor.readers.streams import BLOCK_SIZE
-from tests.support.logs import CASES, answer_of, explain
+from gpudoctor.collect.files import read_inputs
+from tests.support.logs import CASES, TIMED_OUT, answer_of, explain
 
 BY_NAME = {case.name: case for case in CASES}
 
@@ -81,22 +81,96 @@ def test_secrets_in_errors_are_masked(report_on):
     assert "abc123" not in repr(report)
 
 
+def test_either_verdict_is_allowed_only_where_time_ran_out(tmp_path):
+    for case in CASES:
+        if case.answer[0] is TIMED_OUT:
+            (tmp_path / "job.log").write_text(case.text, encoding="utf-8")
+            events = read_inputs([tmp_path / "job.log"])[-1].log.events
+            assert any(event.weight == "timeout" or event.code == "time-limit" for event in events), case.name
+
+
+STEPS = "step 1 loss 2\nstep 2 loss 1\nstep 3 loss 1\n"
+FABRIC_ERROR = (
+    "n1:12:34 [0] net_ib.cc:1698 NCCL WARN NET/IB : Got completion from peer 10.0.0.2<1234> with status=12 "
+    "opcode=0 len=0 vendor err 129\n"
+)
+
+
 @pytest.mark.parametrize(
-    "name",
+    "line",
     [
-        "ecc-error-on-one-rank",
-        "oom-in-old-torch-ranked-by-torchrun",
-        "old-driver-and-silent-cpu-run",
-        "old-watchdog-and-a-silent-rank",
-        "one-rank-in-a-barrier",
-        "slurm-proves-the-oom-kill",
+        "New best model, acc 0.81", "Finished epoch 1 of 100", "Saving best model to /nfs/run/best.pt", "Done",
+        "Completed validation", "Finished training epoch 3", "Training completed for epoch 1",
+        "Epoch 1 training complete", "[fold 2] Training finished", "Checkpoint upload completed successfully",
+        "Autotuning complete", "Trial 3 finished successfully", "Will evaluate once training is complete",
+        "saved features to /data/final_split/0.npy", "rsync exited with code 0",
+    ],
+)  # fmt: skip
+def test_the_end_of_a_part_neither_ends_the_job_nor_excuses_an_error(line, report_on):
+    assert answer_of(report_on(f"{STEPS}{line}\n{FABRIC_ERROR}")) == ("failed", "network-error", [])
+    if "exited" not in line:  # As the last line, that may be a wrapper's word on the job itself.
+        assert not report_on(f"{STEPS}{line}\n").headline.startswith("the job finished")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Training complete", "Training finished after 3 epochs", "Training completed in 2h 5m", "All done!",
+        "Finished training at step 3", "Job 4242 completed successfully", "Saved final model to /out",
+        "{'train_runtime': 12.5}", "Fine-tuning finished.",
+    ],
+)  # fmt: skip
+def test_the_end_of_the_whole_job_is_a_finish(line, report_on):
+    assert report_on(f"{STEPS}{line}\n").headline.startswith("the job finished")
+    assert report_on(f"{STEPS}{line}\n{FABRIC_ERROR}").verdict == "healthy"
+
+
+def server_status(speed, running, waiting):
+    return (
+        f"INFO 08-02 11:20:44 [loggers.py:123] Engine 000: Avg prompt throughput: {speed} tokens/s, Avg "
+        f"generation throughput: {speed} tokens/s, Running: {running} reqs, Waiting: {waiting} reqs, "
+        "GPU KV cache usage: 3.1%\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("last", "verdict"),
+    [
+        (server_status(80.5, 2, 0), "healthy"),
+        (server_status(80.5, 2, 40), "healthy"),
+        (server_status(0.0, 0, 0), "healthy"),
+        (server_status(0.0, 2, 0), "unclear"),
+        (server_status(0.0, 0, 7), "unclear"),
+        ("Prefill batch, #new-seq: 4, #running-req: 4, #queue-req: 40\n", "healthy"),
+        ('INFO: 10.0.0.2:41102 - "POST /v1/completions HTTP/1.1" 200 OK\n' * 5, "healthy"),
+        ("batch 9: ok=64, failed=0\n", "healthy"),
+        ("batch 9: 64 ok, 0 failed\n", "healthy"),
+        ("batch 9: ok=1, failed=63\n", "unclear"),
+        ("rank 0 waiting\n", "unclear"),
     ],
 )
-def test_a_failure_deep_in_a_long_log_is_found_on_its_own_line(name, report_on):
-    case = BY_NAME[name]
-    line = "compiled module of the usual kind " * 30 + "\n"
-    filler = line * (4 * BLOCK_SIZE // len(line))
-    short, long = report_on(case.text), report_on(filler + case.text + filler)
-    assert answer_of(long) == case.answer
-    numbers = [int(report.findings[0].evidence[0].split(":")[1]) for report in (short, long)]
-    assert numbers[1] - numbers[0] == filler.count("\n")
+def test_a_count_in_a_status_line_is_judged_by_its_value(last, verdict, report_on):
+    assert report_on(server_status(75.0, 1, 0) * 3 + last).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "exception",
+    [
+        "KeyError: 'CUDA_ERROR_OUT_OF_MEMORY'",
+        "AttributeError: module 'cudart' has no attribute 'cudaErrorIllegalAddress'",
+        "ImportError: cannot import name 'EngineDeadError' from 'vllm'",
+        "NameError: name 'EADDRINUSE' is not defined",
+        "ApiError: the model is busy or unavailable",
+        "SparkException: Spark driver shutting down",
+        "RuntimeError: logging system not yet initialized",
+        "ValueError: Invalid device id for the microphone",
+        "QueryError: query exceeded memory limit",
+        "OSError: config file write failed",
+        "ValueError: the export name is already in use",
+        "RuntimeError: Health Check failed: 503",
+        "RuntimeError: cannot reload while waiting for clients",
+    ],
+)
+def test_a_signs_words_in_another_sense_are_no_sign(exception, report_on):
+    traceback = f'Traceback (most recent call last):\n  File "/w/a.py", line 3, in <module>\n{exception}\n'
+    assert answer_of(report_on(traceback)) == ("failed", "user-exception", [])

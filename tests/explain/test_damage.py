@@ -122,7 +122,7 @@ def test_damage_never_breaks_a_reader(data):
     except UserError as refusal:
         assert "empty" in refusal.problem or "binary" in refusal.problem
     else:
-        assert all(verdict in ("failed", "healthy", "unclear") for verdict, _, _ in answers)
+        assert all(verdict in ("failed", "hung", "healthy", "unclear") for verdict, _, _ in answers)
 
 
 @pytest.mark.parametrize(

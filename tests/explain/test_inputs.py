@@ -1,8 +1,11 @@
 """Files, folders and pipes, good and bad."""
 
 import gzip
+import itertools
+import json
 import os
 import pty
+import random
 import subprocess
 import time
 
@@ -72,11 +75,45 @@ def test_bad_files_in_a_folder_do_not_stop_the_rest(tmp_path):
     assert all(word in reasons[name] for name, word in expected.items())
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root can read any file")
 def test_an_unreadable_file_says_how_to_read_it(tmp_path):
     write(tmp_path / "job.log", OOM).chmod(0)
-    with pytest.raises(UserError, match="sudo"):
-        read_inputs([tmp_path])
+    # Without these capabilities, a file's mode binds root too.
+    powerless = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    done = subprocess.run([*powerless, GPUDOCTOR, "explain", tmp_path], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "permission denied" in done.stderr
+    assert "sudo" in done.stderr
+
+
+def rearranged(value, arrange):
+    if isinstance(value, dict):
+        return {key: rearranged(value[key], arrange) for key in arrange(list(value))}
+    return [rearranged(item, arrange) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["format", "version", "jobs"])), ids="-".join)
+@pytest.mark.parametrize(("indent", "encoding"), [(None, "utf-8"), (60, "utf-8-sig"), ("\t", "utf-16")])
+def test_saved_evidence_opens_in_any_layout(order, indent, encoding, tmp_path):
+    original = DATA / "evidence/format-1.json"
+    shuffler = random.Random(f"{order}{indent}")
+    saved = rearranged(json.loads(original.read_text()), lambda keys: shuffler.sample(keys, len(keys)))
+    text = json.dumps({key: saved[key] for key in order}, indent=indent)
+    (tmp_path / "saved.json").write_text(text, encoding=encoding)
+    assert read_inputs([tmp_path / "saved.json"]) == read_inputs([original])
+    (tmp_path / "saved.json").write_text(text[: len(text) // 2], encoding=encoding)
+    with pytest.raises(UserError, match="damaged"):
+        read_inputs([tmp_path / "saved.json"])
+
+
+def test_a_report_alone_is_refused_whatever_its_key_order(tmp_path):
+    report = gpudoctor_json("explain", write(tmp_path / "job.log", OOM))
+    with pytest.raises(UserError, match="a report"):
+        read_inputs([write(tmp_path / "report.json", json.dumps(report, sort_keys=True))])
+
+
+def test_a_cut_pyspy_dump_inside_a_log_is_a_gap(tmp_path):
+    [gap] = explain(write(tmp_path / "job.log", PROGRESS + '[{"pid": 7, "owns_gil": false, "fra')).gaps
+    assert "py-spy" in gap.what
 
 
 def test_process_substitution(tmp_path):

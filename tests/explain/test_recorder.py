@@ -54,22 +54,22 @@ def write_dumps(folder, ranks, encode=pickle.dumps):
     ("ranks", "answer"),
     [
         ([[], [], []], ("healthy", None, [])),
-        ([[pending(2)], [], [pending(2)]], ("failed", "collective-wait", [1])),
-        ([[pending(2)]] * 3, ("failed", "collective-wait", [])),
-        ([[pending(2, size=9)], [pending(2)], [pending(2)]], ("failed", "collective-mismatch", [0])),
-        ([[pending(2)], [pending(2)], [pending(2, dtype="Half")]], ("failed", "collective-mismatch", [2])),
-        ([[pending(2)], [pending(2, "broadcast")]], ("failed", "collective-mismatch", [])),
-        ([[pending(2, "all_to_all", size=size)] for size in (1, 2, 2)], ("failed", "collective-wait", [])),
+        ([[pending(2)], [], [pending(2)]], ("hung", "collective-wait", [1])),
+        ([[pending(2)]] * 3, ("hung", "collective-wait", [])),
+        ([[pending(2, size=9)], [pending(2)], [pending(2)]], ("hung", "collective-mismatch", [0])),
+        ([[pending(2)], [pending(2)], [pending(2, dtype="Half")]], ("hung", "collective-mismatch", [2])),
+        ([[pending(2)], [pending(2, "broadcast")]], ("hung", "collective-mismatch", [])),
+        ([[pending(2, "all_to_all", size=size)] for size in (1, 2, 2)], ("hung", "collective-wait", [])),
         (
             [[pending(2, "all_to_all", output_sizes=[[size]])] for size in (8, 8, 9)],
-            ("failed", "collective-mismatch", []),
+            ("hung", "collective-mismatch", []),
         ),
         (
             [[entry(2, size=size), entry(3), pending(4)] for size in (8, 7, 8)],
-            ("failed", "collective-mismatch", [1]),
+            ("hung", "collective-mismatch", [1]),
         ),
-        ([[transfer("recv 0<-1")], [transfer("recv 1<-0")]], ("failed", "collective-mismatch", [0, 1])),
-        ([[transfer("recv 0<-1")], [transfer("recv 1<-2")], []], ("failed", "collective-wait", [2])),
+        ([[transfer("recv 0<-1")], [transfer("recv 1<-0")]], ("hung", "collective-mismatch", [0, 1])),
+        ([[transfer("recv 0<-1")], [transfer("recv 1<-2")], []], ("hung", "collective-wait", [2])),
     ],
     ids=[
         "finished", "absent", "all arrived", "size", "dtype", "tie", "uneven splits", "splits that do not add up",
@@ -148,4 +148,4 @@ def test_real_gloo_dumps_taken_after_a_timeout(tmp_path):
     with subprocess.Popen([*command, "1", tmp_path], env=environment, stdin=subprocess.PIPE):
         subprocess.run([*command, "0", tmp_path], env=environment, stdin=subprocess.DEVNULL, timeout=120)
     for form in ("pickle", "json"):
-        assert answer_of(explain(tmp_path / form)) == ("failed", "collective-wait", [1])
+        assert answer_of(explain(tmp_path / form)) == ("hung", "collective-wait", [1])

@@ -14,13 +14,25 @@ class Case(NamedTuple):
     answer: tuple
 
 
+class _TimedOut(str):
+    """The label of a hang that a timeout or a time limit ended. Only there are both verdicts right."""
+
+    def __eq__(self, verdict):
+        return verdict in ("hung", "failed")
+
+    __hash__ = str.__hash__
+
+
+TIMED_OUT = _TimedOut("timed-out")
+
+
 def parse_answer(verdict, cause, ranks):
+    verdict = TIMED_OUT if verdict == "timed-out" else verdict
     return verdict, None if cause == "-" else cause, [int(rank) for rank in re.findall(r"\d+", ranks)]
 
 
 def answer_of(report):
-    # A hang that a timeout ended has both hung and failed.
-    return report.verdict.replace("hung", "failed"), report.cause, report.culprit_ranks
+    return report.verdict, report.cause, report.culprit_ranks
 
 
 def explain(*paths):
@@ -32,7 +44,7 @@ def _cases():
         for page in re.split(r"(?m)^#### ", book.read_text(encoding="utf-8"))[1:]:
             heading, _, text = page.partition("\n")
             name, verdict, cause, ranks = heading.split()
-            yield Case(name, text, parse_answer(verdict.replace("hung", "failed"), cause, ranks))
+            yield Case(name, text, parse_answer(verdict, cause, ranks))
 
 
 CASES = list(_cases())
