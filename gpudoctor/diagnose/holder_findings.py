@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from gpudoctor.diagnose.orphans import creator_fate, is_engine
+from gpudoctor.diagnose.memory import is_normal, maps_a_device
+from gpudoctor.diagnose.orphans import WORKERS, creator_fate, is_engine
 from gpudoctor.model.findings import Finding
+from gpudoctor.model.gpus import Driver
 from gpudoctor.model.holders import GpuUse, Holder, Holders, Leak, Selection, Survey
 from gpudoctor.model.wording import count, listing, size
 
@@ -11,16 +13,21 @@ _MOST_EVIDENCE = 4
 
 
 def holder_findings(
-    result: Holders, holders: Mapping[int, Holder], survey: Survey, selection: Selection
+    result: Holders, holders: Mapping[int, Holder], survey: Survey, driver: Driver, selection: Selection
 ) -> list[Finding]:
-    findings = [
-        _pinned(gpu, leak, holders, selection) if leak.pinned_by else _unexplained(gpu, leak, survey)
-        for gpu in result.gpus
-        for leak in gpu.leaks
-    ]
+    cards = {card.index: card for card in driver.gpus}
+    findings = []
+    for gpu in result.gpus:
+        for leak in gpu.leaks:
+            if leak.pinned_by:
+                findings.append(_pinned(gpu, leak, holders, selection))
+            elif is_normal(leak, cards[gpu.index]):
+                findings.append(_normal(gpu, leak))
+            else:
+                findings.append(_unexplained(gpu, leak, survey))
     if orphans := [holder for holder in result.holders if holder.orphan]:
         findings.append(_orphans(orphans, selection))
-    if doubtful := [holder for holder in result.holders if holder.standing == "doubtful"]:
+    if doubtful := [holder for holder in result.holders if _may_be_left_over(holder, survey)]:
         findings.append(_doubtful(doubtful, survey))
     return findings
 
@@ -33,6 +40,15 @@ def reap_command(pids: Iterable[int] = (), selection: Selection | None = None) -
         words += [] if selection.uid is None else [f"--user {selection.uid}"]
         words += [f"--job {selection.slurm_job}"] if selection.slurm_job else []
     return " ".join(words)
+
+
+def _may_be_left_over(holder: Holder, survey: Survey) -> bool:
+    """Whether it is doubtful and shows some sign of a job. A daemon that only monitors shows none."""
+    if holder.standing != "doubtful":
+        return False
+    process = survey.table[holder.pid]
+    used_cuda = bool(holder.contexts) or maps_a_device(holder.pid, survey)
+    return used_cuda or holder.role in WORKERS or process.has_framework or is_engine(process)
 
 
 def _amount(gpu: GpuUse, leak: Leak) -> str:
@@ -73,6 +89,16 @@ def _pinned(gpu: GpuUse, leak: Leak, holders: Mapping[int, Holder], selection: S
         inferred=[guess] if leak.inferred else [],
         remedy="End them, and the memory comes back:" if proven else "If their work is not needed, end them:",
         commands=[reap_command(leak.pinned_by) if others else reap_command(selection=selection)],
+    )
+
+
+def _normal(gpu: GpuUse, leak: Leak) -> Finding:
+    return Finding(
+        code="unaccounted-memory",
+        severity="info",
+        summary=f"{_amount(gpu, leak)} belongs to no visible process, which is normal on this machine",
+        evidence=[_nvml_says(leak), "the operating system manages this GPU's memory, and uses it too"],
+        remedy="Nothing, unless a job runs out of GPU memory.",
     )
 
 

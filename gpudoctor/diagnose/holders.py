@@ -50,7 +50,7 @@ def judge_holders(survey: Survey, driver: Driver, selection: Selection) -> Holde
     )
     if not result.no_gpu:
         rows = place_contexts(holders, survey, driver)
-        result.findings = holder_findings(result, holders, survey, selection)
+        result.findings = holder_findings(result, holders, survey, driver, selection)
         result.findings += context_findings([row for row in rows if row.pid in pids], driver)
         result.gaps = _gaps(result, survey, driver)
     return result

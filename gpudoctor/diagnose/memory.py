@@ -36,11 +36,12 @@ def find_leaks(gpu: Gpu, holders: Mapping[int, Holder], survey: Survey, driver: 
     ]
     if rest := unlisted_memory(gpu):
         leaks.append(Leak(memory=rest))
+    for leak in leaks:
+        if is_normal(leak, gpu):
+            leak.owner_dead = False  # Its pid may be that of a live process of Windows.
     explained = {pid for leak in leaks for pid in leak.pinned_by}
     suspects = [
-        holder.pid
-        for holder in openers
-        if holder.standing in ("orphan", "doubtful") and holder.pid not in explained and not holder.contexts
+        holder.pid for holder in openers if holder.pid not in explained and _is_suspect(holder, survey)
     ]
     # Where NVML has recognised none of our processes, its pids may simply be the host's.
     strangers = survey.contained and not any(holder.contexts for holder in holders.values())
@@ -48,13 +49,45 @@ def find_leaks(gpu: Gpu, holders: Mapping[int, Holder], survey: Survey, driver: 
         holder.pid for holder in openers if holder.standing == "live" and holder.role in ("rank", "other")
     ]
     for leak in leaks:
-        if leak.pinned_by or leak.owner in survey.hidden_pids:
+        if leak.pinned_by or is_normal(leak, gpu) or leak.owner in survey.hidden_pids:
             continue
         if strangers and programs and leak.owner is not None:
             leak.maybe_owned_by = programs
         elif suspects:
             leak.pinned_by, leak.inferred = suspects, True
     return leaks
+
+
+def maps_a_device(pid: int, survey: Survey) -> bool:
+    """CUDA maps the devices, and a forked child inherits that. A monitor only opens them."""
+    return any(hold.mapped for hold in survey.holds.get(pid, ()))
+
+
+def is_normal(leak: Leak, gpu: Gpu) -> bool:
+    """Whether the operating system, where it manages the GPU's memory, explains it."""
+    if leak.pinned_by:
+        return False
+    if gpu.memory_manager == "windows":
+        return True  # NVML also lists the processes of Windows, which WSL cannot see.
+    return gpu.memory_manager == "linux" and leak.owner is None
+
+
+def _is_suspect(holder: Holder, survey: Survey) -> bool:
+    """Whether it may pin memory that nothing else explains."""
+    if holder.contexts:
+        return False
+    if holder.standing == "doubtful":
+        return maps_a_device(holder.pid, survey)
+    return holder.standing == "orphan"
+
+
+def _is_heir(holder: Holder, owner: int, survey: Survey) -> bool:
+    """Whether it has the dead owner's descriptors. A monitor that the owner started opened its own."""
+    process = survey.table[holder.pid]
+    # A launcher gives each rank a session or group of its own, and the rank's children keep its id.
+    if owner not in (process.session, process.group):
+        return False
+    return process.forked or holder.orphan or maps_a_device(holder.pid, survey)
 
 
 def _pids_are_ours(survey: Survey, driver: Driver) -> bool:
@@ -71,12 +104,7 @@ def _trace(client: Client, openers: list[Holder], survey: Survey, driver: Driver
     if _pids_are_ours(survey, driver) and (
         not survey.alive(client.pid) or client.pid in survey.stuck_in_exit
     ):
-        # A launcher gives each rank a session or group of its own, and the rank's children keep its id.
-        leak.pinned_by = [
-            holder.pid
-            for holder in openers
-            if client.pid in (survey.table[holder.pid].session, survey.table[holder.pid].group)
-        ]
+        leak.pinned_by = [holder.pid for holder in openers if _is_heir(holder, client.pid, survey)]
         if client.pid in survey.stuck_in_exit:
             leak.pinned_by.append(client.pid)
         # Inside a container, a pid that we cannot find may be alive outside.

@@ -5,6 +5,7 @@ import pytest
 from gpudoctor.diagnose.holders import judge_holders
 from gpudoctor.diagnose.reaping import choose_targets
 from gpudoctor.model.findings import Exit
+from gpudoctor.model.gpus import Client
 from gpudoctor.model.holders import Selection
 from gpudoctor.model.process import Process
 from tests.support.recorded_node import recorded_node
@@ -107,6 +108,41 @@ def test_memory_that_nothing_explains_is_said_to_be_so():
     result, findings = judged(survey, driver)
     assert "4.6 GiB on GPU 0 is in use, and nothing visible" in findings["unaccounted-memory"].summary
     assert result.gpus[0].leaks[0].pinned_by == []
+
+
+@pytest.mark.parametrize(
+    ("manager", "clients", "status"),
+    [
+        ("linux", [], Exit.OK),
+        ("windows", [], Exit.OK),
+        ("windows", [Client(pid=31, memory=None)], Exit.OK),
+        ("linux", [Client(pid=31, memory=LEAKED)], Exit.PROBLEM),
+        ("driver", [], Exit.PROBLEM),
+    ],
+)
+def test_memory_that_the_operating_system_manages_is_only_a_note(manager, clients, status):
+    survey, driver = recorded_node("leak-fork-reaped")
+    [gpu] = driver.gpus
+    gpu.memory_manager, gpu.memory_used, gpu.clients = manager, LEAKED, clients
+    result, _ = judged(survey, driver)
+    [finding] = result.findings
+    assert result.exit_status == status
+    assert ("reset" in finding.remedy) == (status == Exit.PROBLEM)
+
+
+def test_orphans_still_leak_where_linux_manages_the_memory():
+    survey, driver = recorded_node("leak-fork")
+    driver.gpus[0].memory_manager = "linux"
+    assert judged(survey, driver)[1]["leaked-memory"].commands == ["gpudoctor reap"]
+
+
+def test_a_monitor_that_the_dead_rank_started_pins_nothing():
+    survey, driver = recorded_node("leak-fork")
+    monitor, _ = recorded_node("nvml-only")
+    survey.table[1014], survey.holds[1014] = monitor.table[1014], monitor.holds[1014]
+    survey.table[1014].session = survey.table[1014].group = 630
+    result, _ = judged(survey, driver)
+    assert result.gpus[0].leaks[0].pinned_by == [666, 667]
 
 
 def test_a_job_cannot_claim_another_slurm_job_through_its_environment():
