@@ -8,7 +8,9 @@ import typer
 
 from gpudoctor.act.signals import Handle
 from gpudoctor.collect.file_users import find_file_users
+from gpudoctor.collect.selection import PathStalled
 from gpudoctor.model.errors import UserError
+from gpudoctor.model.findings import Exit
 from gpudoctor.model.process import Process
 from gpudoctor.readers.fuser_flags import FuserFlags, parse_fuser_flags
 from gpudoctor.render.fuser import print_file, print_heading, say
@@ -17,6 +19,7 @@ from gpudoctor.render.terminal import harmless
 EXAMPLES = ["gpudoctor fuser -v /dev/nvidia*", "gpudoctor fuser -k -TERM /dev/nvidia0"]
 # With -h as an option, click would find it inside fuser's own clusters of flags.
 SETTINGS = {"ignore_unknown_options": True, "help_option_names": ["--help"]}
+_FOUND, _NONE_FOUND = 0, 1  # fuser's exit statuses.
 
 
 def command(
@@ -31,18 +34,19 @@ def command(
       -u  add each holder's user
 
     Pids go to stdout and the rest to stderr. As with fuser, the exit status is 0 if a device is in use
-    (with -k: if a signal was sent), and otherwise 1. -k ends live jobs too; `gpudoctor reap` does not.
+    (with -k: if a signal was sent), and otherwise 1. It is 3 instead of 1 if the search could not be finished.
+    -k ends live jobs too; `gpudoctor reap` does not.
     """
     try:
-        succeeded = _run(parse_fuser_flags(words or []))
+        status = _run(parse_fuser_flags(words or []))
     except UserError as error:
         say(f"gpudoctor: {harmless(str(error))}\n")
-        succeeded = False
-    raise typer.Exit(0 if succeeded else 1)
+        status = Exit.UNCLEAR if isinstance(error, PathStalled) else _NONE_FOUND
+    raise typer.Exit(status)
 
 
-def _run(flags: FuserFlags) -> bool:
-    files, gaps = find_file_users(flags.names)
+def _run(flags: FuserFlags) -> int:
+    files, gaps, finished = find_file_users(flags.names)
     for file in files:
         if not file.exists:
             say(f"Specified filename {harmless(file.path)} does not exist.\n")
@@ -58,7 +62,10 @@ def _run(flags: FuserFlags) -> bool:
             signalled += sum(_signal(user.process, flags) for user in file.users)
     for gap in [] if silent else gaps:
         say(harmless(f"Not seen: {gap.what}: {gap.why}.") + "\n")
-    return signalled > 0 if "k" in flags.letters else any(file.users for file in files)
+    succeeded = signalled > 0 if "k" in flags.letters else any(file.users for file in files)
+    if succeeded:
+        return _FOUND
+    return _NONE_FOUND if finished else Exit.UNCLEAR
 
 
 def _signal(process: Process, flags: FuserFlags) -> bool:

@@ -1,6 +1,7 @@
 """Find the users of files exactly as fuser does: by inode, and only in each process's main thread."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpudoctor.collect.holders import scan_gaps, user_names
 from gpudoctor.collect.selection import resolve
@@ -13,7 +14,13 @@ from gpudoctor.probes.scan import Scan, scan
 from gpudoctor.readers.procfs import parse_status
 
 
-def find_file_users(names: Sequence[str]) -> tuple[list[UsedFile], list[Gap]]:
+class FileUsers(NamedTuple):
+    files: list[UsedFile]
+    gaps: list[Gap]
+    finished: bool  # Every process that we have the right to inspect was inspected.
+
+
+def find_file_users(names: Sequence[str]) -> FileUsers:
     proc = ProcFs()
     files = resolve(names)
     wanted = Files({path: file for path, file in files if file})
@@ -36,4 +43,4 @@ def find_file_users(names: Sequence[str]) -> tuple[list[UsedFile], list[Gap]]:
         )
         for path, file in files
     ]
-    return used, scan_gaps(found, proc.hides_processes()) + leftover_gaps()
+    return FileUsers(used, scan_gaps(found, proc.hides_processes()) + leftover_gaps(), not found.unfinished)

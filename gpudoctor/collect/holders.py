@@ -4,6 +4,7 @@ import contextlib
 import os
 import pwd
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from gpudoctor.model.gpus import Driver
 from gpudoctor.model.holders import Holders, Selection, Survey
 from gpudoctor.model.process import Process
 from gpudoctor.model.wording import count, listing
-from gpudoctor.probes.deadline import leftover_gaps, map_in_children
+from gpudoctor.probes.deadline import NotTried, Stalled, leftover_gaps, map_in_children
 from gpudoctor.probes.descriptors import private_pipes, same_open_file
 from gpudoctor.probes.devices import FileId, GpuDevices
 from gpudoctor.probes.nvml import read_driver
@@ -65,12 +66,10 @@ def survey_holders(others: dict[str, FileId] | None = None) -> Survey:
     found = scan(_proc, wanted, threads=True)
     survey = Survey(
         devices=list(wanted.files),
-        uninspected=found.denied | found.blocked,
         hidden=_proc.hides_processes(),
         contained=_proc.link("self", "ns", "pid") not in (_FIRST_PID_NAMESPACE, None),
     )
-    survey.gaps = scan_gaps(found, survey.hidden)
-    survey.holds = dict(sorted(found.holds.items()))
+    _record(found, survey)
     add_with_relatives(survey, [found.processes[pid] for pid in survey.holds])
     _add_stuck_in_exit(survey, found.processes.keys() - found.holds.keys())
     _add_pipes(survey)
@@ -94,11 +93,32 @@ def scan_gaps(found: Scan, hidden: bool) -> list[Gap]:
         gaps.append(Gap(what, "permission denied", fix))
     if hidden:
         gaps.append(Gap("other users' processes", "/proc is mounted with hidepid", fix))
-    if found.blocked:
-        why = "reading them blocks, as when a process holds its memory lock on a stalled mount"
-        what = f"the mappings of pid {listing(sorted(found.blocked))}"
-        gaps.append(Gap(what, why, "check the mounts that it has files on"))
-    return gaps
+    gaps += _unread_gaps("the open files", found.unread)
+    return gaps + _unread_gaps("the mappings", found.unread_mappings)
+
+
+def _unread_gaps(what: str, errors: dict[int, Exception]) -> list[Gap]:
+    pids: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for pid in sorted(errors):
+        pids[_why_unread(errors[pid])].append(pid)
+    return [Gap(f"{what} of pid {listing(alike)}", why, fix) for (why, fix), alike in pids.items()]
+
+
+def _why_unread(error: Exception) -> tuple[str, str]:
+    """The reason and the fix."""
+    if isinstance(error, Stalled):
+        return f"reading them blocks ({error})", "see what it waits for in /proc/PID/stack, often a mount"
+    if isinstance(error, NotTried):
+        return "we gave up after many other processes had blocked", "try again once those answer"
+    return f"reading them failed ({error})", "try again"
+
+
+def _record(found: Scan, survey: Survey) -> None:
+    """Put what a scan found, and what it missed, into the survey."""
+    survey.holds |= dict(sorted(found.holds.items()))
+    survey.uninspected |= found.denied | found.unfinished
+    survey.unfinished |= found.unfinished
+    survey.gaps += [gap for gap in scan_gaps(found, survey.hidden) if gap not in survey.gaps]
 
 
 def add_with_relatives(survey: Survey, processes: list[Process]) -> None:
@@ -132,7 +152,7 @@ def _add_clients(survey: Survey, driver: Driver) -> bool:
     add_with_relatives(survey, new)
     if unseen := [process.pid for process in new if process.pid not in survey.uninspected]:
         # They may have started since the scan.
-        survey.holds |= scan(_proc, GpuDevices(_proc, {}), threads=True, only=unseen).holds
+        _record(scan(_proc, GpuDevices(_proc, {}), threads=True, only=unseen), survey)
     return not all(map(survey.alive, pids))
 
 
@@ -180,21 +200,24 @@ def _add_stack_roles(survey: Survey) -> None:
         width=4,
         total_seconds=_SECONDS_FOR_STACKS,
     )
-    unread = {}
+    unread: dict[str, list[int]] = defaultdict(list)
+    out_of_time = {str(role) for role in roles if isinstance(role, (NotTried, Stalled))}
     for process, role in zip(unnamed, roles, strict=True):
         if isinstance(role, Exception):
-            unread[process.pid] = role
+            unread[str(role)].append(process.pid)
         else:
             survey.stack_roles[process.pid] = role
-    if unread:
-        what = f"whether pid {listing(unread)} is a DataLoader worker"
-        survey.gaps.append(Gap(what, str(next(iter(unread.values()))), inspection_fix()))
+    for why, pids in unread.items():
+        fix = "try again when the node is less busy" if why in out_of_time else inspection_fix()
+        survey.gaps.append(Gap(f"whether pid {listing(pids)} is a DataLoader worker", why, fix))
 
 
 def _add_sharers(survey: Survey) -> None:
     """A last safeguard: a worker is no orphan while a program that could have forked it has all its files."""
     holders = [survey.table[pid] for pid in survey.holds]
     programs = [process for process in holders if own_role(process, survey) not in WORKERS]
+    # One whose descriptors could not be listed may be such a program too.
+    programs += filter(None, map(_proc.process, survey.unfinished - survey.holds.keys()))
     for worker in holders:
         if own_role(worker, survey) in WORKERS and creator_fate(worker, survey).gone is not False:
             for program in programs:
@@ -205,6 +228,7 @@ def _add_sharers(survey: Survey) -> None:
                     and _shares_all(worker, program, survey)
                 ):
                     survey.shares_with[worker.pid] = program.pid
+                    survey.table.setdefault(program.pid, program)
 
 
 def _shares_all(worker: Process, program: Process, survey: Survey) -> bool:
@@ -218,6 +242,6 @@ def user_names(uids: Iterable[int | None]) -> dict[int, str]:
     """The names that can be had at once: the directory service may be as sick as the node."""
     known = [uid for uid in set(uids) if uid is not None]
     names = map_in_children(
-        lambda uid: pwd.getpwuid(uid).pw_name, known, _SECONDS_FOR_USERS, total_seconds=_SECONDS_FOR_USERS
+        lambda uid: pwd.getpwuid(uid).pw_name, known, _SECONDS_FOR_USERS, stop_at_stall=True
     )
     return {uid: name for uid, name in zip(known, names, strict=True) if isinstance(name, str)}

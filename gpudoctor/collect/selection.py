@@ -11,6 +11,10 @@ from gpudoctor.probes.devices import GPU_DEVICE, FileId, identify
 _SECONDS = 3.0
 
 
+class PathStalled(UserError):
+    """A path could not be looked up, so nothing is known of its users."""
+
+
 def uid_of(user: str | None) -> int | None:
     if user is None or (user.isascii() and user.isdigit()):
         return None if user is None else int(user)
@@ -34,7 +38,7 @@ def resolve(names: Sequence[str]) -> list[tuple[str, FileId | None]]:
     try:
         return in_child(look, _SECONDS) if names else []
     except NoAnswer:
-        raise UserError(
+        raise PathStalled(
             "one of those paths is on a mount that does not answer", "name only devices"
         ) from None
 

@@ -205,7 +205,9 @@ def _is_named(device: str, selection: Selection) -> bool:
 
 
 def _is_blind(survey: Survey, driver: Driver) -> bool:
-    """Whether an unseen process could matter. None can while NVML accounts for all memory."""
+    """Whether an unseen process could matter. One that we may not inspect cannot, while NVML lists all users."""
+    if survey.unfinished:
+        return True
     vouched = bool(driver.gpus) and all(gpu.clients is not None for gpu in driver.gpus)
     return bool(survey.uninspected or survey.hidden) and not vouched
 

@@ -38,6 +38,7 @@ class Survey(Struct, kw_only=True):
     holds: dict[int, list[Hold]] = {}
     stuck_in_exit: dict[int, str | None] = {}  # With where in the kernel each waits.
     uninspected: set[int] = set()
+    unfinished: set[int] = set()  # Those of them that we may inspect, but where a read blocked or failed.
     hidden: bool = False  # `hidepid` keeps other users' processes from us.
     hidden_pids: set[int] = set()  # Those of them that we know to exist.
     contained: bool = False  # We are in a PID namespace of our own.
@@ -45,6 +46,7 @@ class Survey(Struct, kw_only=True):
     stack_roles: dict[int, Role] = {}  # For workers that torch did not name.
     shares_with: dict[int, int] = {}  # A live program with the very same open files.
     users: dict[int, str] = {}
+    slurm_jobs: dict[str, str] = {}  # Job ids, by the SLUID that names a job's cgroup.
     gaps: list[Gap] = []
 
     def alive(self, pid: int) -> bool:

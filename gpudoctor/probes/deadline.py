@@ -2,6 +2,8 @@
 
 A thread would not do: one stuck on a dead mount keeps its whole process from exiting. Nor would
 `subprocess.run(timeout=)`, which waits without limit for the child that it has killed.
+
+A deadline measures lack of progress. Work whose size depends on the node calls `note_progress` as it goes.
 """
 
 import contextlib
@@ -23,13 +25,53 @@ Answer = TypeVar("Answer")
 
 _PR_SET_PDEATHSIG = 1
 _LENGTH = struct.Struct("=Q")
+_PROGRESS_NOTE = _LENGTH.pack(0)  # No pickle is empty.
 _SECONDS_TO_DIE = 0.25
+_SECONDS_BETWEEN_NOTES = 0.1
+_SECONDS_A_LAP = 0.25  # The longest that we sleep between looks at the children.
 _libc = ctypes.CDLL(None)
 _unkillable: set[int] = set()
 
 
 class NoAnswer(Exception):
     """The child overran its deadline, or died."""
+
+
+class Stalled(NoAnswer):
+    """The child made no progress for as long as it was allowed."""
+
+
+class NotTried(NoAnswer):
+    """We stopped before the item was done, which says nothing about the item."""
+
+
+class _Progress:
+    """Passes word of progress on to whoever waits for this process, at a limited rate."""
+
+    def __init__(self) -> None:
+        self.listener: Callable[[], object] | None = None
+        self._due = 0.0
+
+    def note(self) -> None:
+        if self.listener and (now := time.monotonic()) >= self._due:
+            self._due = now + _SECONDS_BETWEEN_NOTES
+            self.listener()
+
+
+_progress = _Progress()
+
+
+def note_progress() -> None:
+    """Start the present item's deadline afresh, and those of the children that we are nested in.
+
+    Call it only from work that is finite: nothing else ends an item that keeps calling it.
+    """
+    _progress.note()
+
+
+def on_progress(listener: Callable[[], object]) -> None:
+    """Call `listener` now and then while this process or its children note progress."""
+    _progress.listener = listener
 
 
 def die_with_parent() -> None:
@@ -73,25 +115,31 @@ def map_in_children(
     *,
     width: int = 1,
     total_seconds: float | None = None,
+    stop_at_stall: bool = False,
 ) -> list[Answer | Exception]:
     """Apply `work` to each item in `width` forked children, allowing `seconds` an item.
 
     An item that raises gives its exception, and one that overruns gives `NoAnswer`. Neither costs the
-    other items anything. Answers must pickle. The children's standard streams are /dev/null.
+    other items anything, unless `stop_at_stall` leaves the rest of a stalled child's share `NotTried`.
+    Answers must pickle. The children's standard streams are /dev/null.
     """
     answers: dict[int, Answer | Exception] = {}
     shares = deque(deque(range(start, len(items), width)) for start in range(min(width, len(items))))
     stop = time.monotonic() + (total_seconds or float("inf"))
     children: list[_Child[Answer]] = []
+    last_lap = time.monotonic()
     try:
         while (shares or children) and time.monotonic() < stop:
             while shares:
                 children.append(_Child(lambda index: work(items[index]), shares.popleft(), seconds))
             _wait_for_any(children, stop)
+            last_lap = _excuse_pause(children, last_lap)
             for child in list(children):
                 answers.update(child.answers())
                 if child.todo and (failure := child.failure()):
                     answers[child.todo.popleft()] = failure
+                    if stop_at_stall and isinstance(failure, Stalled):
+                        child.todo.clear()
                 elif child.todo:
                     continue
                 children.remove(child)
@@ -101,7 +149,7 @@ def map_in_children(
     finally:
         for child in children:
             child.close()
-    return [answers.get(index, NoAnswer("there was no time left")) for index in range(len(items))]
+    return [answers.get(index, NotTried("there was no time left")) for index in range(len(items))]
 
 
 class _Child(Generic[Answer]):
@@ -127,7 +175,10 @@ class _Child(Generic[Answer]):
             end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
             if len(self._buffer) < end:
                 break
-            yield self.todo.popleft(), pickle.loads(self._buffer[_LENGTH.size : end])
+            if payload := self._buffer[_LENGTH.size : end]:
+                yield self.todo.popleft(), pickle.loads(payload)
+            else:
+                note_progress()
             del self._buffer[:end]
             self.deadline = time.monotonic() + self._seconds
 
@@ -135,7 +186,7 @@ class _Child(Generic[Answer]):
         if self._ended:
             return NoAnswer("the helper process died")
         if time.monotonic() > self.deadline:
-            return NoAnswer(f"no answer within {self._seconds:g} s")
+            return Stalled(f"no answer within {self._seconds:g} s")
         return None
 
     def close(self) -> None:
@@ -148,6 +199,7 @@ def _serve(work: Callable[[int], object], todo: deque[int], pipe: int) -> NoRetu
         die_with_parent()
         signal.set_wakeup_fd(-1)
         _unkillable.clear()
+        on_progress(lambda: os.write(pipe, _PROGRESS_NOTE))
         # A child that cannot die must not hold our caller's pipeline open.
         null = os.open(os.devnull, os.O_RDWR)
         for stream in (0, 1, 2):
@@ -169,7 +221,19 @@ def _wait_for_any(children: Sequence[_Child[Answer]], stop: float) -> None:
     for child in children:
         poller.register(child.pipe, select.POLLIN)
     soonest = min(stop, *(child.deadline for child in children))
-    poller.poll(max(0.0, soonest - time.monotonic()) * 1000)
+    poller.poll(min(max(0.0, soonest - time.monotonic()), _SECONDS_A_LAP) * 1000)
+
+
+def _excuse_pause(children: Sequence[_Child[Answer]], last_lap: float) -> float:
+    """Extend the deadlines by any time for which we ourselves did not run, and return the present time.
+
+    Whatever stopped, froze or throttled us did the same to our children.
+    """
+    now = time.monotonic()
+    pause = max(0.0, now - last_lap - 2 * _SECONDS_A_LAP)
+    for child in children:
+        child.deadline += pause
+    return now
 
 
 def _collected(pid: int) -> bool:

@@ -4,7 +4,9 @@ import ctypes
 import os
 import stat
 import struct
+from collections.abc import Iterator
 
+from gpudoctor.probes.deadline import note_progress
 from gpudoctor.probes.devices import FileId, Inode
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.readers.procfs import parse_status
@@ -14,39 +16,22 @@ _STATX_TYPE_AND_INODE = 0x101
 _STATX = struct.Struct("=28xH2xQ88xIIII112x")
 _KCMP_FILE, _KCMP_FILES = 0, 2
 _SYS_STATX, _SYS_KCMP = {"x86_64": (332, 312), "aarch64": (291, 272)}.get(os.uname().machine, (-1, -1))
-_NAMES = [b"%d" % fd for fd in range(1024)]
-_MOST_HOLES = 16
-_SLASH = ord("/")
 _syscall = ctypes.PyDLL(None).syscall  # These calls are too short to be worth releasing the GIL.
 _Statx = ctypes.c_char * _STATX.size
 
 
-def open_paths(
-    task: int, folder: int, boring: set[bytes], like: int | None
-) -> list[tuple[bytes, bytes]] | None:
-    """The name and path of each descriptor in a task's open `fd` folder; None if it has none at all.
-
-    Left out are pipes and sockets, `boring` paths, and descriptors that it shares with the task `like`.
-    """
-    # Since Linux 6.2 the folder's size is the number of descriptors. Most tables have few holes, and
-    # trying the numbers in turn is much cheaper than listing them.
-    count = os.fstat(folder).st_size
-    tried = min(count, len(_NAMES))
-    names = _NAMES[:tried]
-    # Forks of one parent, such as DataLoader workers, share most of their descriptors. Comparing two
-    # costs a third of reading one.
-    if like is not None and same_open_file(task, like, tried // 2):
-        names = [_NAMES[fd] for fd in range(tried) if _syscall(_SYS_KCMP, task, like, _KCMP_FILE, fd, fd)]
-    paths: list[tuple[bytes, bytes]] = []
-    seen = tried - len(names) + _read_links(folder, names, boring, paths)
-    while seen < count and tried < min(count + _MOST_HOLES, len(_NAMES)):
-        seen += _read_links(folder, [_NAMES[tried]], boring, paths)
-        tried += 1
-    if seen < count or not count or os.fstat(folder).st_size != count:
-        seen += _read_links(
-            folder, [name.encode() for name in os.listdir(folder) if int(name) >= tried], boring, paths
-        )
-    return paths if seen else None
+def open_links(folder: int) -> Iterator[tuple[str, str]]:
+    """The number and the link's text of each descriptor in a task's open `fd` folder."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            note_progress()
+            try:
+                link = os.readlink(entry.name, dir_fd=folder)
+            except PermissionError:
+                raise
+            except OSError:
+                continue  # It has just been closed.
+            yield entry.name, link
 
 
 def file_behind(name: bytes, folder: int) -> FileId | None:
@@ -86,19 +71,3 @@ def same_open_file(task: int, other: int, fd: int) -> bool:
 def has_own_descriptors(pid: int, tid: int) -> bool:
     """Whether a thread has unshared its descriptor table from its process's."""
     return bool(_syscall(_SYS_KCMP, pid, tid, _KCMP_FILES, 0, 0) > 0)
-
-
-def _read_links(folder: int, names: list[bytes], boring: set[bytes], paths: list[tuple[bytes, bytes]]) -> int:
-    """Add to `paths`, and return how many of the descriptors are open."""
-    readlink, closed = os.readlink, 0
-    for name in names:
-        try:
-            link = readlink(name, dir_fd=folder)
-        except PermissionError:
-            raise
-        except OSError:
-            closed += 1
-            continue
-        if link[0] == _SLASH and link not in boring:
-            paths.append((name, link))
-    return len(names) - closed

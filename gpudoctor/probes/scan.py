@@ -12,16 +12,15 @@ from msgspec import Struct
 
 from gpudoctor.model.holders import Hold
 from gpudoctor.model.process import Process
-from gpudoctor.probes.deadline import map_in_children
-from gpudoctor.probes.descriptors import file_behind, has_own_descriptors, open_flags, open_paths
+from gpudoctor.probes.deadline import NotTried, map_in_children, note_progress
+from gpudoctor.probes.descriptors import file_behind, has_own_descriptors, open_flags, open_links
 from gpudoctor.probes.devices import FileId, Files, Inode
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.readers.procfs import text
 
-_BATCH = 32
 _MOST_CHILDREN = 8
-_SECONDS_PER_BATCH = 2.0
-_SECONDS_PER_PASS = 15.0
+_LATER_WIDTHS = (8, 16, 32)  # A child that is stuck costs no CPU, so each round after a stall has more.
+_SECONDS_WITHOUT_PROGRESS = 2.0
 _GONE = (FileNotFoundError, ProcessLookupError)
 
 
@@ -29,7 +28,13 @@ class Scan(Struct):
     processes: dict[int, Process] = {}  # The holders, and those that are exiting.
     holds: dict[int, list[Hold]] = {}
     denied: set[int] = set()
-    blocked: set[int] = set()  # Reading their mappings, or even their descriptors, did not return.
+    unread: dict[int, Exception] = {}  # Nothing is known of these, for this reason.
+    unread_mappings: dict[int, Exception] = {}  # Their descriptors were read.
+
+    @property
+    def unfinished(self) -> set[int]:
+        """The processes that we had the right to inspect, and still did not inspect in full."""
+        return {*self.unread, *self.unread_mappings}
 
     def add(self, other: "Scan") -> None:
         self.processes |= other.processes
@@ -38,36 +43,41 @@ class Scan(Struct):
 
 
 def scan(proc: ProcFs, wanted: Files, *, threads: bool, only: Sequence[int] = ()) -> Scan:
-    """With `threads`, also look where fuser does not: at descriptors that only a thread has."""
+    """With `threads`, also look where fuser does not: at descriptors that only a thread has.
+
+    It takes as long as the node needs, and gives up only on reads that make no progress.
+    """
     scanner = _Scanner(proc, wanted, threads)
     pids = only or [pid for pid in proc.numbers() if pid != os.getpid()]
     found = Scan()
-    slow = _scan_in_children(scanner, pids, _BATCH, found, maps=True)
-    # Usually one process holds its memory lock, which blocks `maps` and nothing else.
-    found.blocked = set(_scan_in_children(scanner, slow, 1, found, maps=True))
-    _scan_in_children(scanner, sorted(found.blocked), 1, found, maps=False)
+    failed = _scan_in_children(scanner, pids, found, maps=True)
+    # Usually a process holds its memory lock, which blocks `maps` and nothing else.
+    found.unread = _scan_in_children(scanner, sorted(failed), found, maps=False)
+    found.unread_mappings = {pid: error for pid, error in failed.items() if pid not in found.unread}
     return found
 
 
 def _scan_in_children(
-    scanner: "_Scanner", pids: Sequence[int], size: int, found: Scan, maps: bool
-) -> list[int]:
-    """Add to `found`, and return the pids that gave no answer."""
-    batches = [pids[start : start + size] for start in range(0, len(pids), size)]
-    answers = map_in_children(
-        lambda batch: scanner.scan(batch, maps),
-        batches,
-        _SECONDS_PER_BATCH,
-        width=min(len(os.sched_getaffinity(0)), _MOST_CHILDREN) if size > 1 else _MOST_CHILDREN,
-        total_seconds=_SECONDS_PER_PASS if size > 1 else 2 * _SECONDS_PER_BATCH,
-    )
-    unanswered: list[int] = []
-    for batch, answer in zip(batches, answers, strict=True):
-        if isinstance(answer, Exception):
-            unanswered += batch
-        else:
-            found.add(answer)
-    return unanswered
+    scanner: "_Scanner", pids: Sequence[int], found: Scan, maps: bool
+) -> dict[int, Exception]:
+    """Add to `found`, and return why each of the other pids gave no answer."""
+    failed: dict[int, Exception] = {}
+    for width in (min(len(os.sched_getaffinity(0)), _MOST_CHILDREN), *_LATER_WIDTHS):
+        answers = map_in_children(
+            lambda pid: scanner.scan(pid, maps),
+            pids,
+            _SECONDS_WITHOUT_PROGRESS,
+            width=width,
+            stop_at_stall=True,
+        )
+        for pid, answer in zip(pids, answers, strict=True):
+            failed.pop(pid, None)
+            if isinstance(answer, Exception):
+                failed[pid] = answer
+            elif answer:
+                found.add(answer)
+        pids = [pid for pid, error in failed.items() if isinstance(error, NotTried)]
+    return failed
 
 
 class _Scanner:
@@ -76,19 +86,19 @@ class _Scanner:
         self._wanted = wanted
         self._threads = threads
         self._links = ("root", "cwd", "exe") if any(f.device is None for f in wanted.files.values()) else ()
-        self._unwanted: dict[str, set[bytes]] = {}  # Paths already ruled out, by mount namespace.
-        self._last_without: int | None = None  # The last task found to have no wanted descriptor.
+        self._unwanted: dict[str, set[str]] = {}  # Paths already ruled out, by mount namespace.
 
-    def scan(self, pids: Sequence[int], maps: bool) -> Scan:
+    def scan(self, pid: int, maps: bool) -> Scan | None:
+        """What one process holds. None, which is cheap to send, if there is nothing to say of it."""
+        note_progress()
         found = Scan()
-        for pid in pids:
-            try:
-                self._scan_process(pid, maps, found)
-            except PermissionError:
-                self._note_denied(pid, found)
-            except _GONE:
-                self._note_if_exiting(pid, found)
-        return found
+        try:
+            self._scan_process(pid, maps, found)
+        except PermissionError:
+            self._note_denied(pid, found)
+        except _GONE:
+            self._note_if_exiting(pid, found)
+        return found if found.processes or found.denied else None
 
     def _scan_process(self, pid: int, maps: bool, found: Scan) -> None:
         holds: dict[str, Hold] = {}
@@ -107,6 +117,7 @@ class _Scanner:
             return
         main = self._proc.live_task(process)
         for tid in self._proc.numbers(pid, "task"):
+            note_progress()
             if tid != pid and (tid == main or has_own_descriptors(main, tid)):
                 with contextlib.suppress(*_GONE), _opened(self._proc.path(tid)) as folder:
                     self._scan_task(tid, folder, maps and tid == main, holds)
@@ -121,7 +132,7 @@ class _Scanner:
                 raise
             return False
         if maps:
-            self._check_mappings(self._proc.read(task, "maps") or b"", holds)
+            self._check_mappings(_read_mappings(folder), holds)
         for link in self._links:
             if device := self._wanted.match("", file_behind(link.encode(), folder)):
                 holds.setdefault(device, Hold(device=device)).links.append(link)
@@ -129,20 +140,20 @@ class _Scanner:
 
     def _check_descriptors(self, task: int, folder: int, holds: dict[str, Hold]) -> bool:
         unwanted = self._unwanted.setdefault(os.readlink("ns/mnt", dir_fd=folder), set())
+        any_open = False
         with _opened("fd", folder) as fds:
-            paths = open_paths(task, fds, unwanted, self._last_without)
-            for name, raw in paths or ():
-                if raw in unwanted:
+            for name, link in open_links(fds):
+                any_open = True
+                # Pipes and sockets have no path.
+                if link[0] != "/" or link in unwanted:
                     continue
-                path, file = text(raw), file_behind(name, fds)
+                path, file = text(os.fsencode(link)), file_behind(name.encode(), fds)
                 if device := self._wanted.match(path, file):
                     self._add_descriptor(task, int(name), device, file, holds)
                 # One path can stand for several files: detached mounts, deleted files, files mounted over.
                 elif file and path != "/" and not path.endswith(")") and path not in self._wanted.files:
-                    unwanted.add(raw)
-        if paths is not None and not holds:
-            self._last_without = task
-        return paths is not None
+                    unwanted.add(link)
+        return any_open
 
     def _add_descriptor(
         self, task: int, fd: int, device: str, file: FileId | None, holds: dict[str, Hold]
@@ -157,6 +168,7 @@ class _Scanner:
     def _check_mappings(self, maps: bytes, holds: dict[str, Hold]) -> None:
         hints = [hint for hint in self._wanted.hints if hint in maps]
         for line in {line for hint in hints for line in _lines_with(hint, maps)}:
+            note_progress()
             _, _, _, filesystem, number, *path = line.split(None, 5)
             major, minor = (int(part, 16) for part in filesystem.split(b":"))
             file = FileId(Inode(os.makedev(major, minor), int(number)), None)
@@ -171,6 +183,20 @@ class _Scanner:
     def _note_if_exiting(self, pid: int, found: Scan) -> None:
         if (process := self._proc.process(pid)) and process.exiting and not process.dead:
             found.processes[pid] = process
+
+
+def _read_mappings(folder: int) -> bytes:
+    """A task's `maps`, or nothing if it has gone. The kernel hands it over a page at a time."""
+    pages = []
+    with contextlib.suppress(PermissionError, *_GONE):
+        maps = os.open("maps", os.O_RDONLY, dir_fd=folder)
+        try:
+            while page := os.read(maps, 1 << 16):
+                pages.append(page)
+                note_progress()
+        finally:
+            os.close(maps)
+    return b"".join(pages)
 
 
 def _lines_with(hint: bytes, content: bytes) -> Iterator[bytes]:
