@@ -1,7 +1,6 @@
 """A Slurm allocation as the site of a supervised job, whose ranks may run on any of its nodes."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 import psutil
@@ -15,7 +14,7 @@ from gpudoctor.diagnose.node_results import fold_gaps
 from gpudoctor.diagnose.verdict import judge
 from gpudoctor.injob.children import Children
 from gpudoctor.injob.signals import Signals
-from gpudoctor.model.cluster import Answers, ReadGpus, SlurmJob, Sweep, Swept
+from gpudoctor.model.cluster import Answers, ReadGpus, Sweep, Swept
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.gpus import Gpu
@@ -24,7 +23,7 @@ from gpudoctor.model.supervision import Notice
 from gpudoctor.model.wording import count, listing
 from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.probes.nvml import extra_seconds
-from gpudoctor.readers.hostlist import expand_hosts
+from gpudoctor.probes.slurm import allocated_job
 
 _SECONDS_FOR_GPUS = 5.0
 _SECONDS_TO_SWEEP = 45.0
@@ -33,9 +32,9 @@ _SECONDS_WHEN_STOPPING = 8.0
 
 class Allocation(Site):
     def __init__(self, children: Children, signals: Signals) -> None:
-        job = SlurmJob(os.environ["SLURM_JOB_ID"], None, expand_hosts(os.environ["SLURM_JOB_NODELIST"]))
+        job = allocated_job()
         self._fleet = fleet_of(job)
-        self._sweep = Sweep(job.id, supervisor_mark())
+        self._sweep = Sweep(job.id, supervisor_mark(), self._fleet.slurm_components)
         self._swept: Answers[Swept] = Answers()
         super().__init__(children, signals)
 
@@ -75,6 +74,8 @@ class Allocation(Site):
             yield Notice(f"ended {total} that the attempt had left on {host_list(ended)}")
         for gap in fold_gaps(self._swept.silent.items()):
             yield Notice(f"could not clear up on {gap.what} ({gap.why}); {gap.fix}")
+        for gap in self._fleet.gpu_gaps:
+            yield Notice(f"could not tell {gap.what} ({gap.why})")
         yield from super().await_gpus()
 
     def _read_gpus(self) -> dict[str, list[Gpu]]:

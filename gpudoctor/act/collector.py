@@ -5,12 +5,15 @@ import os
 import select
 import socket
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 
 import psutil
 from msgspec.structs import replace
 
+from gpudoctor.collect.slurm_jobs import find_jobs_by_sluid
 from gpudoctor.diagnose.roles import slurm_job
+from gpudoctor.diagnose.slurm_jobs import job_of
 from gpudoctor.injob.arming import SUPERVISOR
 from gpudoctor.model.cluster import (
     CarryOut,
@@ -31,10 +34,13 @@ from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import VERSION
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.process import Process
+from gpudoctor.model.wording import listing
+from gpudoctor.probes.deadline import on_progress
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.readers.wire import Damaged, marked, reply_lines, unpack
 
 _SECONDS_TO_END = 3.0
+_SECONDS_BETWEEN_REPORTS = 3.0
 _COMMANDS: dict[type, str] = {Observe: "why-hang", FindHolders: "fds", PlanReaping: "reap", CarryOut: "reap"}
 
 
@@ -55,6 +61,7 @@ def serve(version: int, packed: str) -> Iterator[str]:
     with contextlib.suppress(OSError):
         select.select([0], [], [], request.hold)
     yield marked(node, "started")
+    _report_progress(node)
     try:
         reply = Reply(_perform(request.task, request.host or node))
     except UserError as error:
@@ -99,8 +106,15 @@ def _observe(task: Observe, host: str) -> NodeView:
 
     proc = ProcFs()
     targets = find_targets(proc, task.pid)
-    wanted = (job for job in targets.jobs if any(_belongs(task, targets.table[pid]) for pid in job.places))
-    targets = targets._replace(jobs=list(wanted))
+    jobs_by_sluid = find_jobs_by_sluid(proc, targets.table.values())
+    members = [[targets.table[pid] for pid in job.places] for job in targets.jobs]
+    wanted = [
+        job
+        for job, processes in zip(targets.jobs, members, strict=True)
+        if any(_belongs(task, process, jobs_by_sluid) for process in processes)
+    ]
+    doubts = [] if wanted else _unplaced_gaps(task, members, jobs_by_sluid)
+    targets = targets._replace(jobs=wanted, gaps=targets.gaps + doubts)
     look = Look(window=task.window, stacks=task.stacks, native=task.native, ras=host in task.ras_hosts)
     view = NodeView(hostname=socket.gethostname(), addresses=_addresses(), gaps=targets.gaps)
     for job, evidence in zip(targets.jobs, observe_targets(proc, targets, look), strict=True):
@@ -126,20 +140,50 @@ def _sweep(task: Sweep) -> Swept:
     proc = ProcFs()
     processes = [one for one in proc.table().values() if not (one.kernel_thread or one.dead)]
     proc.describe(processes)
-    ours = [one for one in processes if one.uid == os.getuid() and _belongs(task, one)]
+    jobs_by_sluid = find_jobs_by_sluid(proc, processes)
+    ours = [one for one in processes if one.uid == os.getuid() and _belongs(task, one, jobs_by_sluid)]
     endings = end_processes(ours, _SECONDS_TO_END)
     # An orphan that has overwritten its environment can still be proven one.
-    orphans = carry_out(plan_reaping(Selection(uid=os.getuid(), slurm_job=task.slurm_job)), _SECONDS_TO_END)
-    left = {one.pid: not one.ended for one in endings} | {one.pid: one.left for one in orphans.targets}
+    left = {one.pid: not one.ended for one in endings}
+    ids_here = {job_of(one, jobs_by_sluid) for one in processes}
+    for job in {task.slurm_job, *ids_here.intersection(task.slurm_components)}:
+        orphans = carry_out(plan_reaping(Selection(uid=os.getuid(), slurm_job=job)), _SECONDS_TO_END)
+        left |= {one.pid: one.left for one in orphans.targets}
     return Swept([pid for pid in left if not left[pid]], [pid for pid in left if left[pid]])
 
 
-def _belongs(task: Observe | Sweep, process: Process) -> bool:
+def _belongs(task: Observe | Sweep, process: Process, jobs_by_sluid: Mapping[str, str]) -> bool:
+    if task.supervisor not in (None, (process.environment or {}).get(SUPERVISOR)):
+        return False
+    if task.slurm_job is None:
+        return True
     # A rank that was started over ssh, as by DeepSpeed, has no Slurm variables but may have been adopted.
-    in_job = task.slurm_job in (None, slurm_job(process)) or f"/job_{task.slurm_job}/" in (
-        process.cgroup or ""
-    )
-    return in_job and task.supervisor in (None, (process.environment or {}).get(SUPERVISOR))
+    own_ids = {slurm_job(process), job_of(process, jobs_by_sluid)}
+    return not own_ids.isdisjoint({task.slurm_job, *task.slurm_components})
+
+
+def _unplaced_gaps(task: Observe, jobs: list[list[Process]], jobs_by_sluid: Mapping[str, str]) -> list[Gap]:
+    """Own up to the training jobs of which nothing says what Slurm job they are in."""
+    unplaced = [job[0].pid for job in jobs if not any(job_of(process, jobs_by_sluid) for process in job)]
+    if task.slurm_job is None or task.supervisor or not unplaced:
+        return []
+    what = f"whether the training job of pid {listing(unplaced)} is part of Slurm job {task.slurm_job}"
+    why = "neither its environment nor its cgroup names a job"
+    return [Gap(what, why, "name the nodes with --hosts alone, to look at every job on them")]
+
+
+def _report_progress(node: str) -> None:
+    """Keep the asking side waiting while a scan advances. Only a failed reply is worth an error."""
+    due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+
+    def report() -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+            with contextlib.suppress(OSError):
+                os.write(sys.stdout.fileno(), marked(node, "working").encode())
+
+    on_progress(report)
 
 
 def _machine() -> str:

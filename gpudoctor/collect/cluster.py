@@ -73,6 +73,7 @@ def observe_fleet(fleet: Fleet, pid: int | None, look: Look, supervisor: str | N
         native=look.native,
         pid=pid,
         slurm_job=None if pid else fleet.slurm_job,
+        slurm_components=fleet.slurm_components,
         supervisor=supervisor,
     )
     views = _look(fleet, task, fleet.hosts)

@@ -15,7 +15,7 @@ from gpudoctor.probes.calls import Silence, Trouble
 from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.probes.fan_out import FanOut, Outcome, Reach, Way
 from gpudoctor.probes.routes import Exec, Route, Srun, Ssh, usual_commands
-from gpudoctor.probes.slurm import running_job
+from gpudoctor.probes.slurm import NoSlurm, gpu_counts, running_job
 from gpudoctor.readers.hostlist import expand_hosts, read_hostfile
 from gpudoctor.readers.wire import Damaged, unpack
 
@@ -38,10 +38,17 @@ Draw = Callable[[str, float | None], None]  # Shows a label and the share done.
 
 class Fleet:
     def __init__(
-        self, hosts: Iterable[str], reach: Reach, slurm_job: str | None = None, options: Sequence[str] = ()
+        self,
+        hosts: Iterable[str],
+        reach: Reach,
+        job: SlurmJob | None = None,
+        options: Sequence[str] = (),
+        gpu_gaps: Sequence[Gap] = (),
     ) -> None:
         """`options` are those that say on a command line how these nodes are reached."""
-        self.slurm_job = slurm_job
+        self.slurm_job = job.id if job else None
+        self.slurm_components = sorted(set(job.components.values())) if job else []
+        self.gpu_gaps = list(gpu_gaps)  # Why a node's answer may leave out some of its GPUs.
         self.status_line: Callable[[], AbstractContextManager[Draw | None]] = nullcontext
         self._reach, self._options = reach, options
         self._ways = dict.fromkeys(hosts, Way())  # What worked last time, to spare the failures before it.
@@ -118,17 +125,16 @@ def find_fleet(
     if job and (strangers := set(names).difference(job.hosts)):
         raise UserError(f"{min(strangers)} is no node of Slurm job {slurm_job}", "leave out either option")
     names = names or (job.hosts if job else [])
-    routes = _usual_routes(job, patience) if template is None else [_own_route(template, names)]
+    routes, gaps = _usual_routes(job, patience) if template is None else ([_own_route(template, names)], [])
     commands = [remote_command] if remote_command else usual_commands()
     given = {"--slurm-job": slurm_job, "--exec": template, "--remote-command": remote_command}
     options = [word for name, value in given.items() if value for word in (name, value)]
-    return Fleet(names, Reach(routes, commands, patience, width), job.id if job else None, options)
+    return Fleet(names, Reach(routes, commands, patience, width), job, options, gaps)
 
 
 def fleet_of(job: SlurmJob) -> Fleet:
-    return Fleet(
-        job.hosts, Reach(_usual_routes(job, NODE_TIMEOUT), usual_commands(), NODE_TIMEOUT, FAN_OUT), job.id
-    )
+    routes, gaps = _usual_routes(job, NODE_TIMEOUT)
+    return Fleet(job.hosts, Reach(routes, usual_commands(), NODE_TIMEOUT, FAN_OUT), job, gpu_gaps=gaps)
 
 
 def read_reply(packed: bytes, kind: type[Answer]) -> Reply[Answer]:
@@ -154,11 +160,18 @@ def _sorted_out(replies: dict[str, Reply[Answer]], machines: dict[str, str]) -> 
     return answers
 
 
-def _usual_routes(job: SlurmJob | None, patience: float) -> list[Route]:
+def _usual_routes(job: SlurmJob | None, patience: float) -> tuple[list[Route], list[Gap]]:
+    """The ways in, and why they may not show all of the job's GPUs."""
     # Slurm lets nobody but its owner into a job, not even root.
-    if job and job.uid in (None, os.getuid()):
-        return [Srun(job.id, takes_many=True), Srun(job.id, takes_many=False), Ssh(patience)]
-    return [Ssh(patience)]
+    if job is None or job.uid not in (None, os.getuid()):
+        return [Ssh(patience)], []
+    counts, gaps = {}, []
+    try:
+        counts = gpu_counts(job)
+    except NoSlurm as error:
+        what = "whether our Slurm step sees all of the job's GPUs"
+        gaps.append(Gap(what, error.problem, "name the nodes with --hosts alone, to reach them through ssh"))
+    return [Srun(job, counts, takes_many=True), Srun(job, counts, takes_many=False), Ssh(patience)], gaps
 
 
 def _own_route(template: str, hosts: list[str]) -> Route:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from gpudoctor.collect.selection import named_devices
+from gpudoctor.collect.slurm_jobs import find_jobs_by_sluid
 from gpudoctor.diagnose.holders import judge_holders
 from gpudoctor.diagnose.memory import unlisted_memory
 from gpudoctor.diagnose.orphans import WORKERS, creator_fate, is_part, own_role, role_in_stacks
@@ -134,6 +135,7 @@ def add_with_relatives(survey: Survey, processes: list[Process]) -> None:
             process.stack_start = thread.stack_start
     survey.gaps += _proc.describe(queue)
     survey.table |= new
+    survey.slurm_jobs |= find_jobs_by_sluid(_proc, queue)
 
 
 def _find(pid: int, survey: Survey) -> Process | None:
@@ -228,7 +230,6 @@ def _add_sharers(survey: Survey) -> None:
                     and _shares_all(worker, program, survey)
                 ):
                     survey.shares_with[worker.pid] = program.pid
-                    survey.table.setdefault(program.pid, program)
 
 
 def _shares_all(worker: Process, program: Process, survey: Survey) -> bool:

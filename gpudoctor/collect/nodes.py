@@ -2,7 +2,7 @@
 
 from gpudoctor.collect.fleet import Fleet
 from gpudoctor.diagnose.node_results import join_checkups, join_holders
-from gpudoctor.model.checkup import Checkup
+from gpudoctor.model.checkup import Check, Checkup
 from gpudoctor.model.cluster import CheckNode, FindHolders
 from gpudoctor.model.holders import Holders, Selection
 from gpudoctor.probes.nvml import extra_seconds
@@ -16,10 +16,17 @@ def find_fleet_holders(
 ) -> tuple[Holders, dict[str, Holders]]:
     """All nodes' together, and each one's."""
     answers = fleet.ask(FindHolders(selection, user), Holders, _SECONDS_FOR_HOLDERS + extra_seconds())
-    return join_holders(answers, fleet.by_hand), answers.by_host
+    joined = join_holders(answers, fleet.by_hand)
+    joined.gaps += fleet.gpu_gaps
+    joined.blind |= bool(fleet.gpu_gaps)
+    return joined, answers.by_host
 
 
 def check_fleet(fleet: Fleet, hang_after: float, watch: float) -> Checkup:
     seconds = _SECONDS_TO_CHECK + extra_seconds() + min(hang_after, watch)
     answers = fleet.ask(CheckNode(hang_after, watch), Checkup, seconds)
-    return join_checkups(answers, fleet.by_hand)
+    joined = join_checkups(answers, fleet.by_hand)
+    if fleet.gpu_gaps:
+        joined.checks.append(Check.of("driver", "", gaps=fleet.gpu_gaps))
+        joined.gaps += fleet.gpu_gaps
+    return joined

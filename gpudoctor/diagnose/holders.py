@@ -11,7 +11,8 @@ from gpudoctor.diagnose.holder_findings import holder_findings
 from gpudoctor.diagnose.jobs import placements
 from gpudoctor.diagnose.memory import find_leaks, owner_of
 from gpudoctor.diagnose.orphans import WORKERS, judge_holder, own_role
-from gpudoctor.diagnose.roles import identity, slurm_job
+from gpudoctor.diagnose.roles import identity
+from gpudoctor.diagnose.slurm_jobs import job_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import NO_NVML, Driver
@@ -21,7 +22,6 @@ from gpudoctor.model.process import Process
 from gpudoctor.model.wording import listing
 
 _NUMBERED = re.compile(r"/dev/nvidia(\d+)")
-_SLURM_CGROUP = re.compile(r"/job_(\d+)\b")
 _CONTAINER_CGROUP = re.compile(r"[/-]([0-9a-f]{12})[0-9a-f]{52}\b")
 
 
@@ -89,8 +89,6 @@ def _holder(process: Process, place: Placement, contexts: list[Context], survey:
     elif standing == "orphan" or place.role == "rank":
         rank = who.rank if (who := identity(process)) else None
     sizes = [context.memory for context in contexts]
-    # A job can set its environment to anything, but cannot leave its cgroup.
-    in_job = _SLURM_CGROUP.search(process.cgroup or "")
     in_container = _CONTAINER_CGROUP.search(process.cgroup or "")
     holder = Holder(
         pid=process.pid,
@@ -108,7 +106,7 @@ def _holder(process: Process, place: Placement, contexts: list[Context], survey:
         devices=sorted((hold.device for hold in holds), key=_device_order),
         access=None,
         age_seconds=process.age and round(process.age, 1),
-        slurm_job=in_job[1] if in_job else slurm_job(process),
+        slurm_job=job_of(process, survey.slurm_jobs),
         container=in_container[1] if in_container else None,
         notes=_notes(process, holds, contexts),
         memory=sum(filter(None, sizes)) if sizes and None not in sizes else None,

@@ -20,6 +20,7 @@ class Observe(Struct, tag=True, kw_only=True):
     native: bool = False
     pid: int | None = None
     slurm_job: str | None = None
+    slurm_components: list[str] = []  # The further ids of a heterogeneous job.
     supervisor: str | None = None  # Only the jobs that this `gpudoctor run` started.
     ras_hosts: list[str] = []  # Each RAS reply covers a whole job, so a few nodes speak for all.
 
@@ -61,6 +62,7 @@ class Sweep(Struct, tag=True):
 
     slurm_job: str
     supervisor: str
+    slurm_components: list[str] = []
 
 
 Task = Observe | FindHolders | PlanReaping | CarryOut | CheckNode | ReadGpus | Sweep
@@ -116,3 +118,4 @@ class SlurmJob(Struct, frozen=True):
     uid: int | None
     hosts: list[str]
     ending: bool = False
+    components: dict[str, str] = {}  # In a heterogeneous job, the id of each host's component.

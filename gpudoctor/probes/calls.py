@@ -151,6 +151,8 @@ class Call:
             self.last_ready_at = now
         elif line.kind == "started" and leg.started_at is None:
             leg.started_at, leg.deadline = now, now + self._limits.work + self._limits.patience
+        elif line.kind == "working" and leg.started_at is not None:
+            leg.deadline = now + self._limits.work + self._limits.patience
         elif line.kind == "data" and len(leg.reply) < _MOST_REPLY:
             leg.reply += line.data
         elif line.kind == "end":

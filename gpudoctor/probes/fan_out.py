@@ -86,12 +86,15 @@ class FanOut:
         for host, way in ways.items():
             together[way].append(host)
         for way, hosts in together.items():
-            if not self._reach.routes[way.route].takes_many:
+            route = self._reach.routes[way.route]
+            if not route.takes_many:
                 self._queue += ((way, [host]) for host in hosts)
-            elif len(hosts) > 1 and not callable(self._task):
-                self._queue.append((way, hosts))
-            else:
-                self._enqueue(dict.fromkeys(hosts, way._replace(route=way.route + 1)))
+                continue
+            for group in route.groups(hosts):
+                if len(group) > 1 and not callable(self._task):
+                    self._queue.append((way, group))
+                else:
+                    self._enqueue(dict.fromkeys(group, way._replace(route=way.route + 1)))
 
     def _dial(self) -> Iterator[tuple[str, Way, Silence]]:
         room = min(

@@ -5,6 +5,7 @@ banners, prefixes, a terminal's carriage returns and the other nodes of one srun
 
     @gpudoctor/1 node7 ready MACHINE
     @gpudoctor/1 node7 started
+    @gpudoctor/1 node7 working       (any number, while a long scan advances)
     @gpudoctor/1 node7 data BASE64
     @gpudoctor/1 node7 end
 

@@ -1,6 +1,7 @@
 """Real slurmd, sshd and torchrun on two nodes."""
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -70,10 +71,10 @@ def cluster():
             nodes.stop()
 
 
-def submit(cluster, program, script, *options):
+def submit(cluster, program, script, *options, **shape):
     folder = Path(tempfile.mkdtemp(dir=cluster.folder))
     (folder / "train.py").write_text(program)
-    return cluster.submit(folder, script, *options), folder
+    return cluster.submit(folder, script, *options, **shape), folder
 
 
 def await_hang(folder, fifo):
@@ -197,3 +198,77 @@ def test_run_diagnoses_reaps_and_restarts_inside_the_allocation(cluster):
     assert json.loads((folder / "evidence/attempt-0/report.json").read_text())["chain"][-1]["host"] == "node2"
     assert "that the attempt had left on node2" in log
     assert "sleep" not in cluster.shell("node2", "cat /proc/[0-9]*/comm || true").split()
+
+
+@pytest.mark.parametrize(
+    ("shape", "counts"),
+    [
+        ("-N2 --gres=gpu:4", [4, 4]),
+        ("-N2 --ntasks-per-node=4 --gpus-per-task=1", [4, 4]),
+        ("-N2 --gpus=8", [4, 4]),
+        ("-N2 --gpus=dummy:8", [4, 4]),
+        ("-w node1 -n2 --gpus-per-task=1 : -w node2 --gpus=3", [2, 3]),
+    ],
+)
+def test_our_step_is_given_all_of_the_jobs_gpus(cluster, shape, counts):
+    job, folder = submit(cluster, "", "touch started; sleep 999", shape=shape.split())
+    wrapper = folder / "wrapper"
+    wrapper.write_text(
+        f'#!/bin/sh\necho "$SLURM_STEP_GPUS" > {folder}/gpus-$(hostname)\nexec {GPUDOCTOR} "$@"\n'
+    )
+    wrapper.chmod(0o755)
+
+    def given(*hosts):
+        assert (
+            ask(cluster, "fds", "--slurm-job", job, "--remote-command", wrapper, *hosts)["silent_hosts"] == []
+        )
+        found = {path.name: len(re.findall(r"\d+", path.read_text())) for path in folder.glob("gpus-*")}
+        for name in found:
+            (folder / name).unlink()
+        return found
+
+    try:
+        wait_until((folder / "started").exists)
+        together = given()
+        assert sorted(together.values()) == counts
+        assert given("--hosts", "node1") | given("--hosts", "node2") == together
+    finally:
+        cluster.cancel(job)
+
+
+HETEROGENEOUS = ("-w", "node1", "-n1", ":", "-w", "node2", "-n1")
+ON_BOTH_COMPONENTS = "srun --het-group=0,1"
+
+
+def test_a_heterogeneous_job_is_one_job(cluster):
+    script = f"{ON_BOTH_COMPONENTS} sh -c '{TORCHRUN} --nproc-per-node=2 train.py'"
+    job, folder = submit(cluster, HANGS_ON_RANK_3, script, shape=HETEROGENEOUS)
+    try:
+        await_hang(folder, "metrics")
+        assert_rank_3_is_blamed(ask(cluster, "why-hang", "--slurm-job", job))
+        for component in (f"{job}+0", f"{job}+1", int(job) + 1):
+            assert ask(cluster, "stacks", "--slurm-job", component)["ranks_seen"] == 2
+    finally:
+        cluster.cancel(job)
+
+
+def test_run_supervises_every_component(cluster):
+    script = f"{GPUDOCTOR} run --hang-after 6 --evidence evidence -- {ON_BOTH_COMPONENTS} sh -c '{TORCHRUN} train.py'"
+    job, folder = submit(cluster, HANGS_ONCE, script, "--output=log", shape=HETEROGENEOUS)
+    wait_until(lambda: cluster.state(f"{job}+0") in ("COMPLETED", "FAILED"), 200)
+    first, second = json.loads((folder / "evidence/attempts.json").read_text())["attempts"]
+    assert (first["cause"], first["culprit_ranks"], second["verdict"]) == ("file-io", [1], "healthy")
+    assert "that the attempt had left on node2" in (folder / "log").read_text()
+
+
+def test_a_rank_of_no_known_slurm_job_is_not_taken_for_no_job(cluster):
+    rank = f"env -i RANK=0 WORLD_SIZE=1 {sys.executable} train.py"
+    program = "import time, torch; open('started', 'w'); time.sleep(999)"
+    job, folder = submit(cluster, program, f"srun -N1 -n1 {rank}")
+    try:
+        wait_until((folder / "started").exists, 200)
+        done = cluster.gpudoctor("why-hang", "--slurm-job", job, "--json")
+    finally:
+        cluster.cancel(job)
+    assert done.returncode == 3
+    assert f"is part of Slurm job {job}" in json.loads(done.stdout)["gaps"][0]["what"]

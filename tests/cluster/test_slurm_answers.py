@@ -1,11 +1,13 @@
 """What we make of Slurm's answers, in the states that a small real cluster cannot easily be put in."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
 from gpudoctor.collect.fleet import find_fleet
 from gpudoctor.collect.slurm_logs import find_logs
+from gpudoctor.diagnose.slurm_jobs import job_of, jobs_of_step_daemons
 from gpudoctor.model.errors import UserError
 from gpudoctor.probes.slurm import running_job
 
@@ -79,3 +81,12 @@ def test_without_slurm_the_log_is_found_by_its_name(slurm, tmp_path):
     assert find_logs("40_2") == ["./slurm-40_2.out"]
     with pytest.raises(UserError, match="name the log"):
         find_logs("41")
+
+
+def test_a_cgroup_named_by_sluid_is_traced_to_its_job():
+    def process(uid, title, folder):
+        cgroup = f"0::/system.slice/slurmstepd.scope/s5K1KKYAYG5D00/step_0/{folder}"
+        return SimpleNamespace(uid=uid, command=[title], cgroup=cgroup, environment={})
+
+    daemon, impostor = process(0, "slurmstepd: [40.0]", "slurm"), process(1000, "slurmstepd: [9.0]", "user")
+    assert job_of(process(1000, "python", "user/task_0"), jobs_of_step_daemons([daemon, impostor])) == "40"

@@ -1,11 +1,12 @@
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
 
-from gpudoctor.probes.deadline import NoAnswer, in_child, map_in_children
+from gpudoctor.probes.deadline import NoAnswer, in_child, map_in_children, note_progress
 from gpudoctor.probes.programs import run_program
 
 
@@ -28,3 +29,13 @@ def test_a_program_that_overruns_is_ended_and_its_output_kept():
     assert output.status is None
     assert not psutil.pid_exists(int(output.stdout))
     assert run_program([sys.executable, "-c", "raise SystemExit('no')"], 60) == (1, b"", b"no\n")
+
+
+def test_work_that_makes_progress_outlasts_its_deadline_and_those_around_it():
+    def work():
+        for _ in range(30):
+            time.sleep(0.1)
+            note_progress()
+        return "done"
+
+    assert in_child(lambda: in_child(work, 2.0), 2.0) == "done"

@@ -217,3 +217,12 @@ def test_a_full_and_a_read_only_disk(tmp_path):
     with open("/dev/full", "w") as full:
         done = subprocess.run([GPUDOCTOR, "fds"], stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+@sandboxed
+def test_an_unfinished_scan_is_never_reported_as_empty(tmp_path, nvml):
+    [locked] = start("map_only(); ready()")
+    os.mkfifo(tmp_path / "never")
+    mount("--bind", tmp_path / "never", f"/proc/{locked}/maps")
+    for command in (["fuser", "/dev/nvidia0"], ["fds"], ["reap", "--dry-run"]):
+        assert gpudoctor(*command, env=nvml.env({})).returncode == 3, command

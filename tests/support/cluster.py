@@ -39,10 +39,11 @@ ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
+SchedulerParameters=batch_sched_delay=0,bf_interval=1
 ReturnToService=2
 KillWait=2
-NodeName=node[1-2] CPUs=4
+GresTypes=gpu
+NodeName=node[1-2] CPUs=4 Gres=gpu:dummy:4
 PartitionName=all Nodes=ALL Default=YES
 """
 
@@ -113,10 +114,10 @@ class Cluster:
         assert "Traceback" not in done.stderr, done.stderr
         return done
 
-    def submit(self, folder, script, *options):
-        """Start a batch script on both nodes, and return the job's id."""
+    def submit(self, folder, script, *options, shape=("-N2", "--ntasks-per-node=1")):
+        """Start a batch script, by default on both nodes, and return the job's id."""
         (folder / "batch.sh").write_text(f"#!/bin/sh\n{script}\n")
-        sbatch = ["sbatch", "--parsable", "-N2", "--ntasks-per-node=1", f"--chdir={folder}", *options]
+        sbatch = ["sbatch", "--parsable", f"--chdir={folder}", *options, *shape]
         return self.run("login", *sbatch, folder / "batch.sh", check=True).stdout.strip()
 
     def state(self, job):
@@ -124,7 +125,7 @@ class Cluster:
 
     def cancel(self, job):
         self.run("login", "scancel", "--full", "--signal=KILL", job)
-        wait_until(lambda: self.state(job) not in ("RUNNING", "COMPLETING"))
+        wait_until(lambda: {"RUNNING", "COMPLETING"}.isdisjoint(self.state(job).split()))
 
     def set_link(self, node, state):
         self.shell("fabric", f"ip link set {node} {state}")
@@ -137,6 +138,7 @@ class Cluster:
         files = {
             "hosts": "127.0.0.1 localhost\n" + "".join(f"{ip} {host}\n" for host, ip in _ADDRESSES.items()),
             "slurm/slurm.conf": _SLURM_CONF.format(folder=folder),
+            "slurm/gres.conf": "Name=gpu Type=dummy File=/dev/dummy[0-3]\n",
             "munge.key": os.urandom(64).hex(),
             "banner": "Authorised use only.\n",
             "known_hosts": f"{','.join(NODES)} {(folder / 'key.pub').read_text()}",
@@ -173,5 +175,6 @@ class Cluster:
             mount -t tmpfs -o mode=755 none /dev; mkdir -m 1777 /dev/shm; ln -s /proc/self/fd /dev/fd
             mknod -m 666 /dev/null c 1 3; mknod -m 666 /dev/urandom c 1 9; mknod -m 666 /dev/random c 1 8
             for name in zero nvidia0 nvidiactl; do mknod -m 666 /dev/$name c 1 5; done
+            for number in 0 1 2 3; do mknod /dev/dummy$number c 1 3; done
             munged --force --key-file=$PWD/munge.key --log-file=/run/munge.log --seed-file=/run/munge.seed""",
         )
