@@ -6,7 +6,7 @@ import time
 import psutil
 import pytest
 
-from gpudoctor.probes.deadline import NoAnswer, in_child, map_in_children, note_progress
+from gpudoctor.probes.deadline import NoAnswer, Stalled, in_child, map_in_children, note_progress
 from gpudoctor.probes.programs import run_program
 
 
@@ -15,7 +15,7 @@ def test_an_item_that_hangs_raises_or_crashes_costs_only_itself():
     tricks = [lambda: 1, signal.pause, lambda: 1 / 0, lambda: os._exit(1), lambda: bytes(1 << 20)]
     one, hung, raised, crashed, large = map_in_children(lambda trick: trick(), tricks, 2.0)
     assert (one, len(large)) == (1, 1 << 20)
-    assert [type(answer) for answer in (hung, raised, crashed)] == [NoAnswer, ZeroDivisionError, NoAnswer]
+    assert [type(answer) for answer in (hung, raised, crashed)] == [Stalled, ZeroDivisionError, NoAnswer]
     assert psutil.Process().children() == before
 
 
