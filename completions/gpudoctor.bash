@@ -12,7 +12,7 @@ _gpudoctor() {
     else
         case ${COMP_WORDS[1]} in
         why-hang)
-            flags='--window --save --watch --hang-after --native --faulthandler --json --html --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
+            flags='--window --save --watch --hang-after --native --faulthandler --ras --json --html --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
             case $previous in
             --save) values=files ;;
             --html) values=files ;;
@@ -92,7 +92,7 @@ _gpudoctor() {
             esac
             ;;
         run)
-            flags='--max-restarts --hang-after --stall-limit --restart-delay --stop-code --evidence --guard-forks --help'
+            flags='--max-restarts --hang-after --stall-limit --restart-delay --stop-code --evidence --guard-forks --ras --help'
             case $previous in
             --evidence) values=folders ;;
             --max-restarts | --hang-after | --stall-limit | --restart-delay | --stop-code) return ;;

@@ -49,7 +49,7 @@ class Allocation(Site):
         if reports and all(one.ranks_seen == one.world_size for one in reports) and not _runs_srun(job):
             return here
         jobs, gaps = observe_fleet(self._fleet, None, how, self._sweep.supervisor)
-        if not jobs:
+        if not any(member.role == "rank" for job in jobs for member in job.members):
             why = f"{gaps[0].what}: {gaps[0].why}" if gaps else "no training process of it runs on any node"
             raise UserError(why, "see what `gpudoctor why-hang --slurm-job` says")
         return jobs

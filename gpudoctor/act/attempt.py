@@ -10,10 +10,10 @@ from gpudoctor.act.lookout import Sighting
 from gpudoctor.act.relay import reader_has_gone
 from gpudoctor.act.running_job import RunningJob, Supervisor
 from gpudoctor.collect.saved import encode_evidence
-from gpudoctor.diagnose.patience import Standstill
 from gpudoctor.injob.children import describe_end, describe_signal, exit_status
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.report import Report
+from gpudoctor.model.stall import StallState
 from gpudoctor.model.supervision import Event, Notice, Outcome, Progress
 from gpudoctor.model.wording import duration
 from gpudoctor.probes.checkpoints import checkpoint_digests
@@ -22,7 +22,7 @@ from gpudoctor.readers.job_output import read_position, read_rank_statuses
 
 _SECONDS_BETWEEN_SWEEPS = 300.0
 _SECONDS_TO_DIAGNOSE = 25.0
-_STANDSTILLS: dict[Standstill | None, str] = {
+_STANDSTILLS: dict[StallState | None, str] = {
     "hung": "has been hung",
     "unclear": "has shown no clear progress",
     "suspended": "has been suspended",
@@ -38,7 +38,7 @@ class Attempt:
         self._name = f"attempt-{number}"
         self._folder = evidence.begin(self._name)
         self._sighting: Sighting | None = None
-        self._told: Standstill | None = None
+        self._told: set[tuple[StallState | None, bool]] = set()  # Of the present standstill.
         self.started_at, self.seconds = time.time(), 0.0
         environment = armed_environment(self._plan, number, self._folder, evidence.scratch)
         self._job = RunningJob(supervisor, environment, evidence.scratch)
@@ -80,12 +80,13 @@ class Attempt:
         patience, swept = self._job.patience, time.monotonic()
         for sighting in self._job.watch():
             self._sighting = sighting
-            if self._told and not patience.standstill:
-                self._told = None
+            news = patience.stall.state, patience.is_hung
+            if self._told and not patience.stall.state:
+                self._told.clear()
                 self._evidence.discard(f"{self._name}/evidence.json")
                 yield Notice("the job is making progress again")
-            elif patience.worth_telling and patience.standstill != self._told and not patience.exhausted:
-                self._told = patience.standstill
+            elif patience.worth_telling and news not in self._told and not patience.exhausted:
+                self._told.add(news)
                 self._keep_sighting()  # Now, in case the watchdog or the scheduler ends the job first.
                 fate = (
                     "it is left running (see --stall-limit)"
@@ -99,10 +100,13 @@ class Attempt:
 
     def _standing(self) -> str:
         patience = self._job.patience
-        return f"the job {_STANDSTILLS[patience.standstill]} for {duration(patience.seconds)}"
+        stall, length = patience.stall, duration(patience.seconds)
+        if stall.state == "hung" and not patience.is_hung:
+            return f"the job has seemed hung for {length}, but {stall.last_work}"
+        return f"the job {_STANDSTILLS[stall.state]} for {length}"
 
     def _keep_sighting(self) -> None:
-        if self._sighting and self._sighting.evidence:
+        if self._sighting and self._sighting.evidence.members:
             self._evidence.keep(f"{self._name}/evidence.json", encode_evidence([self._sighting.evidence]))
 
     def _keep_standstill(self, output: bytes, report: Report) -> None:
@@ -149,7 +153,7 @@ class Attempt:
         return describe_signal(signum) if signum else None
 
     def _progress(self, output: bytes) -> Progress:
-        stood_still = self._job.patience.seconds if self._job.patience.standstill == "hung" else 0.0
+        stood_still = self._job.patience.seconds if self._job.patience.is_hung else 0.0
         return Progress(
             position=read_position(output),
             checkpoints=checkpoint_digests(self._plan.command, self._evidence.made_at),

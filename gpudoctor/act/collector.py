@@ -33,6 +33,7 @@ from gpudoctor.model.cluster import (
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import VERSION
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.job import Job
 from gpudoctor.model.process import Process
 from gpudoctor.model.wording import listing
 from gpudoctor.probes.deadline import on_progress
@@ -102,7 +103,7 @@ def _perform(task: Task, host: str) -> object:
 
 def _observe(task: Observe, host: str) -> NodeView:
     from gpudoctor.collect.live import Look, observe_targets
-    from gpudoctor.collect.targets import find_targets
+    from gpudoctor.collect.targets import add_relatives, find_targets
 
     proc = ProcFs()
     targets = find_targets(proc, task.pid)
@@ -115,7 +116,15 @@ def _observe(task: Observe, host: str) -> NodeView:
     ]
     doubts = [] if wanted else _unplaced_gaps(task, members, jobs_by_sluid)
     targets = targets._replace(jobs=wanted, gaps=targets.gaps + doubts)
-    look = Look(window=task.window, stacks=task.stacks, native=task.native, ras=host in task.ras_hosts)
+    if task.supervisor:
+        supervised = [one for one in targets.table.values() if _belongs(task, one, jobs_by_sluid)]
+        if supervised and not wanted:
+            wanted.append(
+                Job(places={}, numbered_by_launcher=False)
+            )  # It has no rank here, but may be at work.
+        add_relatives(wanted, supervised)
+        wanted[:] = [job for job in wanted if job.places]
+    look = Look(window=task.window, stacks=task.stacks, native=task.native, ras=host in task.ask_ras_on)
     view = NodeView(hostname=socket.gethostname(), addresses=_addresses(), gaps=targets.gaps)
     for job, evidence in zip(targets.jobs, observe_targets(proc, targets, look), strict=True):
         evidence.slurm_job = task.slurm_job or evidence.slurm_job

@@ -3,17 +3,19 @@
 import contextlib
 import os
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, Pipe
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from gpudoctor.diagnose.patience import main_job
+from gpudoctor.diagnose.patience import main_job, stall_of_attempt
 from gpudoctor.injob.kernel import PR_SET_NAME, prctl
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.output import Output, OutputSample
 from gpudoctor.model.report import Report
+from gpudoctor.model.stall import Stall
+from gpudoctor.model.supervision import DEFAULT_HANG_AFTER, Plan
 from gpudoctor.probes.deadline import die_with_parent
 
 if TYPE_CHECKING:
@@ -22,26 +24,30 @@ if TYPE_CHECKING:
 _SHORTEST_WINDOW = 1.0
 _HASTE = 6  # A hung job loses nothing by being looked at more often.
 
-Observer = Callable[["Look"], list[Evidence]]
-
 
 class Sighting(NamedTuple):
+    """One look at the attempt's main job."""
+
     at: float
     report: Report
-    evidence: Evidence | None
+    evidence: Evidence
+    stall: Stall
 
-    @property
-    def window(self) -> float:
-        return (self.evidence and self.evidence.window) or 0.0
+
+class Senses(NamedTuple):
+    """How the helper sees the attempt."""
+
+    observe: Callable[["Look"], list[Evidence]]
+    sample_output: Callable[[], OutputSample]
 
 
 class Lookout:
-    def __init__(self, observe: Observer, pause: float) -> None:
+    def __init__(self, senses: Senses, plan: Plan, pause: float) -> None:
         self.pause = pause
         self._sightings, sender = Pipe(duplex=False)
         self.pid = os.fork()
         if self.pid == 0:
-            _serve(observe, pause, sender)
+            _serve(senses, plan, pause, sender)
         sender.close()
 
     def news(self) -> Iterator[Sighting]:
@@ -50,7 +56,7 @@ class Lookout:
                 yield self._sightings.recv()
 
 
-def _serve(observe: Observer, pause: float, sender: Connection) -> NoReturn:
+def _serve(senses: Senses, plan: Plan, pause: float, sender: Connection) -> NoReturn:
     try:
         die_with_parent()
         prctl(PR_SET_NAME, b"gpudoctor-watch")
@@ -59,39 +65,49 @@ def _serve(observe: Observer, pause: float, sender: Connection) -> NoReturn:
         for stream in (0, 1, 2):
             os.dup2(null, stream)
         time.sleep(pause)
-        for sighting in _sightings(observe, pause):
+        for sighting in _sightings(senses, plan, pause):
             sender.send(sighting)
     finally:
         os._exit(0)
 
 
-def _sightings(observe: Observer, pause: float) -> Iterator[Sighting]:
+def _sightings(senses: Senses, plan: Plan, pause: float) -> Iterator[Sighting]:
     # Loaded here, so that the job's start does not wait for it.
     from gpudoctor.collect.live import DEFAULT_WINDOW, Look
-    from gpudoctor.collect.watch import StallClock
-    from gpudoctor.diagnose.verdict import judge
+    from gpudoctor.collect.watch import WatchedJob, all_stand_still, watch
 
-    clocks: dict[str | None, StallClock] = defaultdict(StallClock)
     window = min(DEFAULT_WINDOW, max(_SHORTEST_WINDOW, pause))
-    suspect = False
-    while True:
-        try:
-            # A signal disturbs, so even without ptrace only a job that seems hung is asked for its stacks.
-            jobs = observe(Look(window=window, stacks="fallback" if suspect else "py-spy"))
-            reports = [judge(job) for job in jobs]
-            report = main_job(reports)
-            evidence = jobs[reports.index(report)]
-            clocks[evidence.job].update(evidence, report)
-        except Exception as error:  # Whatever goes wrong in a look, the job must not pay for it.
-            time.sleep(window)
-            report, evidence = _unseen(error), None
-        suspect = report.verdict == "hung"
-        yield Sighting(time.monotonic(), report, evidence)
-        time.sleep(pause / _HASTE if suspect else pause)
+    hang_after = DEFAULT_HANG_AFTER if plan.hang_after is None else plan.hang_after
+    seems_hung = False
+
+    def look(latest: list[WatchedJob]) -> list[Evidence]:
+        # A signal disturbs, so even without ptrace only a job that seems hung is asked for its stacks.
+        how = Look(
+            window=window,
+            stacks="fallback" if seems_hung else "py-spy",
+            ras=plan.ras and all_stand_still(latest, hang_after),
+        )
+        return _look_at_attempt(senses, how)
+
+    for jobs in watch(look):
+        report = main_job([job.report for job in jobs])
+        main = next(job for job in jobs if job.report is report)
+        seems_hung = report.verdict == "hung"
+        stall = stall_of_attempt(main.stall, [job.stall for job in jobs])
+        yield Sighting(time.monotonic(), report, main.evidence, stall)
+        time.sleep(pause / _HASTE if seems_hung else pause)
 
 
-def _unseen(error: Exception) -> Report:
-    why = error.problem if isinstance(error, UserError) else f"internal error ({error!r})"
-    return Report(
-        verdict="unclear", headline=why, gaps=[Gap("the job", why, "see what `gpudoctor why-hang` says")]
-    )
+def _look_at_attempt(senses: Senses, how: "Look") -> list[Evidence]:
+    """Its jobs, each with the attempt's output. A look that fails gives one job of which nothing was seen."""
+    before = senses.sample_output()
+    try:
+        jobs = senses.observe(how)
+    except Exception as error:  # Whatever goes wrong in a look, the job must not pay for it.
+        time.sleep(how.window or 0.0)
+        why = error.problem if isinstance(error, UserError) else f"internal error ({error!r})"
+        jobs = [Evidence(window=how.window, gaps=[Gap("the job", why, "see what `gpudoctor why-hang` says")])]
+    output = Output("the supervised output", [before, senses.sample_output()])
+    for job in jobs:
+        job.output.append(output)
+    return jobs

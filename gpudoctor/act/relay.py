@@ -56,6 +56,14 @@ class Transcript:
         tail = tail[tail.find(b"\n", 0, _LONGEST_LINE) + 1 :]
         return b"%s\ngpudoctor: %d bytes left out\n%s" % (head, total - len(head) - len(tail), tail)
 
+    def last(self, size: int) -> bytes:
+        """Up to `size` bytes from the end."""
+        total: int = _TOTAL.unpack_from(self._total)[0]
+        start = max(0, total - min(size, self._tail))
+        at = self._place(start)
+        first = self._bytes[at : at + total - start]
+        return first + self._bytes[self._head : self._head + total - start - len(first)]
+
     def _place(self, offset: int) -> int:
         return offset if offset < self._head else self._head + (offset - self._head) % self._tail
 
@@ -195,7 +203,8 @@ def _pump(channel: _Channel, transcript: Transcript, lock: threading.Lock) -> No
     with contextlib.suppress(OSError):
         while chunk := os.read(channel.source, _CHUNK):
             data = unfinished + chunk
-            end = len(data) if len(unfinished) > _LONGEST_LINE else data.rfind(b"\n") + 1
+            line_end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1  # A progress bar's lines end in \r.
+            end = len(data) if len(unfinished) > _LONGEST_LINE else line_end
             with lock:
                 transcript.add(data[:end])
             unfinished = data[end:]

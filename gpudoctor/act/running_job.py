@@ -8,22 +8,23 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpudoctor.act.launch import launch
-from gpudoctor.act.lookout import Lookout, Sighting
+from gpudoctor.act.lookout import Lookout, Senses, Sighting
 from gpudoctor.act.relay import Relay
 from gpudoctor.act.site import Site
 from gpudoctor.diagnose.patience import Patience, pause_between_looks
 from gpudoctor.injob.children import Children
 from gpudoctor.injob.signals import Signals
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.output import OutputSample
+from gpudoctor.model.stall import Stall
 from gpudoctor.model.supervision import Plan
 from gpudoctor.probes.deadline import abandon
-from gpudoctor.readers.job_output import read_position
+from gpudoctor.readers.job_output import TAIL_BYTES, read_last_lines
 
 _SECONDS_BETWEEN_POLLS = 0.25
 _PAUSE_AFTER_CTRL_C = 3.0
 _SECONDS_TO_DRAIN = 2.0
 _SECONDS_BEFORE_STALE = 10.0
-_RECENT_BYTES = 1 << 16
 
 
 class CannotStart(Exception):
@@ -46,7 +47,6 @@ class RunningJob:
         self._plan, self._signals, self._children, self._site = supervisor
         self.patience = Patience(self._plan)
         self._lookout: Lookout | None = None
-        self._position: tuple[int, int] | None = None
         self._relay = Relay(self._signals.shares_group, scratch)
         self._children.spared.add(self._relay.pid)
         try:
@@ -79,7 +79,7 @@ class RunningJob:
                 self._signals.wait(_SECONDS_BETWEEN_POLLS, self._children.job)
                 self._children.collect()
                 yield from self._news()
-                if self._signals.stop_was_typed and self.patience.standstill == "prompt":
+                if self._signals.stop_was_typed and self.patience.stall.state == "prompt":
                     self._signals.stop_by = math.inf  # To a debugger, Ctrl-C only clears the line.
         finally:
             self._dismiss_lookout()
@@ -102,7 +102,8 @@ class RunningJob:
             return
         self._dismiss_lookout()
         with contextlib.suppress(OSError):  # The node is out of memory or of processes, for now.
-            self._lookout = Lookout(lambda how: self._site.look(self._process.pid, how), pause)
+            senses = Senses(lambda how: self._site.look(self._process.pid, how), self._sample_output)
+            self._lookout = Lookout(senses, self._plan, pause)
             self._children.spared.add(self._lookout.pid)
 
     def _dismiss_lookout(self) -> None:
@@ -112,17 +113,16 @@ class RunningJob:
         self._lookout = None
 
     def _news(self) -> Iterator[Sighting]:
-        for sighting in self._lookout.news() if self._lookout else ():
+        if self._lookout is None:
+            return
+        for sighting in self._lookout.news():
             if time.monotonic() - sighting.at > _SECONDS_BEFORE_STALE:
                 # We were suspended, and perhaps a part of the job with us, for which the rest waited.
-                self.patience.start_again()
-            else:
-                # A look is short, and may fall between two steps. A proven hang needs no such doubt.
-                if self._printed_a_new_step() and sighting.report.verdict != "hung":
-                    self.patience.start_again()
-                self.patience.note(sighting.report, sighting.at, sighting.window)
-                yield sighting
+                self._dismiss_lookout()
+                self.patience.stall = Stall()
+                return
+            self.patience.note(sighting.stall, sighting.report)
+            yield sighting
 
-    def _printed_a_new_step(self) -> bool:
-        before, self._position = self._position, read_position(self.output()[-_RECENT_BYTES:])
-        return self._position not in (None, before)
+    def _sample_output(self) -> OutputSample:
+        return OutputSample(time.time(), read_last_lines(self._relay.transcript.last(TAIL_BYTES)))

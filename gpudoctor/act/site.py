@@ -1,16 +1,20 @@
 """Where a supervised job runs. The supervisor looks at a job and clears up after it only through a site."""
 
+import os
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from gpudoctor.collect.gpus import read_gpus
+from gpudoctor.diagnose.family import Family
 from gpudoctor.injob.children import Children
 from gpudoctor.injob.signals import Signals
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.gpus import Gpu
+from gpudoctor.model.process import Process
 from gpudoctor.model.supervision import Notice
 from gpudoctor.model.wording import listing, size
+from gpudoctor.probes.procfs import ProcFs
 
 if TYPE_CHECKING:
     from gpudoctor.collect.live import Look
@@ -29,9 +33,13 @@ class Site:
 
     def look(self, job: int, how: "Look") -> list[Evidence]:
         """One look at everything that the process `job` has started. It is called in a helper process."""
-        from gpudoctor.collect.live import observe
+        from gpudoctor.collect.live import observe_targets
+        from gpudoctor.collect.targets import add_relatives, find_targets
 
-        return observe(job, how)
+        proc = ProcFs()
+        targets = find_targets(proc, job)
+        add_relatives(targets.jobs, self._detached(targets.table))
+        return observe_targets(proc, targets, how)
 
     def clear_up(self) -> str | None:
         """End every process of the attempt. Returns why no other attempt can run here, if so."""
@@ -49,6 +57,14 @@ class Site:
                 yield Notice(f"restarting although {held} is still in use; see `gpudoctor fds`")
                 return
             self._signals.sleep(0.25)
+
+    def _detached(self, table: dict[int, Process]) -> Iterator[Process]:
+        """A process that leaves its parent becomes the supervisor's child, as the helper that calls this is."""
+        family = Family(table)
+        for child in family.children(table[os.getppid()]):
+            if child.pid not in self._children.spared and child.pid != os.getpid():
+                yield child
+                yield from family.descendants(child)
 
     def _end_processes(self) -> str | None:
         left = self._children.end_all(self._signals)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from gpudoctor.collect.live import Look, observe
 from gpudoctor.collect.targets import unseen_jobs
@@ -45,12 +46,15 @@ class Scene:
         self._pid, self._look, self._fleet = pid, look, fleet
         self._gaps: list[Gap] = []
 
-    def observe(self, draw: Callable[[str, float | None], None] | None = None) -> list[Evidence]:
+    def observe(
+        self, draw: Callable[[str, float | None], None] | None = None, *, ras: bool = False
+    ) -> list[Evidence]:
+        look = replace(self._look, ras=ras)
         if self._fleet is None:
-            return observe(self._pid, self._look, partial(draw, "watching the job") if draw else None)
+            return observe(self._pid, look, partial(draw, "watching the job") if draw else None)
         from gpudoctor.collect.cluster import observe_fleet
 
-        jobs, self._gaps = observe_fleet(self._fleet, self._pid, self._look)
+        jobs, self._gaps = observe_fleet(self._fleet, self._pid, look)
         return jobs
 
     @property

@@ -43,8 +43,8 @@ def command(
         typer.Option(
             metavar="SECONDS",
             callback=_finite,
-            help="End a job that has been hung this long.  [default: 540, or just under the job's own "
-            "collective timeout if that is longer]",
+            help="End a job that has been hung, with no sign of work, this long.  [default: 540, or "
+            "just under the job's own collective timeout if that is longer]",
         ),
     ] = None,
     stall_limit: Annotated[
@@ -52,8 +52,8 @@ def command(
         typer.Option(
             metavar="SECONDS",
             callback=_finite,
-            help="Also end a job that has spent this long unclear, suspended, at a prompt, or in one "
-            "checkpoint or compile.  [default: never]",
+            help="Also end a job that has spent this long unclear, hung beside other work, suspended, at a "
+            "prompt, or in one checkpoint or compile.  [default: never]",
         ),
     ] = None,
     restart_delay: Annotated[
@@ -73,6 +73,14 @@ def command(
     guard_forks: Annotated[
         bool, typer.Option("--guard-forks", help="Keep forked workers from pinning GPU memory.")
     ] = False,
+    ras: Annotated[
+        bool,
+        typer.Option(
+            "--ras",
+            help="Once the job stands still, ask NCCL's RAS how far each rank has come. This can crash the job, "
+            "from NCCL 2.26 on.",
+        ),
+    ] = False,
 ) -> None:
     """Supervise a job: diagnose, clean up and restart it.
 
@@ -87,6 +95,7 @@ def command(
         restart_delay=restart_delay,
         stop_codes=frozenset(stop_code or ()),
         guard_forks=guard_forks,
+        ras=ras,
         evidence=evidence,
     )
     try:

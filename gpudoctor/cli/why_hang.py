@@ -10,7 +10,7 @@ from gpudoctor.cli.look_options import Faulthandler, Native, Pid, Scene, look_fr
 from gpudoctor.cli.node_options import over_nodes
 from gpudoctor.cli.options import Json
 from gpudoctor.collect.saved import save_evidence
-from gpudoctor.collect.watch import Round, watch
+from gpudoctor.collect.watch import WatchedJob, watch_until_hung
 from gpudoctor.diagnose.verdict import judge, most_urgent
 from gpudoctor.model.findings import Exit
 from gpudoctor.model.report import Report
@@ -54,22 +54,31 @@ def command(
     ] = 300,
     native: Native = False,
     faulthandler: Faulthandler = False,
+    ras: Annotated[
+        bool,
+        typer.Option(
+            "--ras",
+            help="Ask NCCL's RAS how far each rank has come. This can crash the job, from NCCL 2.26 on. With "
+            "--watch, only once the job stands still.",
+        ),
+    ] = False,
     json: Json = False,
     html: Html = None,
     fleet: "Fleet | None" = None,
 ) -> None:
     """Say whether a job is hung, who is to blame, and why.
 
-    Nothing is paused or signalled unless a flag asks for it.
+    Nothing is paused, signalled or sent a request unless a flag asks for it.
     Exit status: 0 progressing, 1 hung, 3 unclear.
     """
     scene = Scene(pid, look_from(window, native, faulthandler), fleet)
     if keep_watching:
-        jobs, reports = _watch(scene, hang_after)
+        watched = _watch(scene, hang_after, ras)
+        jobs, reports = [job.evidence for job in watched], [job.report for job in watched]
         save = save or Path(time.strftime("gpudoctor-hang-%Y%m%d-%H%M%S.json"))
     else:
         with status_line() as draw:
-            jobs = scene.observe(draw)
+            jobs = scene.observe(draw, ras=ras)
         reports = [judge(job) for job in jobs]
     report = most_urgent(reports) if reports else _nothing_to_judge(scene, keep_watching)
     try:
@@ -83,14 +92,15 @@ def command(
     raise typer.Exit(report.exit_status if reports or report.gaps else Exit.OK)
 
 
-def _watch(scene: Scene, hang_after: float) -> Round:
+def _watch(scene: Scene, hang_after: float, ras: bool) -> list[WatchedJob]:
+    """The look that found a hang which has lasted, or nothing if the jobs have ended."""
     notes, told = Screen(sys.stderr), None
-    for latest in watch(scene.observe, hang_after):
-        state = [(report.verdict, report.cause) for report in latest.reports]
-        if state != told and latest.reports:
-            print_headline(notes, most_urgent(latest.reports))
+    for jobs in watch_until_hung(lambda ask: scene.observe(ras=ask), hang_after, ras):
+        state = [(job.report.verdict, job.report.cause) for job in jobs]
+        if state != told and jobs:
+            print_headline(notes, most_urgent([job.report for job in jobs]))
         told = state
-    return latest
+    return jobs
 
 
 def _nothing_to_judge(scene: Scene, watched: bool) -> Report:

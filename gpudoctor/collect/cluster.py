@@ -20,6 +20,7 @@ from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.stacks import Frame
 from gpudoctor.model.wording import duration
+from gpudoctor.probes import ras
 from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.probes.slurm import has_ended
 
@@ -75,6 +76,7 @@ def observe_fleet(fleet: Fleet, pid: int | None, look: Look, supervisor: str | N
         slurm_job=None if pid else fleet.slurm_job,
         slurm_components=fleet.slurm_components,
         supervisor=supervisor,
+        ask_ras_on=fleet.hosts if look.ras else [],
     )
     views = _look(fleet, task, fleet.hosts)
     if 0 < task.window < views.spread:
@@ -97,8 +99,11 @@ def observe_fleet(fleet: Fleet, pid: int | None, look: Look, supervisor: str | N
 
 
 def _look(fleet: Fleet, task: Observe, hosts: list[str]) -> Answers[NodeView]:
-    task = replace(task, ras_hosts=hosts[:: -(-len(hosts) // _RAS_NODES)])
+    if task.ask_ras_on:
+        task = replace(task, ask_ras_on=hosts[:: -(-len(hosts) // _RAS_NODES)])
     seconds = task.window + _SECONDS_TO_LOOK + _SECONDS_FOR_NATIVE_FRAMES * task.native
+    if task.ask_ras_on:
+        seconds += 2 * ras.SECONDS
     return fleet.ask(task, NodeView, seconds, hosts=hosts, on_answer=StackPool().share).each_node_once()
 
 

@@ -1,5 +1,6 @@
 """Look at the live jobs on this node."""
 
+import contextlib
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -7,12 +8,14 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct, structs
 
 from gpudoctor.collect.follow import follow_waits
+from gpudoctor.collect.gpu_traffic import GpuTraffic
 from gpudoctor.collect.members import activities, build_member
 from gpudoctor.collect.sampler import Sampler, StackSource
 from gpudoctor.collect.targets import Targets, find_targets
 from gpudoctor.diagnose.blame import find_blame
 from gpudoctor.diagnose.family import Family
 from gpudoctor.diagnose.frames import bare_name
+from gpudoctor.diagnose.motion import collective_progress
 from gpudoctor.diagnose.numbering import number_spawned_ranks
 from gpudoctor.diagnose.roles import role_of, slurm_job
 from gpudoctor.diagnose.standstill import seconds_worth_waiting
@@ -22,12 +25,14 @@ from gpudoctor.model.collectives import Track
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.job import Placement
 from gpudoctor.model.stacks import Thread
-from gpudoctor.probes.deadline import leftover_gaps
-from gpudoctor.probes.nvml import read_load
+from gpudoctor.probes.deadline import NoAnswer, in_child, leftover_gaps
 from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.probes.ras import find_ras
+from gpudoctor.probes.sockets import enter_network_of, listening_sockets, tcp_sockets
 from gpudoctor.probes.threads import Target, inner_thread_ids, read_threads
 
 DEFAULT_WINDOW = 2.0
+_SECONDS_FOR_PORTS = 2.0
 _SAMPLES = 4  # After the first.
 
 
@@ -35,7 +40,7 @@ class Look(Struct, frozen=True, kw_only=True):
     window: float | None = None  # None: two seconds, and a little more if the job is due to move soon.
     stacks: StackSource = "py-spy"
     native: bool = False
-    ras: bool = True  # One node's reply covers the whole job, so most nodes of a large one need not ask.
+    ras: bool = False  # Asking NCCL's RAS can crash the job, so only the user may turn this on.
 
 
 def observe(
@@ -55,10 +60,11 @@ def observe_targets(
     for sampler in samplers:
         sampler.begin()
     window = DEFAULT_WINDOW if look.window is None else look.window
-    jobs = _watch(samplers, samplers[-1].counters[0][0], window, look, on_progress)
+    traffic = GpuTraffic(samplers)
+    jobs = _watch(samplers, traffic, samplers[-1].counters[0][0], window, look, on_progress)
     if look.window is None:
         if more := max(seconds_worth_waiting(job, find_blame(job, Autopsy())) for job in jobs):
-            jobs = _watch(samplers, time.monotonic(), more, look, on_progress)
+            jobs = _watch(samplers, traffic, time.monotonic(), more, look, on_progress)
     for job in jobs:
         job.gaps += targets.gaps + leftover_gaps()
     return jobs
@@ -66,6 +72,7 @@ def observe_targets(
 
 def _watch(
     samplers: Sequence[Sampler],
+    traffic: GpuTraffic,
     start: float,
     seconds: float,
     look: Look,
@@ -81,12 +88,13 @@ def _watch(
         began = time.monotonic()
         for sampler in samplers:
             sampler.again()
+        traffic.sample_if_useful()
         cost = time.monotonic() - began
     _sleep_until(start + seconds, start, seconds, on_progress)
     for sampler in samplers:
         _adopt_newcomers(sampler)
         sampler.end()
-    return [_evidence(sampler, look) for sampler in samplers]
+    return [_evidence(sampler, traffic, look) for sampler in samplers]
 
 
 def _sleep_until(
@@ -114,7 +122,7 @@ def _adopt_newcomers(sampler: Sampler) -> None:
     sampler.adopt(processes)
 
 
-def _evidence(sampler: Sampler, look: Look) -> Evidence:
+def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
     job, (started, _), (ended, _) = sampler.job, sampler.counters[0], sampler.counters[-1]
     # The kernel's view comes first: a signal, or pausing for native frames, interrupts system calls.
     kernel = sampler.ask("the threads", lambda pid: read_threads(sampler.proc, pid), list(job.places))
@@ -131,11 +139,10 @@ def _evidence(sampler: Sampler, look: Look) -> Evidence:
     for member in members:
         member.host = host
     node = Node(host=host, addresses=_addresses() if sampler.ras else [])
+    node.unmeasured = _unmeasured(sampler, members)
     if any(member.uses_gpu and wait_of(member).mechanism == "gpu-sync-wait" for member in members):
-        driver = read_load()
-        loads = [gpu.memory_utilisation for gpu in driver.gpus if gpu.memory_utilisation is not None]
-        node.gpu_memory_busy = any(loads) if loads else None
-        gaps += driver.gaps
+        node.gpu_memory_busy = traffic.seen_on_gpus_of(job)
+        gaps += traffic.gaps
     # A spawned rank's command line does not name the script; its parent's does.
     commands = (sampler.table[pid].command for pid in (first.pid, first.parent) if pid in job.places)
     evidence = Evidence(
@@ -150,11 +157,38 @@ def _evidence(sampler: Sampler, look: Look) -> Evidence:
         members=members,
         tracks=[track for samples in sampler.tracks.values() for track in _marked(samples[0], samples[-1])],
         ras=sampler.ras if len(sampler.ras) > 1 else [],  # One reply cannot show that the counts are frozen.
+        output=list(sampler.output.values()),
         gaps=gaps + sampler.gaps(),
     )
+    if not collective_progress(evidence):
+        _add_ports(evidence, sampler, look)
     if not job.numbered_by_launcher and present:
         number_spawned_ranks(evidence)
     return evidence
+
+
+def _unmeasured(sampler: Sampler, members: Sequence[Member]) -> list[int]:
+    measured = {member.pid for member in members if member.other_threads}
+    return [pid for pid in sampler.job.places if pid not in measured and sampler.lives(pid)]
+
+
+def _add_ports(evidence: Evidence, sampler: Sampler, look: Look) -> None:
+    """Note who listens for connections, and whether RAS does. Nothing connects to them."""
+    proc, ranks = sampler.proc, [sampler.table[pid] for pid in sampler.job.ranks]
+
+    def find_listeners() -> list[int]:
+        enter_network_of(proc, ranks[0].pid)
+        sockets = tcp_sockets()
+        return [pid for pid in sampler.job.places if listening_sockets(proc, pid, sockets)]
+
+    if not ranks:
+        return
+    with contextlib.suppress(NoAnswer, OSError):
+        listeners = in_child(find_listeners, _SECONDS_FOR_PORTS)
+        for member in evidence.members:
+            member.listens = member.pid in listeners
+        if listeners and not look.ras:
+            evidence.unasked_ras = in_child(lambda: find_ras(proc, ranks), _SECONDS_FOR_PORTS)
 
 
 def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, Target]]) -> Member | None:
@@ -184,8 +218,11 @@ def _marked(before: Sequence[Track], after: Sequence[Track]) -> list[Track]:
     def position(track: Track) -> object:
         return track.enqueued, [(call.seq, call.done) for call in track.calls]
 
-    earlier = {track.group: position(track) for track in before}
-    return [structs.replace(track, advanced=earlier.get(track.group) != position(track)) for track in after]
+    earlier = {(track.group, track.backend): position(track) for track in before}
+    return [
+        structs.replace(track, advanced=earlier.get((track.group, track.backend)) != position(track))
+        for track in after
+    ]
 
 
 def _addresses() -> list[str]:

@@ -1,5 +1,6 @@
 """Watch one job's processes over a window, without pausing any of them."""
 
+import math
 import os
 import time
 from collections import defaultdict
@@ -7,20 +8,24 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 from gpudoctor.diagnose.frames import read_stack
+from gpudoctor.diagnose.roles import role_of
+from gpudoctor.diagnose.waits import BUSY_SHARE
 from gpudoctor.model.collectives import RasReply, Track
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.job import Job
+from gpudoctor.model.output import Output
 from gpudoctor.model.process import Process
 from gpudoctor.model.stacks import Thread
 from gpudoctor.model.wording import listing
 from gpudoctor.probes import pyspy, ras
-from gpudoctor.probes.deadline import NoAnswer, map_in_children
+from gpudoctor.probes.deadline import NoAnswer, NotTried, map_in_children
 from gpudoctor.probes.memory import SYMBOL_OFFSETS
+from gpudoctor.probes.output import find_output_files, sample_output_file
 from gpudoctor.probes.permissions import ptrace_fix
 from gpudoctor.probes.procfs import ProcFs
 from gpudoctor.probes.recorder import NoRecorder, locate_recorders, read_recorder
 from gpudoctor.probes.signal_dump import NoDump, dump_by_signal
-from gpudoctor.probes.threads import Counters, read_counters
+from gpudoctor.probes.threads import Counters, add_thread_ids, read_counters
 
 Answer = TypeVar("Answer")
 # Where stacks come from. `fallback` signals only the processes that py-spy may not read.
@@ -28,7 +33,8 @@ StackSource = Literal["py-spy", "faulthandler", "fallback"]
 
 _WIDTH = max(2, min(8, os.cpu_count() or 1))
 _SECONDS_EACH = 2.0
-_SECONDS_A_PASS = 10.0
+_SECONDS_LOST_A_PASS = 10.0  # On processes that do not answer. Those that do take as long as they need.
+_SECONDS_FOR_OUTPUT = 1.0
 
 
 class Sampler:
@@ -44,11 +50,14 @@ class Sampler:
         self.tracks: dict[int, list[list[Track]]] = defaultdict(list)
         self.signalled: set[int] = set()
         self.ras: list[RasReply] = []
+        self.output: dict[str, Output] = {}
+        self._output_files = find_output_files(proc, job.places)
         self._failures: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         self._given_up: set[tuple[str, int]] = set()
 
     def begin(self) -> None:
         self._count()
+        self._read_output()
         # Search torch's symbols once, so that every later child inherits the answer.
         first = self._communicating()[:1]
         for offsets in self.ask(
@@ -65,7 +74,19 @@ class Sampler:
 
     def end(self) -> None:
         self._read_collectives()
+        self._read_output()
         self._count()
+
+    def has_spinning_rank(self) -> bool:
+        """Whether some rank has kept its CPU and its place in the code, as it does in a wait for its GPU."""
+        (started, first), (now, latest) = self.counters[0], self.counters[-1]
+        for pid in self.job.ranks:
+            before, after = (counters.get(pid, {}).get(pid, Counters()) for counters in (first, latest))
+            busy_seconds = after.ran + after.queued - before.ran - before.queued
+            places = {tuple(one.frames) for dump in self.stacks.get(pid, ()) for one in dump if one.main}
+            if busy_seconds >= BUSY_SHARE * (now - started) and len(places) <= 1:
+                return True
+        return False
 
     def adopt(self, processes: Sequence[Process]) -> None:
         """Take in processes that the job started during the window, or that it waits for."""
@@ -82,6 +103,9 @@ class Sampler:
         self.signalled.update(dumps)
         for pid, threads in dumps.items():
             self.stacks[pid] = [threads]
+            if not any(thread.main for thread in threads):
+                why = "faulthandler stops after 100 threads, and the main one comes last"
+                self._failures["the main thread's stack", why, ptrace_fix(self.proc)].append(pid)
 
     def add_native_frames(self) -> None:
         # Attaching fails on a stopped or traced process, and on one in state D it freezes the other threads.
@@ -104,7 +128,7 @@ class Sampler:
     ) -> dict[int, Answer]:
         pids = [pid for pid in pids if (what, pid) not in self._given_up]
         answers = map_in_children(
-            read, pids, seconds, width=_WIDTH, total_seconds=max(seconds, _SECONDS_A_PASS)
+            read, pids, seconds, width=_WIDTH, most_stalls=_WIDTH * math.ceil(_SECONDS_LOST_A_PASS / seconds)
         )
         found = {}
         for pid, answer in zip(pids, answers, strict=True):
@@ -120,19 +144,20 @@ class Sampler:
         for (what, why, fix), pids in self._failures.items():
             # One that has exited, or whose earlier stack we have, is no loss.
             lost = [
-                pid for pid in pids if self._lives(pid) and not (what == "the stack" and self.stacks.get(pid))
+                pid for pid in pids if self.lives(pid) and not (what == "the stack" and self.stacks.get(pid))
             ]
             if lost:
                 gaps.append(Gap(f"{what} of pid {listing(lost, 4)}", why, fix))
         return gaps
 
-    def _lives(self, pid: int) -> bool:
+    def lives(self, pid: int) -> bool:
         process = self.proc.process(pid)
         return bool(process and not process.dead and not (process.exiting and process.state != "Z"))
 
     def _with_stacks(self) -> list[int]:
+        """All but launchers such as torchrun. A program that starts its own ranks may also serve them."""
         return [
-            pid for pid, place in self.job.places.items() if place.role != "launcher" or not self.job.ranks
+            pid for pid in self.job.places if role_of(self.table[pid]) != "launcher" or not self.job.ranks
         ]
 
     def _communicating(self) -> list[int]:
@@ -146,7 +171,9 @@ class Sampler:
         if isinstance(error, NoRecorder):
             return str(error), "use torch 2.13 with TORCH_FR_BUFFER_SIZE above 0, or give `explain` its dumps"
         if isinstance(error, ras.NoRas):
-            return str(error), "give each job its own port in NCCL_RAS_ADDR, and look again"
+            return error.why, error.fix
+        if isinstance(error, NotTried):
+            return "too many other processes did not answer", "see why those are stuck, and look again"
         if isinstance(error, NoAnswer):
             return str(error), "check the mounts that it has files on"
         return str(error), "look again; for stacks, upgrade py-spy or use --faulthandler"
@@ -173,13 +200,30 @@ class Sampler:
             self.job.ranks[:1] if self._with_ras else [],
             ras.SECONDS,
         )
-        for reply in filter(None, replies.values()):
+        for reply in replies.values():
             self.ras[1:] = []
             self.ras.append(reply)
 
+    def _read_output(self) -> None:
+        files = self._output_files
+        samples = map_in_children(
+            lambda file: sample_output_file(self.proc, file), files, _SECONDS_FOR_OUTPUT, width=len(files)
+        )
+        self._output_files = []
+        for file, sample in zip(files, samples, strict=True):
+            if isinstance(sample, NoAnswer):
+                self._failures[("the output", *self._excuse(sample))].append(file.pid)
+            elif sample and not isinstance(sample, Exception):
+                self._output_files.append(file)
+                output = self.output.setdefault(file.path, Output(file.path))
+                output.samples[1:] = []
+                output.samples.append(sample)
+
     def _dump(self, pids: Sequence[int]) -> None:
         def dump(pid: int) -> list[Thread]:
-            return pyspy.dump_stacks(self.proc.live_task(self.table[pid]))
+            threads = pyspy.dump_stacks(self.proc.live_task(self.table[pid]))
+            add_thread_ids(self.proc, pid, threads)
+            return threads
 
         python = [pid for pid in pids if self.table[pid].python and self._source != "faulthandler"]
         python.sort(key=lambda pid: self.job.places[pid].role != "rank")

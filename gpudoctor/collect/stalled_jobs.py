@@ -1,37 +1,40 @@
 """Look for hung jobs, for `check`."""
 
 import time
-from collections import defaultdict
 
 from msgspec.structs import replace
 
 from gpudoctor.collect.live import Look, observe_targets
 from gpudoctor.collect.targets import Targets, find_targets
-from gpudoctor.collect.watch import StallClock
+from gpudoctor.collect.watch import watch
 from gpudoctor.diagnose.family import Family
-from gpudoctor.diagnose.verdict import judge
 from gpudoctor.model.checkup import Check, Measure
+from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Finding, Gap
 from gpudoctor.model.report import Report
 from gpudoctor.model.wording import count, duration
 from gpudoctor.probes.procfs import ProcFs
 
 
-def check_jobs(hang_after: float, watch: float, own_pid: int) -> Check:
-    """A job that stands still is watched until `hang_after`, if `watch` allows for so long."""
-    proc, stop = ProcFs(), time.monotonic() + watch
-    clocks: dict[int, StallClock] = defaultdict(StallClock)
-    while True:
-        targets, reports = _targets(proc, own_pid), {}
-        for job, evidence in zip(targets.jobs, observe_targets(proc, targets, Look()), strict=True):
-            pid = (job.ranks or list(job.places))[0]
-            reports[pid] = judge(evidence)
-            clocks[pid].update(evidence, reports[pid])
+def check_jobs(hang_after: float, seconds: float, own_pid: int) -> Check:
+    """A job that stands still is watched until `hang_after`, if that takes no more than `seconds`."""
+    proc, stop = ProcFs(), time.monotonic() + seconds
+    targets = Targets([], {}, [])
+
+    def look(_: object) -> list[Evidence]:
+        nonlocal targets
+        targets = _targets(proc, own_pid)
+        return observe_targets(proc, targets, Look())
+
+    for watched in watch(look):
+        pids = [(job.ranks or list(job.places))[0] for job in targets.jobs]
+        reports = {pid: one.report for pid, one in zip(pids, watched, strict=True)}
         missing = [
             hang_after - (report.stalled_seconds or 0) for report in reports.values() if _stalled(report)
         ]
-        if not any(0 < seconds <= stop - time.monotonic() for seconds in missing):
-            return _check(reports, targets.gaps, hang_after)
+        if not any(0 < left <= stop - time.monotonic() for left in missing):
+            break
+    return _check(reports, targets.gaps, hang_after)
 
 
 def _targets(proc: ProcFs, own_pid: int) -> Targets:

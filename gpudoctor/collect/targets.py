@@ -1,6 +1,7 @@
 """Find the jobs to look at."""
 
 import os
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpudoctor.diagnose.family import Family
@@ -8,7 +9,7 @@ from gpudoctor.diagnose.jobs import find_jobs, jobs_of
 from gpudoctor.diagnose.roles import identity, role_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
-from gpudoctor.model.job import Job
+from gpudoctor.model.job import Job, Placement
 from gpudoctor.model.process import Process
 from gpudoctor.model.wording import count
 from gpudoctor.probes.deadline import map_in_children
@@ -47,8 +48,20 @@ def find_targets(proc: ProcFs, pid: int | None) -> Targets:
             f"pid {pid} ({process.name}) is not Python, and no Python runs under it",
             "give a pid of the job, or none to look at every job on this node",
         )
+    add_relatives(jobs, [process, *Family(table).descendants(process)])
     blocked = any(not table[member].command for job in jobs for member in job.ranks)
     return Targets(jobs, table, gaps if blocked else [])
+
+
+def add_relatives(jobs: Sequence[Job], processes: Iterable[Process]) -> None:
+    """Have those of `processes` that are in none of the jobs watched too, such as the shell that runs them."""
+    placed = {pid for job in jobs for pid in job.places}
+    for process in processes:
+        role = role_of(process)
+        if process.pid in placed or process.dead or role == "monitor":
+            continue
+        for job in jobs:
+            job.places[process.pid] = Placement(role, None)
 
 
 def unseen_jobs() -> list[Gap]:
@@ -90,9 +103,7 @@ def _add_current_environments(proc: ProcFs, table: dict[int, Process]) -> None:
         and "TORCHELASTIC_RUN_ID" not in (process.environment or {})
         and (process.communicates or not identity(process))
     ]
-    for process, variables in zip(
-        unplaced, map_in_children(read, unplaced, 1.0, total_seconds=3.0), strict=True
-    ):
+    for process, variables in zip(unplaced, map_in_children(read, unplaced, 1.0, most_stalls=3), strict=True):
         if isinstance(variables, dict):
             process.environment = variables
 

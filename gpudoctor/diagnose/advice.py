@@ -35,6 +35,11 @@ def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
         finding.inferred += _never_joined(blame)
     if finding.code == "gpu-sync-wait" and blame.roster.world_size != 1:
         finding.inferred.append("a collective that waits for another rank may be behind this GPU sync")
+    if finding.code == "gpu-sync-wait" and _saw_no_gpu_traffic(evidence):
+        finding.inferred.append(
+            "NVML showed no traffic to the memory of the job's GPUs; that is weak evidence, since small kernels "
+            "show none either"
+        )
     if blame.shape == "ring" and not blame.culprits:
         finding.inferred.append("no side is a clear minority, so no rank is blamed")
     if any(meeting.kind == "exchange" for meeting in blame.meetings) and blame.shape == "ring":
@@ -42,6 +47,40 @@ def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
             "Post sends and receives together with batch_isend_irecv, or let one side receive first."
         ]
     finding.remedy = " ".join(remedies)
+
+
+def offer_ras(finding: Finding, evidence: Evidence, blame: Blame) -> None:
+    """Suggest --ras, with its risk, where the ranks' launch counts would show who is behind."""
+    if evidence.unasked_ras is None or not blame.meetings:
+        return
+    counted = len({track.rank for track in evidence.tracks}) == blame.roster.world_size
+    if counted or (blame.culprits and set(blame.culprits) <= set(blame.trails)):
+        return
+    finding.remedy += (
+        " With --ras, NCCL itself would be asked which rank is behind. "
+        f"{_risk_of_ras(evidence.unasked_ras.nccl_version)}"
+    )
+
+
+def _risk_of_ras(version: tuple[int, int, int] | None) -> str:
+    """From NVIDIA/nccl issues 1669 and 2346 (a communicator being set up) and 1762 (a missing rank)."""
+    save_first = "so use it only on a job that you would otherwise cancel."
+    if version is None:
+        return f"This job's NCCL version is unknown, and from 2.26 on asking can crash the job, {save_first}"
+    ours = "This job's NCCL " + ".".join(map(str, version))
+    if version < (2, 26, 0):
+        return f"{ours} is not known to crash when asked, as later ones can."
+    if version < (2, 29, 2):
+        return (
+            f"{ours} can crash the job when asked while a rank does not answer or a communicator is being set up, "
+            f"{save_first}"
+        )
+    return f"{ours} can crash the job when asked while a communicator is being set up, {save_first}"
+
+
+def _saw_no_gpu_traffic(evidence: Evidence) -> bool:
+    traffic = {node.gpu_memory_busy for node in evidence.nodes}
+    return False in traffic and True not in traffic
 
 
 def _command(words: list[str], host: str | None) -> str:

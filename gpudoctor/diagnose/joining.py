@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
+from msgspec.structs import replace
+
 from gpudoctor.diagnose.node_results import fold_gaps, silent_gaps
 from gpudoctor.model.cluster import Answers, JobPart, NodeView
 from gpudoctor.model.collectives import RasReply
@@ -129,14 +131,18 @@ def _evidence(job: _Job, views: Answers[NodeView]) -> Evidence:
     for host, part in zip(hosts, parts, strict=True):
         for member in part.members:
             member.host = host
-        busy = part.nodes[0].gpu_memory_busy if part.nodes else None
-        joined.nodes.append(Node(host=host, addresses=views.by_host[host].addresses, gpu_memory_busy=busy))
+        node = part.nodes[0] if part.nodes else Node(host=host)
+        joined.nodes.append(replace(node, host=host, addresses=views.by_host[host].addresses))
+        joined.output += (replace(output, name=f"{host}:{output.name}") for output in part.output)
+        joined.unasked_ras = joined.unasked_ras or part.unasked_ras
         joined.members += part.members
         joined.tracks += part.tracks
         joined.gone_ranks += part.gone_ranks
         joined.groups.update(part.groups)
     if job.numbers_clash:
         _forget_numbers(joined)
+    if joined.ras:
+        joined.unasked_ras = None
     if not job.whole:
         joined.nodes += (Node(host=host, answered=False) for host in views.silent)
         joined.gaps += _empty_nodes(views)

@@ -28,9 +28,9 @@ class Meeting(Struct, kw_only=True, eq=False):
 
 
 def meetings_from_tracks(tracks: Iterable[Track]) -> list[Meeting]:
-    groups: dict[tuple[int, str], list[Track]] = defaultdict(list)
+    groups: dict[tuple[int, str, str], list[Track]] = defaultdict(list)
     for track in tracks:
-        groups[_SOURCES.index(track.source), track.group].append(track)
+        groups[_SOURCES.index(track.source), track.group, track.backend or ""].append(track)
     in_order = [groups[key] for key in sorted(groups)]
     for group in in_order:
         if disputes := _disputes(group):

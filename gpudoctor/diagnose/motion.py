@@ -13,6 +13,9 @@ from gpudoctor.model.wording import rank_list
 STEP_FACTS: Final = ("step", "global_step", "iteration", "batch_idx")
 BATCH_FACTS: Final = ("sample", "idx")
 _BULK_BYTES = 64 * 1024  # More than a heartbeat or a polled status file moves in a window.
+_BULK_SECONDS = 2.0  # Over a longer time, the same rate is asked for.
+_WORKING_SHARE = 0.02  # Of one CPU. Telemetry that samples once a second takes less.
+_WAKE_SECONDS = 0.0002  # What it costs a thread to wake, see that nothing has changed, and sleep again.
 _LOG_LINE_BYTES = 200
 _POLL_CPU_SECONDS = 0.0005  # A loop that only checks and sleeps again costs less than this a round.
 _STRAY_SLICES = 2  # A signal, or the kernel moving a thread, wakes it this often by chance.
@@ -54,7 +57,7 @@ def motion_of(wait: Wait, window: float | None) -> Motion:
         return Motion.STIRRING if _changed_place(thread) else Motion.STILL
     if wait.code == "stopped":
         return Motion.STILL
-    if activity.io_bytes >= _BULK_BYTES or _changed(thread, BATCH_FACTS) or _is_receiving(thread, window):
+    if moves_data(activity) or _changed(thread, BATCH_FACTS) or _is_receiving(thread, window):
         return Motion.WORKING
     if wait.operation in POINT_TO_POINT and activity.io_bytes and activity.slices > _STRAY_SLICES:
         return Motion.WORKING  # gloo records no send or receive, but the caller writes each one's header.
@@ -76,9 +79,27 @@ def motion_of_bystander(wait: Wait) -> Motion:
     activity = wait.thread.activity
     if activity is None or wait.mechanism in ("stopped", "collective-wait", "gpu-sync-wait"):
         return Motion.STILL
-    if activity.io_bytes >= _BULK_BYTES:
+    if moves_data(activity):
         return Motion.WORKING
-    return Motion.STIRRING if activity.cpu >= BUSY_SHARE else Motion.STILL
+    return Motion.STIRRING if uses_cpu(activity) or has_stepped(wait.thread) else Motion.STILL
+
+
+def moves_data(activity: Activity) -> bool:
+    """Whether it reads or writes more than logging and polling do."""
+    return activity.io_bytes >= _BULK_BYTES * max(1.0, activity.seconds / _BULK_SECONDS)
+
+
+def uses_cpu(activity: Activity) -> bool:
+    """Whether it computes, beyond what its wake-ups alone would cost."""
+    if activity.cpu >= BUSY_SHARE:
+        return True
+    computing = activity.cpu_seconds - activity.slices * _WAKE_SECONDS
+    return activity.seconds > 0 and computing >= _WORKING_SHARE * activity.seconds
+
+
+def has_stepped(thread: Thread) -> bool:
+    """Whether a variable that counts its steps, batches or samples has changed."""
+    return _changed(thread, STEP_FACTS + BATCH_FACTS)
 
 
 def is_stepping(wait: Wait) -> bool:
@@ -96,11 +117,9 @@ def _motion_on_gpu(wait: Wait) -> Motion:
             if other.activity.slices > _STRAY_SLICES and other.activity.cpu < 0.9:
                 return Motion.WORKING
     activity = wait.thread.activity
-    return (
-        Motion.STIRRING
-        if _changed_place(wait.thread) or (activity and activity.locals_changed)
-        else Motion.STILL
-    )
+    if activity and (activity.locals_changed or activity.io_bytes):  # A thread that spins writes nothing.
+        return Motion.STIRRING
+    return Motion.STIRRING if _changed_place(wait.thread) else Motion.STILL
 
 
 def _did_more_than_poll(thread: Thread, activity: Activity) -> bool:

@@ -1,15 +1,16 @@
-"""How long to put up with a job that stands still."""
+"""How long `run` puts up with a job that stands still."""
 
-from typing import Literal
+from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from gpudoctor.model.report import Report
+from gpudoctor.model.stall import Stall
 from gpudoctor.model.supervision import DEFAULT_HANG_AFTER, Plan
 
-Standstill = Literal["hung", "unclear", "suspended", "prompt", "phase"]
-
 _SECONDS_BEFORE_WATCHDOG = 60.0
+_SECONDS_TO_BELIEVE = 60.0
 _LONGEST_PAUSE = 30.0  # Seeing a hang this late still ends it before NCCL's watchdog does.
-_LONGEST_LOOK = 30.0
 _LIVELIEST_LAST = ("hung", "unclear", "progressing")
 
 
@@ -23,36 +24,34 @@ def main_job(reports: list[Report]) -> Report:
     return max(reports, key=lambda report: (report.ranks_seen, _LIVELIEST_LAST.index(report.verdict)))
 
 
+def stall_of_attempt(main: Stall, every: Sequence[Stall]) -> Stall:
+    """The main job's stall, but only as quiet as the least quiet program of the attempt."""
+    liveliest = min(every, key=lambda stall: stall.quiet_seconds)
+    return replace(main, quiet_seconds=liveliest.quiet_seconds, last_work=liveliest.last_work)
+
+
+def seconds_to_believe(hang_after: float) -> float:
+    """How long a standstill must last before we announce it, or risk asking NCCL's RAS about it."""
+    return min(hang_after / 2, _SECONDS_TO_BELIEVE)
+
+
+def stands_still(stall: Stall, hang_after: float) -> bool:
+    """Whether the job has neither made progress nor done any work for long enough to believe."""
+    seconds = min(stall.seconds, stall.quiet_seconds)
+    return stall.state in ("hung", "unclear") and seconds > 0 and seconds >= seconds_to_believe(hang_after)
+
+
 class Patience:
-    """Follows the verdicts on one attempt."""
+    """Holds the latest stall of an attempt against the user's limits."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._last_look: float | None = None
         self._job_timeout = 0.0
-        self._hung_seconds = 0.0
-        self._still_seconds = 0.0
-        self.standstill: Standstill | None = None
+        self.stall = Stall()
 
-    def note(self, report: Report, now: float, window: float = 0.0) -> None:
-        # Time in which we were suspended ourselves counts for nothing.
-        elapsed = min(
-            now - (now if self._last_look is None else self._last_look), _LONGEST_PAUSE + _LONGEST_LOOK
-        )
-        before, self.standstill, self._last_look = self.standstill, _standstill(report), now
+    def note(self, stall: Stall, report: Report) -> None:
+        self.stall = stall
         self._job_timeout = report.timeout_seconds or self._job_timeout
-        self._still_seconds = self._still_seconds + elapsed if before and self.standstill else 0.0
-        hung = self._hung_seconds + elapsed if before == self.standstill == "hung" else window
-        # The engine's own clock starts again when anything has moved between two looks.
-        self._hung_seconds = min(hung, report.stalled_seconds or 0.0)
-
-    def start_again(self) -> None:
-        self.standstill = None
-
-    @property
-    def seconds(self) -> float:
-        """How long the present standstill has lasted."""
-        return self._hung_seconds if self.standstill == "hung" else self._still_seconds
 
     @property
     def hang_after(self) -> float:
@@ -61,28 +60,30 @@ class Patience:
         return max(DEFAULT_HANG_AFTER, self._job_timeout - _SECONDS_BEFORE_WATCHDOG)
 
     @property
+    def is_hung(self) -> bool:
+        """Whether both grounds for ending it hold: the verdict, and no recent sign of work."""
+        if self.stall.state != "hung" or not self.stall.quiet_seconds:
+            return False
+        return self.stall.quiet_seconds >= min(self.stall.hung_seconds, seconds_to_believe(self.hang_after))
+
+    @property
+    def seconds(self) -> float:
+        """How long the present standstill has lasted."""
+        if self.is_hung:
+            return min(self.stall.hung_seconds, self.stall.quiet_seconds)
+        return self.stall.seconds
+
+    @property
     def limit(self) -> float | None:
-        return self.hang_after if self.standstill == "hung" else self._plan.stall_limit
+        return self.hang_after if self.is_hung else self._plan.stall_limit
 
     @property
     def exhausted(self) -> bool:
-        return self.standstill is not None and self.limit is not None and self.seconds >= self.limit
+        return self.stall.state is not None and self.limit is not None and self.seconds >= self.limit
 
     @property
     def worth_telling(self) -> bool:
         """A hang is announced early, so that people can look. The rest may be ordinary work."""
-        if self.standstill == "hung":
-            return self.seconds >= min(self.hang_after / 2, _SECONDS_BEFORE_WATCHDOG)
-        return self.standstill is not None and self.seconds >= self.hang_after
-
-
-def _standstill(report: Report) -> Standstill | None:
-    if report.suspended:
-        return "suspended"
-    if report.at_terminal:
-        return "prompt"
-    if report.verdict == "hung":
-        return "hung"
-    if report.phase:
-        return "phase"
-    return "unclear" if report.verdict == "unclear" else None
+        if self.is_hung:
+            return self.seconds >= seconds_to_believe(self.hang_after)
+        return self.stall.state is not None and self.seconds >= self.hang_after

@@ -6,12 +6,17 @@ from gpudoctor.causes.waits_local import BUILD_LOCK
 from gpudoctor.diagnose.blame import Blame
 from gpudoctor.diagnose.motion import Motion, collective_progress, is_stepping
 from gpudoctor.diagnose.phrases import agree, who
+from gpudoctor.diagnose.servers import may_be_idle_server
+from gpudoctor.diagnose.trails import Trail
+from gpudoctor.diagnose.waits import Wait
+from gpudoctor.diagnose.work import Work, step_printed, work_in_window
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.report import Verdict
 from gpudoctor.model.wording import duration
 
 _PAUSE_MARGIN = 1.5
 _WORTH_WAITING = 10.0
+_VAGUE_WAITS = (None, "sleep", "lock-wait", "ipc-wait", "child-wait")
 
 
 class Standstill(NamedTuple):
@@ -23,6 +28,10 @@ def judge_standstill(evidence: Evidence, blame: Blame) -> Standstill:
     window = duration(evidence.window or 0)
     if progress := collective_progress(evidence) or _work_without_collectives(blame):
         return Standstill("progressing", f"{progress} in {window}")
+    if (line := step_printed(evidence.output)) and blame.shape != "ring":
+        if blame.victims:
+            return Standstill("unclear", f"the job printed {line.text!r}, so this may be only slow")
+        return Standstill("progressing", f"the job printed a new step in {window}")
     if doubt := _doubt(evidence, blame):
         return Standstill("unclear", doubt)
     quiet = "no collective completed and " if len(blame.trails) > 1 or evidence.tracks else ""
@@ -76,11 +85,20 @@ def _work_without_collectives(blame: Blame) -> str | None:
 def _doubt(evidence: Evidence, blame: Blame) -> str | None:
     trails = blame.trails
     if not any(trail.last.thread.activity or trail.code == "stopped" for trail in trails.values()):
-        return "no process of the job could be watched"
+        return (
+            evidence.gaps[0].why if evidence.gaps and not trails else "no process of the job could be watched"
+        )
     # A rank that provably waits for another may twitch; that is not work.
     held = {actor for meeting in blame.meetings if not meeting.by_elimination for actor in meeting.waiters}
     if moving := [actor for actor, trail in trails.items() if trail.motion and actor not in held]:
         return f"{who(blame, moving)} {agree('is', len(moving) > 1)} still running, so this may be only slow"
+    ends = [trails[actor] for actor in blame.culprits or trails if actor in trails]
+    if any(trail.last.thread.activity is None and trail.code != "stopped" for trail in ends):
+        return "what the job waits for could not be measured, and may be at work"
+    if work := _work_that_may_be_awaited(evidence, ends):
+        return f"{work}, and may be what the job waits for"
+    if may_be_idle_server(evidence, blame):
+        return "the job accepts connections and waits for work, as a server without requests would"
     if all(trail.last.idle and trail.last is trail.waits[0] for trail in trails.values()):
         return "every process is idle, as a server without requests would be"
     if blame.shape == "unseen" or any(
@@ -94,6 +112,27 @@ def _doubt(evidence: Evidence, blame: Blame) -> str | None:
     return _doubt_about_gpu(evidence, blame)
 
 
+def _work_that_may_be_awaited(evidence: Evidence, ends: list[Trail]) -> Work | None:
+    """Work near a wait that does not say what it is for, such as a sleep in a loop that polls a thread."""
+    vague = [trail for trail in ends if _is_vague(trail.waits[0]) or _is_vague(trail.last)]
+    awaited = {id(wait.member) for trail in vague for wait in trail.waits}
+    ranks = {
+        (trail.waits[0].member.host, rank) for trail in vague for rank in (trail.waits[0].member.rank, None)
+    }
+    near = [
+        member
+        for member in evidence.members
+        if id(member) in awaited or ((member.host, member.rank) in ranks and not member.outsider)
+    ]
+    return next(work_in_window(evidence, near), None)
+
+
+def _is_vague(wait: Wait) -> bool:
+    if wait.code == "stdin-wait":
+        return wait.thread.resource is not None and wait.thread.resource.kind == "pipe"
+    return wait.code in _VAGUE_WAITS
+
+
 def _doubt_about_gpu(evidence: Evidence, blame: Blame) -> str | None:
     """From the host, a long kernel and an endless one look the same."""
     ends = [blame.trails[actor].last for actor in blame.culprits or blame.trails if actor in blame.trails]
@@ -104,5 +143,5 @@ def _doubt_about_gpu(evidence: Evidence, blame: Blame) -> str | None:
         return "it runs in C code, which may be computing rather than waiting for the GPU"
     traffic = [node.gpu_memory_busy for node in evidence.nodes if node.answered]
     if any(traffic):
-        return "a GPU is reading and writing its memory, so a kernel may be at work"
+        return "a GPU of the job is reading and writing its memory, so a kernel may be at work"
     return None if False in traffic else "NVML did not say whether a kernel is at work"

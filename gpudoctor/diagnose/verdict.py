@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from gpudoctor.causes.catalogue import CATALOGUE
-from gpudoctor.diagnose.advice import advise
+from gpudoctor.diagnose.advice import advise, offer_ras
 from gpudoctor.diagnose.blame import Blame, find_blame
 from gpudoctor.diagnose.chain import build_chain
 from gpudoctor.diagnose.deaths import examine
@@ -127,6 +127,7 @@ def _wait_report(evidence: Evidence, blame: Blame, autopsy: Autopsy) -> Report:
     advise(finding, evidence, blame)
     if verdict == "unclear" or not cause:
         _suggest_a_better_look(finding, evidence, blame)
+    offer_ras(finding, evidence, blame)
     report.findings = [finding]
     return report
 

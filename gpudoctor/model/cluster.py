@@ -22,7 +22,9 @@ class Observe(Struct, tag=True, kw_only=True):
     slurm_job: str | None = None
     slurm_components: list[str] = []  # The further ids of a heterogeneous job.
     supervisor: str | None = None  # Only the jobs that this `gpudoctor run` started.
-    ras_hosts: list[str] = []  # Each RAS reply covers a whole job, so a few nodes speak for all.
+    # Each RAS reply covers a whole job, so a few nodes speak for all. Version 0.1 sends `ras_hosts` whether
+    # or not its user asked, so that name must stay unknown to us.
+    ask_ras_on: list[str] = []
 
 
 class FindHolders(Struct, tag=True):

@@ -24,11 +24,12 @@ class Call(Struct, gc=False, omit_defaults=True):
 
 
 class Track(Struct, kw_only=True, omit_defaults=True):
-    """One rank's progress in one group. Sequence numbers compare only within a group and a source."""
+    """One rank's progress in one group. Sequence numbers compare only within a source, group and backend."""
 
     source: Literal["recorder", "log", "ras"]
     rank: int
     group: str  # The name that all members share; "0" is the default group.
+    backend: str | None = None  # A group can have two, such as gloo and nccl, which count apart.
     description: str | None = None
     enqueued: int  # The last collective that it entered; 0 for none.
     calls: list[Call] = []  # Oldest first. Those not done are what the rank waits in.

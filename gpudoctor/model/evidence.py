@@ -5,8 +5,9 @@ from msgspec import Struct
 from gpudoctor.model.collectives import RasReply, Track
 from gpudoctor.model.findings import Citation, Gap
 from gpudoctor.model.logs import LogFacts
+from gpudoctor.model.output import Output
 from gpudoctor.model.process import Role
-from gpudoctor.model.stacks import Thread
+from gpudoctor.model.stacks import Activity, Thread
 
 FORMAT = "gpudoctor-evidence"
 VERSION = 1
@@ -29,7 +30,9 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     outsider: bool = False
     uses_gpu: bool = False
     communicates: bool = False
+    listens: bool = False  # It has a TCP port open for connections.
     threads: list[Thread] = []
+    other_threads: Activity | None = None  # All that are not listed, with threads and children that ended.
     citation: Citation | None = None
 
 
@@ -38,6 +41,13 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     addresses: list[str] = []  # RAS names nodes by address.
     answered: bool = True
     gpu_memory_busy: bool | None = None  # A spinning kernel keeps a GPU at 100% but moves no memory.
+    unmeasured: list[int] = []  # Pids of the job whose counters could not be read.
+
+
+class RasService(Struct, omit_defaults=True):
+    """The job runs NCCL's RAS, and we did not ask it."""
+
+    nccl_version: tuple[int, int, int] | None = None
 
 
 class Evidence(Struct, kw_only=True, omit_defaults=True):
@@ -55,6 +65,8 @@ class Evidence(Struct, kw_only=True, omit_defaults=True):
     tracks: list[Track] = []
     groups: dict[str, list[int]] = {}  # The global ranks of each group, where a source lists them.
     ras: list[RasReply] = []  # Oldest first.
+    unasked_ras: RasService | None = None
+    output: list[Output] = []
     log: LogFacts | None = None
     gaps: list[Gap] = []
 

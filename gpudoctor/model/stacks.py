@@ -43,10 +43,14 @@ class Activity(Struct, gc=False, omit_defaults=True):
     # Over the thread's life, to compare one look with the next.
     total_io_bytes: int = 0
     total_cpu_seconds: float = 0.0
+    total_slices: int = 0
+    seconds: float = 0.0  # How long it was watched.
+    io_hidden: bool = False  # We may not read its I/O counters.
 
 
 class Thread(Struct, kw_only=True, omit_defaults=True):
     tid: int | None = None
+    handle: int | None = None  # Its pthread_t, which is how Python knows it.
     name: str | None = None  # Python's name for it, else the kernel's.
     main: bool = False
     frames: list[Frame] = []  # Innermost first, from the latest sample.

@@ -18,6 +18,7 @@ class Plan(Struct, kw_only=True, frozen=True):
     restart_delay: float = 1.0
     stop_codes: frozenset[int] = frozenset()
     guard_forks: bool = False
+    ras: bool = False  # Ask NCCL's RAS once the job stands still.
     evidence: str | None = None
 
 

@@ -115,21 +115,24 @@ def map_in_children(
     *,
     width: int = 1,
     total_seconds: float | None = None,
+    most_stalls: int | None = None,
     stop_at_stall: bool = False,
 ) -> list[Answer | Exception]:
     """Apply `work` to each item in `width` forked children, allowing `seconds` an item.
 
     An item that raises gives its exception, and one that overruns gives `NoAnswer`. Neither costs the
     other items anything, unless `stop_at_stall` leaves the rest of a stalled child's share `NotTried`.
-    Answers must pickle. The children's standard streams are /dev/null.
+    So are all that remain after `most_stalls` stalls, which bounds the time lost but not the time spent
+    working. Answers must pickle. The children's standard streams are /dev/null.
     """
     answers: dict[int, Answer | Exception] = {}
     shares = deque(deque(range(start, len(items), width)) for start in range(min(width, len(items))))
     stop = time.monotonic() + (total_seconds or float("inf"))
     children: list[_Child[Answer]] = []
     last_lap = time.monotonic()
+    stalls_left = most_stalls or len(items)
     try:
-        while (shares or children) and time.monotonic() < stop:
+        while (shares or children) and stalls_left > 0 and time.monotonic() < stop:
             while shares:
                 children.append(_Child(lambda index: work(items[index]), shares.popleft(), seconds))
             _wait_for_any(children, stop)
@@ -138,6 +141,7 @@ def map_in_children(
                 answers.update(child.answers())
                 if child.todo and (failure := child.failure()):
                     answers[child.todo.popleft()] = failure
+                    stalls_left -= isinstance(failure, Stalled)
                     if stop_at_stall and isinstance(failure, Stalled):
                         child.todo.clear()
                 elif child.todo:

@@ -1,9 +1,11 @@
 """Read another process's memory, without stopping it. Every call can block: use a child."""
 
+import contextlib
 import mmap
 import os
 import stat
 import struct
+from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -67,7 +69,8 @@ class Memory:
         """`symbol` is a regular expression for a whole name."""
         key = library.identity, symbol
         if key not in SYMBOL_OFFSETS:
-            SYMBOL_OFFSETS[key] = self._offset_of(library, symbol)
+            with self.image_of(library) as image:
+                SYMBOL_OFFSETS[key] = find_symbol(image, symbol)
         offset = SYMBOL_OFFSETS[key]
         return None if offset is None else library.start + offset
 
@@ -89,7 +92,9 @@ class Memory:
                 return parse_environ(b"\0".join(entries))
         return None
 
-    def _offset_of(self, library: Library, symbol: bytes) -> int | None:
+    @contextlib.contextmanager
+    def image_of(self, library: Library) -> Iterator[mmap.mmap]:
+        """The library's file."""
         path = os.fsencode(self._proc.path(self._pid, "root")) + library.path
         # The job chose this path, and opening a device can have effects: look before opening.
         handle = os.open(path, os.O_PATH)
@@ -100,6 +105,6 @@ class Memory:
                 open(f"/proc/self/fd/{handle}", "rb") as file,
                 mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image,
             ):
-                return find_symbol(image, symbol)
+                yield image
         finally:
             os.close(handle)

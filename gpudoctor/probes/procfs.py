@@ -13,7 +13,7 @@ from gpudoctor.readers.procfs import parse_cmdline, parse_environ, parse_stat, p
 
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _SECONDS_PER_PROCESS = 1.0
-_SECONDS_IN_ALL = 6.0
+_MOST_STALLS = 12
 _FRAMEWORKS = (b"/libtorch", b"/libcuda.so", b"/jaxlib/", b"/libtensorflow")
 _GROUP_THREADS = (b"pt_gloo", b"gloo_tcp", b"pt_nccl")
 
@@ -72,7 +72,7 @@ class ProcFs:
         for process in processes:
             self._add_identity(process)
         answers = map_in_children(
-            self._read_memory_backed, processes, _SECONDS_PER_PROCESS, width=2, total_seconds=_SECONDS_IN_ALL
+            self._read_memory_backed, processes, _SECONDS_PER_PROCESS, width=2, most_stalls=_MOST_STALLS
         )
         stuck = []
         for process, answer in zip(processes, answers, strict=True):

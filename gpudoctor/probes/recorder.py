@@ -113,6 +113,7 @@ def _tracks(memory: Memory, entries: list[_Entry], rank: int) -> Iterator[Track]
             source="recorder",
             rank=rank,
             group=group,
+            backend=_string(memory, own[-1].name).partition(":")[0],
             description=_string(memory, own[-1].description) or None,
             enqueued=max((entry.seq for entry in own if not entry.point_to_point), default=0),
             calls=[_call(memory, entry, group, rank) for entry in sorted({*kept, own[-1]})],

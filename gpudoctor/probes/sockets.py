@@ -5,7 +5,7 @@ import ctypes
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpudoctor.probes.procfs import ProcFs
@@ -58,6 +58,15 @@ def tcp_sockets() -> dict[int, TcpSocket]:
                 received,
             )
     return sockets
+
+
+def listening_sockets(proc: ProcFs, pid: int, sockets: Mapping[int, TcpSocket]) -> set[int]:
+    """The inodes of those among `sockets` that the process listens on."""
+    listeners = {f"socket:[{inode}]": inode for inode, one in sockets.items() if one.listening}
+    if not listeners:
+        return set()
+    links = (proc.link(pid, "fd", fd) or "" for fd in proc.numbers(pid, "fd"))
+    return {listeners[link] for link in links if link in listeners}
 
 
 def unix_peers() -> dict[int, int]:

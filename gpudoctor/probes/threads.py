@@ -3,6 +3,7 @@
 import contextlib
 import platform
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpudoctor.model.stacks import Syscall, Thread
@@ -11,6 +12,9 @@ from gpudoctor.probes.procfs import TICKS_PER_SECOND, ProcFs
 from gpudoctor.readers.procfs import parse_stat, text
 from gpudoctor.readers.syscalls import FD_CALLS, PATH_ARGUMENT, name_from_wchan, parse_syscall
 
+ENDED = 0  # No thread has this id.
+
+_PTHREAD_WORDS = 256
 _FUTEX_WAITS = (0, 9)
 _TIMER_ABSTIME = 1
 _MOST_POLLED = 8
@@ -21,6 +25,7 @@ class Counters(NamedTuple):
     queued: float = 0.0  # On a loaded node a busy thread spends most of its time waiting for a CPU.
     slices: int = 0
     io_bytes: int = 0
+    io_hidden: bool = False
 
 
 class Target(NamedTuple):
@@ -32,17 +37,59 @@ class Target(NamedTuple):
 
 
 def read_counters(proc: ProcFs, pid: int) -> dict[int, Counters]:
+    """By thread id, and under ENDED those of the threads and children that have ended."""
+    # The totals come first, so that a thread which runs meanwhile does not seem to belong to the ended.
+    total_seconds = _cpu_seconds(proc.read(pid, "stat"), with_children=True)
+    total_bytes = _io_bytes(proc.read(pid, "io"))
     counters = {}
     for tid in proc.numbers(pid, "task"):
-        io = (proc.read(pid, "task", tid, "io") or b"").split()
-        io_bytes = int(io[1]) + int(io[3]) if io else 0
-        schedstat = [int(field) for field in (proc.read(pid, "task", tid, "schedstat") or b"").split()]
-        if any(schedstat):
-            counters[tid] = Counters(schedstat[0] / 1e9, schedstat[1] / 1e9, schedstat[2], io_bytes)
-        elif stat := proc.read(pid, "task", tid, "stat"):  # A kernel without scheduler statistics.
-            ticks = sum(map(int, stat.rpartition(b")")[2].split()[11:13]))
-            counters[tid] = Counters(ticks / TICKS_PER_SECOND, io_bytes=io_bytes)
+        if one := _thread_counters(proc, pid, tid):
+            counters[tid] = one
+    if counters and total_seconds:
+        counters[ENDED] = Counters(
+            ran=total_seconds - sum(one.ran for one in counters.values()),
+            io_bytes=total_bytes and total_bytes - sum(one.io_bytes for one in counters.values()),
+        )
     return counters
+
+
+def _thread_counters(proc: ProcFs, pid: int, tid: int) -> Counters | None:
+    io = proc.read(pid, "task", tid, "io")
+    schedstat = [int(field) for field in (proc.read(pid, "task", tid, "schedstat") or b"").split()]
+    if any(schedstat):
+        return Counters(schedstat[0] / 1e9, schedstat[1] / 1e9, schedstat[2], _io_bytes(io), not io)
+    if stat := proc.read(pid, "task", tid, "stat"):  # A kernel without scheduler statistics.
+        return Counters(_cpu_seconds(stat, with_children=False), io_bytes=_io_bytes(io), io_hidden=not io)
+    return None
+
+
+def _cpu_seconds(stat: bytes | None, with_children: bool) -> float:
+    fields = (stat or b"").rpartition(b")")[2].split()
+    return sum(map(int, fields[11 : 15 if with_children else 13])) / TICKS_PER_SECOND
+
+
+def _io_bytes(io: bytes | None) -> int:
+    fields = (io or b"").split()
+    return int(fields[1]) + int(fields[3]) if fields else 0
+
+
+def add_thread_ids(proc: ProcFs, pid: int, threads: Sequence[Thread]) -> None:
+    """Fill in the kernel's id of each thread, as the process itself knows it.
+
+    Before Python 3.11, py-spy gives only a pthread_t. That points at libc's record of the thread, which
+    holds the id. Its place there varies, so we look for the one where all records hold different live ids.
+    """
+    handles = [thread.handle for thread in threads if thread.handle and thread.tid is None]
+    if len(threads) < 2 or len(handles) < len(threads):
+        return
+    live = set(inner_thread_ids(proc, pid) or proc.numbers(pid, "task"))
+    with contextlib.suppress(OSError), Memory(proc, pid) as memory:
+        records = [memory.unpack(f"{_PTHREAD_WORDS}i", handle) for handle in handles]
+        for ids in zip(*records, strict=True):
+            if live.issuperset(ids) and len(set(ids)) == len(ids):
+                for thread, tid in zip(threads, ids, strict=True):
+                    thread.tid = tid
+                return
 
 
 def inner_thread_ids(proc: ProcFs, pid: int) -> dict[int, int]:

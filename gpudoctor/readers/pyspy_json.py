@@ -44,6 +44,7 @@ class _Frame(Struct):
 class _Thread(Struct):
     pid: int
     frames: list[_Frame]
+    thread_id: int | None = None
     os_thread_id: int | None = None
     thread_name: str | None = None
     active: bool | None = None
@@ -72,6 +73,7 @@ def read_pyspy_json(data: bytes) -> Member:
 def _thread(dumped: _Thread) -> Thread:
     return Thread(
         tid=dumped.os_thread_id,
+        handle=dumped.thread_id,
         name=dumped.thread_name,
         active=dumped.active,
         holds_gil=dumped.owns_gil,

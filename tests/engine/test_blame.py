@@ -3,7 +3,9 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from gpudoctor.collect.live import _marked
 from gpudoctor.collect.members import activities
 from gpudoctor.diagnose.graph import dead_ends
 from gpudoctor.diagnose.verdict import judge
@@ -195,3 +197,18 @@ def test_a_quick_poll_that_queues_for_a_cpu_is_not_busy():
     poll, work = Counters(ran=0.01, queued=1.2, slices=600), Counters(ran=0.3, queued=1.7, slices=100)
     shares = activities(before, {1: poll, 2: work}, seconds=2.0)
     assert (shares[1].cpu, shares[2].cpu) == (0.005, 1.0)
+
+
+def test_a_group_with_two_backends_keeps_two_counts():
+    def tracks(backend, counts):
+        return [replace(at(n, seq, done=seq < 9), backend=backend) for n, seq in enumerate(counts)]
+
+    reading = tracks("gloo", (3, 3)) + tracks("nccl", (9, 8))
+    marked = [track for n in (0, 1) for track in _marked(reading[n::2], reading[n::2])]
+    assert outcome(live([rank(0, op="all_reduce"), rank(1, "nanosleep")], marked)) == ("hung", "sleep", [1])
+
+
+def test_a_rank_whose_counters_were_not_read_is_not_called_still():
+    unmeasured = rank(1, "nanosleep")
+    unmeasured.threads[0].activity = None
+    assert live([rank(0, op="all_reduce"), unmeasured]).verdict == "unclear"

@@ -1,12 +1,13 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import psutil
 import pytest
 
-from gpudoctor.probes.deadline import NoAnswer, Stalled, in_child, map_in_children, note_progress
+from gpudoctor.probes.deadline import NoAnswer, NotTried, Stalled, in_child, map_in_children, note_progress
 from gpudoctor.probes.programs import run_program
 
 
@@ -39,3 +40,12 @@ def test_work_that_makes_progress_outlasts_its_deadline_and_those_around_it():
         return "done"
 
     assert in_child(lambda: in_child(work, 2.0), 2.0) == "done"
+
+
+def test_only_stalls_use_up_the_allowance():
+    def work(stalls):
+        return threading.Event().wait() if stalls else "read"
+
+    answers = map_in_children(work, [False] * 50 + [True, False, True, False], 0.5, most_stalls=2)
+    assert answers[:50] == ["read"] * 50
+    assert [type(answer) for answer in answers[50:]] == [Stalled, str, Stalled, NotTried]

@@ -1,8 +1,11 @@
 """Kinds of wait and of slow work that need no torch."""
 
+import textwrap
+
 import pytest
 
 from tests.support.cli import gpudoctor_json
+from tests.support.jobs import python
 
 HUNG = {
     "input": ("os.dup2(os.pipe()[0], 0); ready(); input()", "stdin-wait"),
@@ -118,12 +121,34 @@ MOVING = {
         threading.Thread(target=produce).start(); ready()
         while True: batches.get()
         """,
+    "thread that trains while the main one sleeps": """
+        def train():
+            while True: sum(range(500000)); ready(); time.sleep(0.05)
+        threading.Thread(target=train).start()
+        while True: time.sleep(30)
+        """,
+    "child that is polled": """
+        import subprocess
+        child = subprocess.Popen("while :; do head -c 400000 /dev/zero > shard; sleep .1; done", shell=True)
+        while child.poll() is None: ready(); time.sleep(0.5)
+        """,
+    "steps that only the log shows": """
+        import itertools
+        for number in itertools.count(): print("step", number, flush=True); ready(); time.sleep(0.3)
+        """,
+    "server that waits for its queue": """
+        import queue, socket
+        server = socket.create_server(("127.0.0.1", 0))
+        threading.Thread(target=lambda: server.accept()).start()
+        ready(); queue.Queue().get()
+        """,
     "idle server": """
         import http.server
         server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
         ready(); server.serve_forever()
         """,
 }
+PROVEN_TO_MOVE = ("slow steps", "slow download", "steps that only the log shows")
 
 
 @pytest.mark.parametrize("kind", HUNG)
@@ -136,4 +161,33 @@ def test_a_wait_gets_its_code(start, kind):
 @pytest.mark.parametrize("kind", MOVING)
 def test_slow_work_is_never_hung(start, kind):
     report = gpudoctor_json("why-hang", start(MOVING[kind]))
-    assert report["verdict"] in ("progressing", "unclear"), report
+    allowed = ["progressing"] if kind in PROVEN_TO_MOVE else ["progressing", "unclear"]
+    assert report["verdict"] in allowed, report
+
+
+def test_a_stuck_thread_is_named_where_python_does_not_know_its_id(start):
+    pid = start(HUNG["future of a stuck thread"][0], launcher=(python("3.10"),))
+    report = gpudoctor_json("why-hang", pid, "--window", "1.2")
+    assert (report["verdict"], report["cause"]) == ("hung", "file-io")
+    assert report["chain"][-1]["resource"].endswith("/shard")
+
+
+def test_a_dump_that_is_cut_off_does_not_make_another_thread_the_main_one(start):
+    source = "import gpudoctor; gpudoctor.enable_stack_dumps()\n" + textwrap.dedent(HUNG["500 threads"][0])
+    report = gpudoctor_json("why-hang", start(source), "--window", "1.2", "--faulthandler")
+    assert (report["verdict"], report["cause"]) == ("hung", "sleep")
+    assert "100 threads" in report["gaps"][0]["why"]
+
+
+def test_no_secret_and_no_unwritable_file_is_taken_from_the_output(start, tmp_path):
+    (tmp_path / "private").write_text("only for root\n")
+    source = f"""
+        print("logged in with password=hunter2", flush=True)
+        os.dup2(os.open({str(tmp_path / "private")!r}, os.O_PATH), 2)
+        ready(); time.sleep(3600)
+        """
+    gpudoctor_json("why-hang", start(source), "--window", "0.2", "--save", tmp_path / "saved")
+    saved = (tmp_path / "saved").read_text()
+    assert "logged in with" in saved
+    assert "hunter2" not in saved.partition('"output"')[2]
+    assert "only for root" not in saved

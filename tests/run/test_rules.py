@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpudoctor.diagnose.patience import Patience, main_job
+from gpudoctor.diagnose.patience import main_job
 from gpudoctor.diagnose.restarts import advanced, decide
 from gpudoctor.model.report import Report
 from gpudoctor.model.supervision import Outcome, Plan, Progress
@@ -13,54 +13,7 @@ def report(verdict, **fields):
     return Report(verdict=verdict, headline="", **{"stalled_seconds": 9e9, **fields})
 
 
-def ended_after(report_at, **limits):
-    patience = Patience(Plan(command=("job",), **limits))
-    for now in range(0, 8000, 10):
-        patience.note(report_at(now), now)
-        if patience.exhausted:
-            return now
-    return None
-
-
-@pytest.mark.parametrize(
-    ("timeout", "hang_after", "seconds"),
-    [(None, None, 540), (60, None, 540), (1800, None, 1740), (1800, 90, 90)],
-)
-def test_the_default_follows_a_longer_timeout(timeout, hang_after, seconds):
-    assert ended_after(lambda _: report("hung", timeout_seconds=timeout), hang_after=hang_after) == seconds
-
-
-@pytest.mark.parametrize("verdict", ["progressing", "unclear"])
-def test_any_other_verdict_resets_the_clock(verdict):
-    assert ended_after(lambda now: report(verdict if now == 500 else "hung")) == 510 + 540
-
-
-def test_progress_between_two_looks_resets_the_clock():
-    assert ended_after(lambda now: report("hung", stalled_seconds=now % 500)) is None
-
-
-def test_our_own_suspension_does_not_count():
-    patience = Patience(Plan(command=("job",)))
-    for now in (0, 10, 4000):
-        patience.note(report("hung"), now)
-    assert not patience.exhausted
-
-
-@pytest.mark.parametrize(
-    "standstill",
-    [
-        report("unclear"),
-        report("hung", suspended=True),
-        report("hung", at_terminal=True),
-        report("progressing", phase="checkpoint-wait"),
-    ],
-)
-def test_only_a_stall_limit_ends_what_may_not_be_a_hang(standstill):
-    assert ended_after(lambda _: standstill) is None
-    assert ended_after(lambda _: standstill, stall_limit=100) == 100
-
-
-def test_a_side_program_neither_dooms_nor_saves_the_training():
+def test_the_training_and_not_a_side_program_gives_the_verdict():
     training, idle, busy = (
         report("hung", ranks_seen=8),
         report("hung", ranks_seen=1),

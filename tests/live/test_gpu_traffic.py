@@ -1,0 +1,46 @@
+"""A rank that spins on its GPU, with stand-ins for the driver's thread and for NVML."""
+
+import pytest
+
+from tests.support.cli import gpudoctor_json
+from tests.support.stub_nvml import GIB, StubNvml, client
+
+RANK = """
+import ctypes, hashlib, types
+libc, thread = ctypes.CDLL(None), ctypes.c_ulong()
+libc.pthread_create(ctypes.byref(thread), None, libc.pause, None)
+libc.pthread_setname_np(thread, b"cuda-EvtHandlr")
+loss = types.SimpleNamespace(item=hashlib.pbkdf2_hmac)  # It spins in C, without the GIL.
+ready()
+while True:
+    loss.item("sha1", b"", b"", int(sys.argv[1]))
+    os.write(1, b".")
+"""
+ENDLESS, BRIEF = 2**31 - 1, 100_000
+
+
+@pytest.fixture
+def look(start, tmp_path):
+    def run(rounds, own_traffic, neighbours_traffic):
+        pid = start(RANK, str(rounds))
+        env = StubNvml(tmp_path).env(
+            {"compute": [client(pid, GIB)], "utilisation": 99, "memory_utilisation": own_traffic},
+            {"compute": [client(1, GIB)], "utilisation": 99, "memory_utilisation": neighbours_traffic},
+        )
+        return gpudoctor_json("why-hang", pid, env=env)
+
+    return run
+
+
+def test_a_neighbours_traffic_does_not_clear_a_stuck_kernel(look):
+    report = look(ENDLESS, 0, 40)
+    assert (report["verdict"], report["cause"]) == ("hung", "gpu-sync-wait")
+    assert "weak evidence" in " ".join(report["findings"][0]["inferred"])
+
+
+def test_traffic_on_its_own_gpu_leaves_it_open(look):
+    assert look(ENDLESS, 40, 0)["verdict"] == "unclear"
+
+
+def test_a_rank_that_writes_between_its_waits_is_not_hung_though_no_traffic_shows(look):
+    assert look(BRIEF, 0, 0)["verdict"] == "unclear"
