@@ -17,12 +17,12 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.measure import show
-from gpudoctor.collect.cluster import observe_fleet
-from gpudoctor.collect.fleet import read_reply
-from gpudoctor.collect.live import Look
-from gpudoctor.diagnose.verdict import judge
+from gpudoctor.collect.cluster.fleet import read_reply
+from gpudoctor.collect.cluster.observe import observe_fleet
+from gpudoctor.collect.live.observe import Look
+from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.model.cluster import Answers, NodeView, Reply
-from gpudoctor.readers.wire import pack
+from gpudoctor.probes.remote.wire import pack
 from tests.support.big_job import host_of, node_views
 
 SIZES = (1024, 4096, 16384)

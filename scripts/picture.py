@@ -6,10 +6,10 @@ from pathlib import Path
 
 from rich.text import Text
 
-from gpudoctor.collect.live import Look, observe
+from gpudoctor.collect.live.observe import Look, observe
 from gpudoctor.demo.launch import running
 from gpudoctor.demo.scenarios import SCENARIOS
-from gpudoctor.diagnose.verdict import judge
+from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.render.report import print_report
 from gpudoctor.render.terminal import Screen
 

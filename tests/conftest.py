@@ -6,6 +6,9 @@ import sys
 import pytest
 from hypothesis import settings
 
+from tests.support.jobs import jobs  # noqa: F401
+from tests.support.stub_nvml import StubNvml
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -19,3 +22,8 @@ def has_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("no NVIDIA GPU with a CUDA build of torch")
+
+
+@pytest.fixture(scope="session")
+def nvml(tmp_path_factory):
+    return StubNvml(tmp_path_factory.mktemp("nvml"))

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Blame = Literal[
+XidFault = Literal[
     "hardware",  # The GPU is not fit for another job until somebody acts.
     "contained",  # A hardware fault that ended one job, and leaves the GPU usable.
     "application",  # It ended one job, usually by that job's own fault.
@@ -20,7 +20,7 @@ Blame = Literal[
 
 class Xid(Struct, frozen=True):
     meaning: str
-    blame: Blame
+    blame: XidFault
     action: str
 
     @property

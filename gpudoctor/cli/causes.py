@@ -5,7 +5,7 @@ import msgspec
 import typer
 
 from gpudoctor.causes.catalogue import CATALOGUE
-from gpudoctor.cli.options import Json
+from gpudoctor.cli.options.common import Json
 from gpudoctor.model.causes import CauseEntry, Causes
 from gpudoctor.model.errors import UserError
 from gpudoctor.render.causes import print_cause, print_causes

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpudoctor.cli.html_option import Html, write_html
-from gpudoctor.cli.node_options import over_nodes
-from gpudoctor.cli.options import Json
-from gpudoctor.collect.checkup import check_node
+from gpudoctor.cli.options.common import Json
+from gpudoctor.cli.options.html import Html, write_html
+from gpudoctor.cli.options.nodes import over_nodes
+from gpudoctor.collect.node.checkup import check_node
 from gpudoctor.model.errors import UserError
 from gpudoctor.render.checkup import print_checkup, prometheus_text
 from gpudoctor.render.json import print_json
 from gpudoctor.render.terminal import Screen
 
 if TYPE_CHECKING:
-    from gpudoctor.collect.fleet import Fleet
+    from gpudoctor.collect.cluster.fleet import Fleet
 
 EXAMPLES = [
     "gpudoctor check",
@@ -53,7 +53,7 @@ def command(
     if prometheus and fleet:
         raise UserError("--prometheus describes a single node", "run it on each, or use --json")
     if fleet:
-        from gpudoctor.collect.nodes import check_fleet
+        from gpudoctor.collect.cluster.node_commands import check_fleet
 
         result = check_fleet(fleet, hang_after, watch)
     else:

@@ -2,7 +2,7 @@
 
 import sys
 
-from gpudoctor.act.collector import serve
+from gpudoctor.act.remote_agent import serve
 
 EXAMPLES = ["gpudoctor why-hang --hosts 'n[01-16]'"]
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from gpudoctor.cli.options import Json
-from gpudoctor.collect.contexts import find_contexts
+from gpudoctor.cli.options.common import Json
+from gpudoctor.collect.node.contexts import find_contexts
 from gpudoctor.render.contexts import print_contexts
 from gpudoctor.render.json import print_json
 from gpudoctor.render.terminal import Screen

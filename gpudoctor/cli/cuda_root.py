@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from gpudoctor.act.toolkit_environment import prepare_environment
-from gpudoctor.cli.options import Json
-from gpudoctor.collect.toolkit import survey_cuda
-from gpudoctor.diagnose.toolkit import judge_cuda
+from gpudoctor.cli.options.common import Json
+from gpudoctor.collect.node.toolkit import survey_cuda
+from gpudoctor.diagnose.cuda.choose import judge_cuda
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Exit
 from gpudoctor.model.toolkit import CudaReport

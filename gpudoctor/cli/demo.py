@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from gpudoctor.cli.options import Json
-from gpudoctor.collect.live import Look, observe
+from gpudoctor.cli.options.common import Json
+from gpudoctor.collect.live.observe import Look, observe
 from gpudoctor.demo.launch import running
 from gpudoctor.demo.scenarios import SCENARIOS
-from gpudoctor.diagnose.verdict import judge
+from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Exit
 from gpudoctor.model.wording import count

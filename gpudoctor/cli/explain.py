@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from gpudoctor.cli.html_option import Html, write_html
-from gpudoctor.cli.options import Json
-from gpudoctor.collect.files import read_inputs
-from gpudoctor.collect.inputs import STDIN
-from gpudoctor.diagnose.verdict import judge_attempts
+from gpudoctor.cli.options.common import Json
+from gpudoctor.cli.options.html import Html, write_html
+from gpudoctor.collect.files.attempts import read_inputs
+from gpudoctor.collect.files.find import STDIN
+from gpudoctor.diagnose.verdict.judge import judge_attempts
 from gpudoctor.model.errors import UserError
 from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.render.json import print_json
@@ -44,7 +44,7 @@ def command(
     by content, and joins them into one verdict.
     """
     if slurm_job is not None:
-        from gpudoctor.collect.slurm_logs import find_logs
+        from gpudoctor.collect.files.slurm_logs import find_logs
 
         paths = [*find_logs(slurm_job), *(paths or ())]
     if not paths and (sys.stdin is None or sys.stdin.isatty()):

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace
 
-from gpudoctor.cli.holder_options import Gpus, User
-from gpudoctor.cli.node_options import over_nodes
-from gpudoctor.cli.options import Json
-from gpudoctor.collect.holders import find_holders
-from gpudoctor.collect.selection import uid_of
+from gpudoctor.cli.options.common import Json
+from gpudoctor.cli.options.holders import Gpus, User
+from gpudoctor.cli.options.nodes import over_nodes
+from gpudoctor.collect.node.holders import find_holders
+from gpudoctor.collect.node.selection import uid_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.holders import Holders, Selection
 
 if TYPE_CHECKING:
-    from gpudoctor.collect.fleet import Fleet
+    from gpudoctor.collect.cluster.fleet import Fleet
 
 EXAMPLES = [
     "gpudoctor fds",
@@ -45,7 +45,7 @@ def command(
         raise UserError("--pids and --json cannot be combined", "choose one")
     selection = Selection(devices=tuple(devices or ()), gpus=tuple(gpus or ()))
     if fleet:
-        from gpudoctor.collect.nodes import find_fleet_holders
+        from gpudoctor.collect.cluster.node_commands import find_fleet_holders
 
         result, by_host = find_fleet_holders(fleet, selection, user)
     else:

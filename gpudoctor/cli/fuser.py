@@ -6,13 +6,13 @@ from typing import Annotated
 
 import typer
 
-from gpudoctor.act.signals import Handle
-from gpudoctor.collect.file_users import find_file_users
-from gpudoctor.collect.selection import PathStalled
+from gpudoctor.act.reap.safe_kill import Handle
+from gpudoctor.cli.fuser_flags import FuserFlags, parse_fuser_flags
+from gpudoctor.collect.node.file_users import find_file_users
+from gpudoctor.collect.node.selection import PathStalled
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Exit
 from gpudoctor.model.process import Process
-from gpudoctor.readers.fuser_flags import FuserFlags, parse_fuser_flags
 from gpudoctor.render.fuser import print_file, print_heading, say
 from gpudoctor.render.terminal import harmless
 

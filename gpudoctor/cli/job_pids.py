@@ -2,9 +2,9 @@
 
 import contextlib
 
-from gpudoctor.collect.targets import find_targets
+from gpudoctor.collect.live.targets import find_targets
 from gpudoctor.probes.deadline import NoAnswer, in_child
-from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.probes.proc.procfs import ProcFs
 
 EXAMPLES: list[str] = []
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace
 
-from gpudoctor.act.reap import carry_out, plan_reaping
-from gpudoctor.cli.holder_options import Gpus, User
-from gpudoctor.cli.node_options import over_nodes
-from gpudoctor.cli.options import Json
-from gpudoctor.collect.selection import uid_of
+from gpudoctor.act.reap.on_node import carry_out, plan_reaping
+from gpudoctor.cli.options.common import Json
+from gpudoctor.cli.options.holders import Gpus, User
+from gpudoctor.cli.options.nodes import over_nodes
+from gpudoctor.collect.node.selection import uid_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.holders import Selection
 from gpudoctor.model.reaping import Reaping
@@ -22,7 +22,7 @@ from gpudoctor.render.reaping import print_outcome, print_plan
 from gpudoctor.render.terminal import Screen
 
 if TYPE_CHECKING:
-    from gpudoctor.collect.fleet import Fleet
+    from gpudoctor.collect.cluster.fleet import Fleet
 
 EXAMPLES = [
     "gpudoctor reap --dry-run",
@@ -93,7 +93,7 @@ def _plan(
 ) -> tuple[Reaping, Callable[[float], Reaping]]:
     """The plan, and what carries it out with a given grace."""
     if fleet:
-        from gpudoctor.act.fleet_reap import FleetReaping
+        from gpudoctor.act.reap.on_fleet import FleetReaping
 
         reaping = FleetReaping(fleet, selection, user)
         return reaping.plan, reaping.carry_out

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from gpudoctor.act.running_job import CannotStart
-from gpudoctor.act.supervise import supervise
-from gpudoctor.model.supervision import Event, Notice, Plan, Supervision
+from gpudoctor.act.supervise.loop import supervise
+from gpudoctor.act.supervise.running_job import CannotStart
+from gpudoctor.model.supervision import Notice, Plan, RunEvent, Supervision
 from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.render.supervision import print_event
 from gpudoctor.render.terminal import Screen
@@ -108,7 +108,7 @@ def command(
     raise typer.Exit(event.exit_status)
 
 
-def _show(event: Event) -> None:
+def _show(event: RunEvent) -> None:
     """A stderr that is full or closed must not stop supervision: that may be the very hang."""
     screen = Screen(sys.stderr)
     with screen.capture() as captured:

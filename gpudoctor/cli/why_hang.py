@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpudoctor.cli.html_option import Html, write_html
-from gpudoctor.cli.look_options import Faulthandler, Native, Pid, Scene, look_from
-from gpudoctor.cli.node_options import over_nodes
-from gpudoctor.cli.options import Json
+from gpudoctor.cli.options.common import Json
+from gpudoctor.cli.options.html import Html, write_html
+from gpudoctor.cli.options.look import Faulthandler, JobScope, Native, Pid, look_from
+from gpudoctor.cli.options.nodes import over_nodes
+from gpudoctor.collect.live.watch import WatchedJob, watch_until_hung
 from gpudoctor.collect.saved import save_evidence
-from gpudoctor.collect.watch import WatchedJob, watch_until_hung
-from gpudoctor.diagnose.verdict import judge, most_urgent
+from gpudoctor.diagnose.verdict.judge import judge, most_urgent
 from gpudoctor.model.findings import Exit
 from gpudoctor.model.report import Report
 from gpudoctor.render.json import print_json
@@ -20,7 +20,7 @@ from gpudoctor.render.status_line import status_line
 from gpudoctor.render.terminal import Screen, plain
 
 if TYPE_CHECKING:
-    from gpudoctor.collect.fleet import Fleet
+    from gpudoctor.collect.cluster.fleet import Fleet
 
 EXAMPLES = [
     "gpudoctor why-hang",
@@ -71,16 +71,16 @@ def command(
     Nothing is paused, signalled or sent a request unless a flag asks for it.
     Exit status: 0 progressing, 1 hung, 3 unclear.
     """
-    scene = Scene(pid, look_from(window, native, faulthandler), fleet)
+    scope = JobScope(pid, look_from(window, native, faulthandler), fleet)
     if keep_watching:
-        watched = _watch(scene, hang_after, ras)
+        watched = _watch(scope, hang_after, ras)
         jobs, reports = [job.evidence for job in watched], [job.report for job in watched]
         save = save or Path(time.strftime("gpudoctor-hang-%Y%m%d-%H%M%S.json"))
     else:
         with status_line() as draw:
-            jobs = scene.observe(draw, ras=ras)
+            jobs = scope.observe(draw, ras=ras)
         reports = [judge(job) for job in jobs]
-    report = most_urgent(reports) if reports else _nothing_to_judge(scene, keep_watching)
+    report = most_urgent(reports) if reports else _nothing_to_judge(scope, keep_watching)
     try:
         # First, so that a closed pipe cannot cost the evidence; nor may a full disk cost the verdict.
         if save and jobs:
@@ -92,10 +92,10 @@ def command(
     raise typer.Exit(report.exit_status if reports or report.gaps else Exit.OK)
 
 
-def _watch(scene: Scene, hang_after: float, ras: bool) -> list[WatchedJob]:
+def _watch(scope: JobScope, hang_after: float, ras: bool) -> list[WatchedJob]:
     """The look that found a hang which has lasted, or nothing if the jobs have ended."""
     notes, told = Screen(sys.stderr), None
-    for jobs in watch_until_hung(lambda ask: scene.observe(ras=ask), hang_after, ras):
+    for jobs in watch_until_hung(lambda ask: scope.observe(ras=ask), hang_after, ras):
         state = [(job.report.verdict, job.report.cause) for job in jobs]
         if state != told and jobs:
             print_headline(notes, most_urgent([job.report for job in jobs]))
@@ -103,7 +103,7 @@ def _watch(scene: Scene, hang_after: float, ras: bool) -> list[WatchedJob]:
     return jobs
 
 
-def _nothing_to_judge(scene: Scene, watched: bool) -> Report:
-    if watched and not scene.lost:
+def _nothing_to_judge(scope: JobScope, watched: bool) -> Report:
+    if watched and not scope.lost:
         return Report(verdict="unclear", headline="the job ended without hanging")
-    return Report(verdict="unclear", headline=scene.emptiness, gaps=scene.unseen())
+    return Report(verdict="unclear", headline=scope.emptiness, gaps=scope.unseen())

@@ -22,7 +22,7 @@ class Plan(Struct, kw_only=True, frozen=True):
     evidence: str | None = None
 
 
-class Progress(Struct, kw_only=True):
+class AttemptProgress(Struct, kw_only=True):
     """How far an attempt got, as far as that shows from outside."""
 
     position: tuple[int, int] | None = None  # The highest epoch and step that it printed.
@@ -30,12 +30,12 @@ class Progress(Struct, kw_only=True):
     working_seconds: float = 0.0
 
 
-class Outcome(Struct, kw_only=True):
+class AttemptEnd(Struct, kw_only=True):
     """How one attempt ended."""
 
     status: int  # As a shell reports it.
     report: Report
-    progress: Progress
+    progress: AttemptProgress
     ended_by_us: bool = False
     stop_signal: str | None = None  # The signal that told us to stop.
     rank_statuses: frozenset[int] = frozenset()  # Those that the launcher lists, and hides behind its own.
@@ -71,4 +71,4 @@ class Notice(Struct, frozen=True):
     text: str
 
 
-Event = Notice | Report | Supervision
+RunEvent = Notice | Report | Supervision

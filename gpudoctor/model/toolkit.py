@@ -48,7 +48,7 @@ class Toolkit(Struct, kw_only=True):
         return bool(self.compiler and self.headers)
 
 
-class Lead(Struct, kw_only=True):
+class Candidate(Struct, kw_only=True):
     """A place where a toolkit may be, and what we found there."""
 
     source: Source
@@ -96,7 +96,7 @@ class Libcuda(Struct, kw_only=True):
 
 
 class CudaSurvey(Struct, kw_only=True):
-    leads: list[Lead] = []  # In our order of preference.
+    leads: list[Candidate] = []  # In our order of preference.
     toolkits: list[Toolkit] = []
     tried: list[str] = []
     python: Python | None = None

@@ -12,13 +12,13 @@ from gpudoctor.probes.deadline import abandon, die_with_parent
 _MOST_OUTPUT = 1 << 28
 
 
-class Output(NamedTuple):
+class ProgramOutput(NamedTuple):
     status: int | None  # None when it was cut off; the streams then hold what had arrived.
     stdout: bytes
     stderr: bytes
 
 
-def run_program(argv: Sequence[str], seconds: float, env: Mapping[str, str] | None = None) -> Output:
+def run_program(argv: Sequence[str], seconds: float, env: Mapping[str, str] | None = None) -> ProgramOutput:
     """Run `argv` with no shell and no input. Raises OSError if it cannot be started."""
     stop = time.monotonic() + seconds
     child = subprocess.Popen(
@@ -43,7 +43,7 @@ def run_program(argv: Sequence[str], seconds: float, env: Mapping[str, str] | No
             abandon(child.pid)
             child.returncode = -9
     stdout, stderr = streams.values()
-    return Output(status, bytes(stdout), bytes(stderr))
+    return ProgramOutput(status, bytes(stdout), bytes(stderr))
 
 
 def _drain(child: subprocess.Popen[bytes], streams: dict[int, bytearray], stop: float) -> None:

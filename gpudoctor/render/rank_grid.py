@@ -11,7 +11,7 @@ _MOST_TILES_NUMBERED = 16
 _MOST_CELLS = 32768
 
 
-class Cell(NamedTuple):
+class RankCell(NamedTuple):
     rank: int
     state: RankState
     code: str | None
@@ -19,7 +19,7 @@ class Cell(NamedTuple):
 
 class Tile(NamedTuple):
     host: str | None
-    cells: list[Cell]
+    cells: list[RankCell]
 
     @property
     def ranks(self) -> list[int]:
@@ -56,10 +56,10 @@ def _tiles(groups: Sequence[RankGroup]) -> list[Tile]:
     sizes: Counter[str | None] = Counter()
     for group in groups:
         sizes[group.host] += len(group.ranks)
-    cells: dict[tuple[str | None, RankState | None], list[Cell]] = defaultdict(list)
+    cells: dict[tuple[str | None, RankState | None], list[RankCell]] = defaultdict(list)
     for group in groups:
         # Logs often name no hosts, and a culprit must not be lost in one tile of all the ranks.
         apart = group.state if sizes[group.host] > _MOST_RANKS_A_TILE else None
-        cells[group.host, apart] += (Cell(rank, group.state, group.code) for rank in group.ranks)
+        cells[group.host, apart] += (RankCell(rank, group.state, group.code) for rank in group.ranks)
     tiles = [Tile(host, sorted(members)) for (host, _), members in cells.items() if members]
     return sorted(tiles, key=lambda tile: tile.cells[0].rank)

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpudoctor.model.report import Report
-from gpudoctor.model.supervision import AttemptRow, Event, Notice, Supervision
+from gpudoctor.model.supervision import AttemptRow, Notice, RunEvent, Supervision
 from gpudoctor.model.wording import duration, rank_list
 from gpudoctor.render.report import print_report
 from gpudoctor.render.terminal import Screen, plain
@@ -13,7 +13,7 @@ from gpudoctor.render.terminal import Screen, plain
 _ACTION_STYLES = {"done": "green", "restart": "yellow", "stop": "bold red"}
 
 
-def print_event(screen: Screen, event: Event) -> None:
+def print_event(screen: Screen, event: RunEvent) -> None:
     if isinstance(event, Notice):
         _say(screen, event.text)
     elif isinstance(event, Report):

@@ -22,7 +22,7 @@ _ROW_GAP = 40
 _MOST_LINES = 8
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
     style: str
     text: str
     x: float
@@ -35,7 +35,7 @@ class Box(NamedTuple):
     width: float
     height: float
     state: RankState
-    lines: list[Line]
+    lines: list[TextLine]
 
     @property
     def middle(self) -> float:
@@ -110,7 +110,7 @@ def _box(link: Link, report: Report, x: float, y: float, width: float) -> Box:
     room = int((width - 2 * _PADDING) / _CHARACTER_WIDTH)
     wrapped = [(style, line) for style, text in paragraphs.items() for line in _wrap(harmless(text), room)]
     lines = [
-        Line(style, text, x + _PADDING, y + _PADDING + (number + 0.7) * _LINE_HEIGHT)
+        TextLine(style, text, x + _PADDING, y + _PADDING + (number + 0.7) * _LINE_HEIGHT)
         for number, (style, text) in enumerate(wrapped)
     ]
     return Box(x, y, width, len(lines) * _LINE_HEIGHT + 2 * _PADDING, state, lines)

@@ -89,8 +89,8 @@ def test_orphans_are_found_and_reaped_on_their_own_nodes(tmp_path):
 
 @sandboxed
 def test_a_node_ends_nothing_that_it_cannot_prove_itself(tmp_path):
-    from gpudoctor.act.fleet_reap import FleetReaping
-    from gpudoctor.collect.fleet import find_fleet
+    from gpudoctor.act.reap.on_fleet import FleetReaping
+    from gpudoctor.collect.cluster.fleet import find_fleet
     from gpudoctor.model.holders import Selection
 
     nodes = Nodes(tmp_path, "n1")
@@ -147,6 +147,8 @@ def test_one_node_needs_no_cluster_code():
     program = "import sys; from gpudoctor.cli.app import build_app; build_app(); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split()
     assert "gpudoctor.cli.why_hang" in modules
-    assert not {"gpudoctor.collect.fleet", "gpudoctor.readers.wire", "gpudoctor.probes.slurm"}.intersection(
-        modules
-    )
+    assert not {
+        "gpudoctor.collect.cluster.fleet",
+        "gpudoctor.probes.remote.wire",
+        "gpudoctor.probes.remote.slurm",
+    }.intersection(modules)

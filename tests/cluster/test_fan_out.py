@@ -4,11 +4,11 @@ import os
 
 import pytest
 
-from gpudoctor.collect.fleet import Fleet
+from gpudoctor.collect.cluster.fleet import Fleet
 from gpudoctor.model.cluster import ReadGpus, Reply
-from gpudoctor.probes.fan_out import Reach
-from gpudoctor.probes.routes import Exec, Ssh
-from gpudoctor.readers.wire import reply_lines
+from gpudoctor.probes.remote.fan_out import RemoteAccess
+from gpudoctor.probes.remote.routes import Exec, Ssh
+from gpudoctor.probes.remote.wire import reply_lines
 from tests.support.holders import alive
 
 ANSWER = os.urandom(2000).hex()  # It takes several lines.
@@ -24,7 +24,7 @@ def fleet(tmp_path):
 
     def make(hosts, *scripts, commands=("gpudoctor",), patience=60, width=64):
         routes = [Exec(["sh", "-c", prelude + script, "{host}"]) for script in scripts]
-        return Fleet(hosts, Reach(routes, commands, patience, width))
+        return Fleet(hosts, RemoteAccess(routes, commands, patience, width))
 
     return make
 
@@ -96,7 +96,7 @@ def test_two_names_of_one_node_are_noticed(fleet):
 
 
 def test_a_nodes_advice_is_made_to_run_on_that_node():
-    over_ssh = Fleet(["n1"], Reach([Ssh(15)], ["/shared/gpudoctor"], 15, 1))
+    over_ssh = Fleet(["n1"], RemoteAccess([Ssh(15)], ["/shared/gpudoctor"], 15, 1))
     assert over_ssh.by_hand("n1", "gpudoctor reap 7") == "gpudoctor reap 7 --hosts n1"
     assert over_ssh.by_hand("n1", "gpudoctor contexts") == "ssh n1 '/shared/gpudoctor contexts'"
     in_a_pod = Exec(["kubectl", "exec", "{host}", "--"]).by_hand("p", "dmesg | grep Xid")
@@ -104,6 +104,6 @@ def test_a_nodes_advice_is_made_to_run_on_that_node():
 
 
 def test_a_program_that_is_missing_here_is_not_blamed_on_the_node():
-    reach = Reach([Exec(["no-such-kubectl", "{host}"])], ("gpudoctor",), 60, 64)
+    reach = RemoteAccess([Exec(["no-such-kubectl", "{host}"])], ("gpudoctor",), 60, 64)
     gap = ask(Fleet(["n"], reach)).silent["n"]
     assert "on this machine" in gap.fix

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.hosts import fold_hosts, host_list
-from gpudoctor.readers.hostlist import expand_hosts, read_hostfile
+from gpudoctor.probes.remote.hostlist import expand_hosts, read_hostfile
 
 
 @pytest.mark.parametrize(

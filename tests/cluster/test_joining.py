@@ -5,15 +5,15 @@ import io
 import pytest
 from msgspec.structs import replace
 
-from gpudoctor.collect.cluster import StackPool, observe_fleet
-from gpudoctor.collect.fleet import Fleet
-from gpudoctor.collect.live import Look
-from gpudoctor.diagnose.joining import join_jobs
-from gpudoctor.diagnose.verdict import judge
+from gpudoctor.collect.cluster.fleet import Fleet
+from gpudoctor.collect.cluster.observe import StackPool, observe_fleet
+from gpudoctor.collect.live.observe import Look
+from gpudoctor.diagnose.cluster.join_evidence import join_jobs
+from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.model.cluster import Answers, JobPart, NodeView
 from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.findings import Gap
-from gpudoctor.probes.fan_out import Reach
+from gpudoctor.probes.remote.fan_out import RemoteAccess
 from gpudoctor.render.report import print_report
 from gpudoctor.render.terminal import Screen
 from tests.support.big_job import answers, host_of, pid_of
@@ -141,7 +141,7 @@ def test_a_thousand_ranks_fit_on_one_screen():
 def test_nodes_that_watched_at_different_times_are_asked_again(spreads, doubted):
     """The job's last collective is about 7 s old, so only a wider spread could explain a rank's being behind."""
     looks = [replace(answers(16, {11}, ras=False), spread=spread) for spread in spreads]
-    fleet = Fleet([host_of(0), host_of(8)], Reach([], [], 1, 1))
+    fleet = Fleet([host_of(0), host_of(8)], RemoteAccess([], [], 1, 1))
     fleet.ask = lambda *_, **__: looks.pop(0)
     [job] = observe_fleet(fleet, None, Look(window=2)).jobs
     assert looks == []

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpudoctor.collect.fleet import find_fleet
-from gpudoctor.collect.slurm_logs import find_logs
-from gpudoctor.diagnose.slurm_jobs import job_of, jobs_of_step_daemons
+from gpudoctor.collect.cluster.fleet import find_fleet
+from gpudoctor.collect.files.slurm_logs import find_logs
+from gpudoctor.diagnose.processes.slurm_jobs import job_of, jobs_of_step_daemons
 from gpudoctor.model.errors import UserError
-from gpudoctor.probes.slurm import running_job
+from gpudoctor.probes.remote.slurm import running_job
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 
 from gpudoctor.causes import deaths
-from gpudoctor.collect.files import read_inputs
+from gpudoctor.collect.files.attempts import read_inputs
 from tests.support.logs import CASES, TIMED_OUT, answer_of, explain
 
 BY_NAME = {case.name: case for case in CASES}

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from gpudoctor.collect.sources import read_source
-from gpudoctor.diagnose.verdict import judge
+from gpudoctor.collect.files.formats import read_source
+from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.model.errors import UserError
-from gpudoctor.readers.log_fusion import fuse_logs
-from gpudoctor.readers.ranks import RankBook
+from gpudoctor.readers.logs.merge import fuse_logs
+from gpudoctor.readers.text.ranks import RankBook
 from tests.support.cli import DATA
 from tests.support.logs import CASES, answer_of, explain
 

@@ -12,13 +12,13 @@ import time
 import msgspec
 import pytest
 
-from gpudoctor.collect import sources
-from gpudoctor.collect.files import read_inputs
+from gpudoctor.collect.files import formats
+from gpudoctor.collect.files.attempts import read_inputs
 from gpudoctor.collect.saved import save_evidence
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.stacks import Frame, Thread
-from gpudoctor.readers import streams
+from gpudoctor.readers.text import streams
 from tests.support.cli import DATA, GPUDOCTOR, gpudoctor, gpudoctor_json
 from tests.support.logs import answer_of, explain
 
@@ -139,7 +139,7 @@ def test_decompression_stops_at_its_limit(tmp_path, monkeypatch):
 
 
 def test_a_dump_past_the_size_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "MAX_DOCUMENT", 1000)
+    monkeypatch.setattr(formats, "MAX_DOCUMENT", 1000)
     with pytest.raises(UserError, match="more than any real dump"):
         read_inputs([DATA / "recorded-logs/nccl-mismatch/recorder/fr_0"])
 

@@ -4,13 +4,13 @@ import io
 
 import pytest
 
-from gpudoctor.collect.sources import read_source
-from gpudoctor.diagnose.verdict import judge
-from gpudoctor.readers import streams
-from gpudoctor.readers.log_fusion import fuse_logs
-from gpudoctor.readers.ranks import RankBook
-from gpudoctor.readers.signs import telling_literals
-from gpudoctor.readers.skim import _search
+from gpudoctor.collect.files.formats import read_source
+from gpudoctor.diagnose.verdict.judge import judge
+from gpudoctor.readers.logs.merge import fuse_logs
+from gpudoctor.readers.logs.prefilter import _search
+from gpudoctor.readers.text import streams
+from gpudoctor.readers.text.ranks import RankBook
+from gpudoctor.readers.text.signs import telling_literals
 from tests.support.logs import CASES, answer_of, explain
 
 SMALL_BLOCK = 8192  # It makes a log of 80 kB a long one.

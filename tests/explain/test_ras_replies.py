@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from gpudoctor.collect.files import read_inputs
+from gpudoctor.collect.files.attempts import read_inputs
 from gpudoctor.model.errors import UserError
-from gpudoctor.readers.ras import read_ras
+from gpudoctor.readers.collectives.ras import read_ras
 from tests.support.cli import DATA
 from tests.support.logs import answer_of, explain
 

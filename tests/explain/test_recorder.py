@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpudoctor.model.errors import UserError
-from gpudoctor.readers.recorder import read_recording
+from gpudoctor.readers.collectives.recorder import read_recording
 from tests.support.cli import DATA
 from tests.support.logs import answer_of, explain
 

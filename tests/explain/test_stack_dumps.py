@@ -3,9 +3,9 @@
 import subprocess
 import sys
 
-from gpudoctor.collect.files import read_inputs
+from gpudoctor.collect.files.attempts import read_inputs
 from gpudoctor.model.stacks import Frame
-from gpudoctor.readers.stack_dumps import read_stacks
+from gpudoctor.readers.stacks.text_dumps import read_stacks
 from tests.support.cli import DATA
 
 TWO_DUMPS = """

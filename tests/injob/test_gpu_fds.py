@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gpudoctor.probes.nvml import read_driver
+from gpudoctor.probes.gpu.nvml import read_driver
 from tests.support.cli import GPUDOCTOR, wait_until
 from tests.support.jobs import PROJECT, python
 from tests.support.sandbox import sandboxed

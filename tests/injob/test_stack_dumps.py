@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from gpudoctor.injob.stack_dumps import FOLDER_PREFIX, SIGNALS, SWEEP_STAMP, marker_name
-from gpudoctor.probes.procfs import ProcFs
-from gpudoctor.probes.signal_dump import NoDump, dump_by_signal
+from gpudoctor.probes.job.signal_dump import NoDump, dump_by_signal
+from gpudoctor.probes.proc.procfs import ProcFs
 from tests.support.cli import wait_until
 from tests.support.jobs import PROJECT, python
 

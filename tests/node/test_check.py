@@ -8,8 +8,8 @@ import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpudoctor.collect import checkup
-from gpudoctor.diagnose.health import judge_driver
+from gpudoctor.collect.node import checkup
+from gpudoctor.diagnose.node.health import judge_driver
 from gpudoctor.model.checkup import Check, Checkup, Measure
 from gpudoctor.model.gpus import Driver, Gpu
 from gpudoctor.render.checkup import prometheus_text

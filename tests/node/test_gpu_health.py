@@ -19,8 +19,8 @@ def driver_line(env, kernel_folder):
     """`check`'s line, from a process that has this folder in place of the kernel module's."""
     code = f"""
 import msgspec
-from gpudoctor.collect import checkup
-from gpudoctor.probes import kernel_gpus
+from gpudoctor.collect.node import checkup
+from gpudoctor.probes.gpu import kernel_gpus
 kernel_gpus._FOLDERS, checkup._SECONDS_TO_JOIN_FABRIC = "{kernel_folder}/*", 0
 print(msgspec.json.encode(checkup._check_driver()[0]).decode())
 """

@@ -12,7 +12,7 @@ from tests.support.stub_nvml import GIB, StubNvml, client
 
 def ask(env, call="read_driver(30)"):
     """The dynamic loader reads its path once, so each question needs a new process."""
-    code = f"import msgspec; from gpudoctor.probes.nvml import *; print(msgspec.json.encode({call}).decode())"
+    code = f"import msgspec; from gpudoctor.probes.gpu.nvml import *; print(msgspec.json.encode({call}).decode())"
     return json.loads(subprocess.check_output([sys.executable, "-c", code], env={**os.environ, **env}))
 
 

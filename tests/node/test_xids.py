@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpudoctor.collect import kernel_events
+from gpudoctor.collect.node import kernel_events
 from gpudoctor.model.checkup import KernelLine
 from tests.support.logs import explain
 

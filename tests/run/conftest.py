@@ -4,7 +4,6 @@ import sys
 import pytest
 
 from tests.support.cli import GPUDOCTOR
-from tests.support.jobs import jobs  # noqa: F401
 
 
 class Supervised:
@@ -30,5 +29,5 @@ class Supervised:
 
 
 @pytest.fixture
-def supervised(jobs):  # noqa: F811
+def supervised(jobs):
     return Supervised(jobs)

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from gpudoctor.act.job_environment import request_recorder_dumps
+from gpudoctor.act.supervise.job_environment import request_recorder_dumps
 from gpudoctor.injob.stack_dumps import SIGNALS
-from gpudoctor.probes.procfs import ProcFs
-from gpudoctor.probes.signal_dump import dump_by_signal
+from gpudoctor.probes.job.signal_dump import dump_by_signal
+from gpudoctor.probes.proc.procfs import ProcFs
 from tests.support.cli import GPUDOCTOR
 from tests.support.jobs import python
 

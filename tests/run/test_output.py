@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpudoctor.act.relay import Transcript
+from gpudoctor.act.supervise.relay import Transcript
 from tests.support.cli import wait_until
 
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from gpudoctor.diagnose.patience import main_job
-from gpudoctor.diagnose.restarts import advanced, decide
+from gpudoctor.diagnose.supervision.limits import main_job
+from gpudoctor.diagnose.supervision.restarts import advanced, decide
 from gpudoctor.model.report import Report
-from gpudoctor.model.supervision import Outcome, Plan, Progress
-from gpudoctor.readers.job_output import read_position, read_rank_statuses
+from gpudoctor.model.supervision import AttemptEnd, AttemptProgress, Plan
+from gpudoctor.readers.logs.progress import read_position, read_rank_statuses
 
 
 def report(verdict, **fields):
@@ -56,17 +56,19 @@ def test_rank_statuses_behind_a_launcher():
     ],
 )
 def test_what_gets_a_second_try_although_a_restart_seldom_helps(cause, status, action):
-    outcome = Outcome(
-        status=status, report=report("failed", cause=cause, restart_helps=False), progress=Progress()
+    outcome = AttemptEnd(
+        status=status, report=report("failed", cause=cause, restart_helps=False), progress=AttemptProgress()
     )
     assert decide(Plan(command=("job",)), [outcome]).action == action
 
 
 def test_steps_outweigh_weaker_signs_of_progress():
-    before = Progress(position=(0, 50), checkpoints=frozenset("a"))
-    assert not advanced(before, Progress(position=(0, 50), checkpoints=frozenset("b"), working_seconds=9999))
-    assert not advanced(before, Progress(checkpoints=frozenset("a"), working_seconds=60))
-    assert not advanced(before, Progress(position=(0, 51), checkpoints=frozenset("a")))
-    assert advanced(before, Progress(position=(0, 51), checkpoints=frozenset("b")))
-    assert advanced(before, Progress(checkpoints=frozenset("b")))
-    assert advanced(before, Progress(working_seconds=9999))
+    before = AttemptProgress(position=(0, 50), checkpoints=frozenset("a"))
+    assert not advanced(
+        before, AttemptProgress(position=(0, 50), checkpoints=frozenset("b"), working_seconds=9999)
+    )
+    assert not advanced(before, AttemptProgress(checkpoints=frozenset("a"), working_seconds=60))
+    assert not advanced(before, AttemptProgress(position=(0, 51), checkpoints=frozenset("a")))
+    assert advanced(before, AttemptProgress(position=(0, 51), checkpoints=frozenset("b")))
+    assert advanced(before, AttemptProgress(checkpoints=frozenset("b")))
+    assert advanced(before, AttemptProgress(working_seconds=9999))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.probes.proc.procfs import ProcFs
 from tests.support.cli import GPUDOCTOR, wait_until
 
 ECHO = """
@@ -151,7 +151,7 @@ def test_the_next_run_removes_a_scratch_folder_that_nothing_was_left_to_remove(s
     assert not os.path.exists(scratch)
 
 
-@pytest.mark.parametrize("module", ["typer", "gpudoctor.probes.procfs"])
+@pytest.mark.parametrize("module", ["typer", "gpudoctor.probes.proc.procfs"])
 def test_ctrl_c_while_modules_load_prints_nothing(jobs, module):
     source = f"""
 def interrupt(event, arguments):

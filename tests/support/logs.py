@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from gpudoctor.collect.files import read_inputs
-from gpudoctor.diagnose.verdict import judge_attempts
+from gpudoctor.collect.files.attempts import read_inputs
+from gpudoctor.diagnose.verdict.judge import judge_attempts
 from tests.support.cli import DATA
 
 

@@ -10,14 +10,14 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from gpudoctor.act.reap import carry_out
-from gpudoctor.act.signals import pinned
-from gpudoctor.collect.holders import survey_holders
-from gpudoctor.diagnose.holders import judge_holders
-from gpudoctor.diagnose.reaping import choose_targets
+from gpudoctor.act.reap.on_node import carry_out
+from gpudoctor.act.reap.safe_kill import pinned
+from gpudoctor.collect.node.holders import survey_holders
+from gpudoctor.diagnose.holders.describe import judge_holders
+from gpudoctor.diagnose.holders.reap_plan import choose_targets
 from gpudoctor.model.gpus import Driver
 from gpudoctor.model.holders import Selection
-from gpudoctor.probes.procfs import ProcFs
+from gpudoctor.probes.proc.procfs import ProcFs
 from tests.support.cli import wait_until
 
 _libc = ctypes.CDLL(None)

@@ -5,7 +5,7 @@ import json
 from gpudoctor.model.gpus import Client, Driver, Gpu
 from gpudoctor.model.holders import Hold, Survey
 from gpudoctor.model.process import Process
-from gpudoctor.readers.procfs import parse_environ, parse_stat
+from gpudoctor.readers.proc.procfs import parse_environ, parse_stat
 from tests.support.cli import DATA
 
 

@@ -5,8 +5,8 @@ import platform
 import shlex
 import venv
 
-from gpudoctor.collect.toolkit import survey_cuda
-from gpudoctor.diagnose.toolkit import judge_cuda
+from gpudoctor.collect.node.toolkit import survey_cuda
+from gpudoctor.diagnose.cuda.choose import judge_cuda
 from gpudoctor.model.gpus import Driver
 
 TARGET = "targets/" + {"aarch64": "sbsa"}.get(platform.machine(), platform.machine()) + "-linux"

@@ -1,0 +1,1 @@
+"""End the processes that pin GPU memory."""

@@ -1,0 +1,207 @@
+"""The node's side of a many-node command. It runs once, answers on stdout and leaves nothing behind."""
+
+import contextlib
+import os
+import select
+import socket
+import sys
+import time
+from collections.abc import Iterator, Mapping
+
+import psutil
+from msgspec.structs import replace
+
+from gpudoctor.collect.node.slurm_jobs import find_jobs_by_sluid
+from gpudoctor.diagnose.processes.roles import slurm_job
+from gpudoctor.diagnose.processes.slurm_jobs import job_of
+from gpudoctor.injob.arming import SUPERVISOR
+from gpudoctor.model.cluster import (
+    CarryOut,
+    CheckNode,
+    FindHolders,
+    JobPart,
+    NodeView,
+    Observe,
+    PlanReaping,
+    ReadGpus,
+    Reply,
+    Request,
+    Sweep,
+    Swept,
+    Task,
+)
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.evidence import VERSION
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.job import Job
+from gpudoctor.model.process import Process
+from gpudoctor.model.wording import listing
+from gpudoctor.probes.deadline import on_progress
+from gpudoctor.probes.proc.procfs import ProcFs
+from gpudoctor.probes.remote.wire import Damaged, marked, reply_lines, unpack
+
+_SECONDS_TO_END = 3.0
+_SECONDS_BETWEEN_REPORTS = 3.0
+_COMMANDS: dict[type, str] = {Observe: "why-hang", FindHolders: "fds", PlanReaping: "reap", CarryOut: "reap"}
+
+
+def serve(version: int, packed: str) -> Iterator[str]:
+    """Yield the lines to print, each as soon as it is due."""
+    node = os.environ.get("SLURMD_NODENAME") or "-"
+    yield marked(node, "ready", _machine())
+    if version != VERSION:
+        return
+    try:
+        request = unpack(packed.encode(), Request)
+    except Damaged as error:
+        raise UserError(
+            f"the request cannot be read ({error})", "run the same gpudoctor everywhere"
+        ) from error
+    # Advice that repeats our command line, as with sudo, must be something that a person can type.
+    sys.argv[1:] = [_COMMANDS.get(type(request.task), "check")]
+    with contextlib.suppress(OSError):
+        select.select([0], [], [], request.hold)
+    yield marked(node, "started")
+    _report_progress(node)
+    try:
+        reply = Reply(_perform(request.task, request.host or node))
+    except UserError as error:
+        reply = Reply(refusal=Gap("", error.problem, error.fix))
+    yield from reply_lines(node, reply)
+
+
+def _perform(task: Task, host: str) -> object:
+    """Each task imports only its own code: thousands of nodes may be reading it from one file server."""
+    match task:
+        case Observe():
+            return _observe(task, host)
+        case FindHolders(selection, user):
+            from gpudoctor.collect.node.holders import find_holders
+            from gpudoctor.collect.node.selection import uid_of
+
+            return find_holders(replace(selection, uid=uid_of(user)))
+        case PlanReaping(selection, user):
+            from gpudoctor.act.reap.on_node import plan_reaping
+            from gpudoctor.collect.node.selection import uid_of
+
+            return plan_reaping(replace(selection, uid=uid_of(user)))
+        case CarryOut(plan, grace):
+            from gpudoctor.act.reap.on_node import carry_out
+
+            return carry_out(plan, grace)
+        case CheckNode(hang_after, watch):
+            from gpudoctor.collect.node.checkup import check_node
+
+            return check_node(hang_after, watch)
+        case ReadGpus():
+            from gpudoctor.collect.node.gpus import read_gpus
+
+            return read_gpus()
+        case Sweep():
+            return _sweep(task)
+
+
+def _observe(task: Observe, host: str) -> NodeView:
+    from gpudoctor.collect.live.observe import Look, observe_targets
+    from gpudoctor.collect.live.targets import add_relatives, find_targets
+
+    proc = ProcFs()
+    targets = find_targets(proc, task.pid)
+    jobs_by_sluid = find_jobs_by_sluid(proc, targets.table.values())
+    members = [[targets.table[pid] for pid in job.places] for job in targets.jobs]
+    wanted = [
+        job
+        for job, processes in zip(targets.jobs, members, strict=True)
+        if any(_belongs(task, process, jobs_by_sluid) for process in processes)
+    ]
+    doubts = [] if wanted else _unplaced_gaps(task, members, jobs_by_sluid)
+    targets = targets._replace(jobs=wanted, gaps=targets.gaps + doubts)
+    if task.supervisor:
+        supervised = [one for one in targets.table.values() if _belongs(task, one, jobs_by_sluid)]
+        if supervised and not wanted:
+            wanted.append(
+                Job(places={}, numbered_by_launcher=False)
+            )  # It has no rank here, but may be at work.
+        add_relatives(wanted, supervised)
+        wanted[:] = [job for job in wanted if job.places]
+    look = Look(window=task.window, stacks=task.stacks, native=task.native, ras=host in task.ask_ras_on)
+    view = NodeView(hostname=socket.gethostname(), addresses=_addresses(), gaps=targets.gaps)
+    for job, evidence in zip(targets.jobs, observe_targets(proc, targets, look), strict=True):
+        evidence.slurm_job = task.slurm_job or evidence.slurm_job
+        variables = targets.table[(job.ranks or list(job.places))[0]].environment or {}
+        view.parts.append(
+            JobPart(
+                evidence=evidence,
+                numbered=job.numbered_by_launcher,
+                master_address=variables.get("MASTER_ADDR"),
+                master_port=variables.get("MASTER_PORT"),
+            )
+        )
+    return view
+
+
+def _sweep(task: Sweep) -> Swept:
+    """Slurm ends a step's processes, but without cgroups it loses those whose parent has died."""
+    from gpudoctor.act.reap.on_node import carry_out, plan_reaping
+    from gpudoctor.act.reap.safe_kill import end_processes
+    from gpudoctor.model.holders import Selection
+
+    proc = ProcFs()
+    processes = [one for one in proc.table().values() if not (one.kernel_thread or one.dead)]
+    proc.describe(processes)
+    jobs_by_sluid = find_jobs_by_sluid(proc, processes)
+    ours = [one for one in processes if one.uid == os.getuid() and _belongs(task, one, jobs_by_sluid)]
+    endings = end_processes(ours, _SECONDS_TO_END)
+    # An orphan that has overwritten its environment can still be proven one.
+    left = {one.pid: not one.ended for one in endings}
+    ids_here = {job_of(one, jobs_by_sluid) for one in processes}
+    for job in {task.slurm_job, *ids_here.intersection(task.slurm_components)}:
+        orphans = carry_out(plan_reaping(Selection(uid=os.getuid(), slurm_job=job)), _SECONDS_TO_END)
+        left |= {one.pid: one.left for one in orphans.targets}
+    return Swept([pid for pid in left if not left[pid]], [pid for pid in left if left[pid]])
+
+
+def _belongs(task: Observe | Sweep, process: Process, jobs_by_sluid: Mapping[str, str]) -> bool:
+    if task.supervisor not in (None, (process.environment or {}).get(SUPERVISOR)):
+        return False
+    if task.slurm_job is None:
+        return True
+    # A rank that was started over ssh, as by DeepSpeed, has no Slurm variables but may have been adopted.
+    own_ids = {slurm_job(process), job_of(process, jobs_by_sluid)}
+    return not own_ids.isdisjoint({task.slurm_job, *task.slurm_components})
+
+
+def _unplaced_gaps(task: Observe, jobs: list[list[Process]], jobs_by_sluid: Mapping[str, str]) -> list[Gap]:
+    """Own up to the training jobs of which nothing says what Slurm job they are in."""
+    unplaced = [job[0].pid for job in jobs if not any(job_of(process, jobs_by_sluid) for process in job)]
+    if task.slurm_job is None or task.supervisor or not unplaced:
+        return []
+    what = f"whether the training job of pid {listing(unplaced)} is part of Slurm job {task.slurm_job}"
+    why = "neither its environment nor its cgroup names a job"
+    return [Gap(what, why, "name the nodes with --hosts alone, to look at every job on them")]
+
+
+def _report_progress(node: str) -> None:
+    """Keep the asking side waiting while a scan advances. Only a failed reply is worth an error."""
+    due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+
+    def report() -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+            with contextlib.suppress(OSError):
+                os.write(sys.stdout.fileno(), marked(node, "working").encode())
+
+    on_progress(report)
+
+
+def _machine() -> str:
+    """The same for all who see the same processes. Cloned hosts and containers may share a name."""
+    proc = ProcFs()
+    boot = (proc.read("sys", "kernel", "random", "boot_id") or b"").decode().strip()
+    return boot and f"{boot}/{proc.link('self', 'ns', 'pid')}/{socket.gethostname().encode().hex()}"
+
+
+def _addresses() -> list[str]:
+    everywhere = (one for card in psutil.net_if_addrs().values() for one in card)
+    return [one.address for one in everywhere if one.family in (socket.AF_INET, socket.AF_INET6)]

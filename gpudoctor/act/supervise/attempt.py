@@ -1,0 +1,175 @@
+"""One attempt of a supervised job: run it, keep its evidence, and say how it ended."""
+
+import signal
+import time
+from collections.abc import Generator, Iterator
+
+from gpudoctor.act.supervise.evidence_folder import EvidenceFolder, remove_empty_crash_files
+from gpudoctor.act.supervise.job_environment import armed_environment, request_recorder_dumps
+from gpudoctor.act.supervise.relay import reader_has_gone
+from gpudoctor.act.supervise.running_job import RunningJob, Supervisor
+from gpudoctor.act.supervise.watcher import Observation
+from gpudoctor.collect.saved import encode_evidence
+from gpudoctor.injob.children import describe_end, describe_signal, exit_status
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.report import Report
+from gpudoctor.model.stall import StallState
+from gpudoctor.model.supervision import AttemptEnd, AttemptProgress, Notice, RunEvent
+from gpudoctor.model.wording import duration
+from gpudoctor.probes.deadline import map_in_children
+from gpudoctor.probes.job.checkpoints import checkpoint_digests
+from gpudoctor.readers.logs.progress import read_position, read_rank_statuses
+
+_SECONDS_BETWEEN_SWEEPS = 300.0
+_SECONDS_TO_DIAGNOSE = 25.0
+_STANDSTILLS: dict[StallState | None, str] = {
+    "hung": "has been hung",
+    "unclear": "has shown no clear progress",
+    "suspended": "has been suspended",
+    "prompt": "has waited at a prompt",
+    "phase": "has been in one checkpoint or compile",
+}
+
+
+class SupervisedAttempt:
+    def __init__(self, supervisor: Supervisor, evidence: EvidenceFolder, number: int) -> None:
+        self._plan, self._signals = supervisor.plan, supervisor.signals
+        self._evidence = evidence
+        self._name = f"attempt-{number}"
+        self._folder = evidence.begin(self._name)
+        self._observation: Observation | None = None
+        self._told: set[tuple[StallState | None, bool]] = set()  # Of the present standstill.
+        self.started_at, self.seconds = time.time(), 0.0
+        environment = armed_environment(self._plan, number, self._folder, evidence.scratch)
+        self._job = RunningJob(supervisor, environment, evidence.scratch)
+
+    def see_through(self) -> Generator[RunEvent, None, AttemptEnd]:
+        started = time.monotonic()
+        yield from self._watch()
+        self.seconds = time.monotonic() - started
+        ended_by_us = self._job.alive and self._job.limits.exhausted
+        if ended_by_us and self._observation:
+            yield Notice(f"{self._standing()}; saving the evidence and ending it")
+            # Taken first, because what a job prints as we end it is no evidence.
+            output, report = self._job.output(), self._observation.report
+            self._keep_standstill(output, report)
+            yield report
+            obstacle = self._clear_up()
+        else:
+            obstacle = self._clear_up()
+            output = self._job.output()
+            report = self._examine_end(output)
+            if self._job.returncode and not self._stop_signal():
+                yield Notice(f"the job {describe_end(self._job.returncode)}")
+                yield report
+        status = 1 if self._job.returncode is None else exit_status(self._job.returncode)
+        may_restart = (ended_by_us or status != 0) and not self._stop_signal()
+        if (status == 128 + signal.SIGPIPE or b"Broken pipe" in output) and reader_has_gone():
+            obstacle = obstacle or "nothing reads the job's output any more"
+        return AttemptEnd(
+            status=status,
+            report=report,
+            progress=self._progress(output) if may_restart else AttemptProgress(),
+            ended_by_us=ended_by_us,
+            stop_signal=self._stop_signal(),
+            rank_statuses=read_rank_statuses(output) if may_restart else frozenset(),
+            obstacle=obstacle,
+        )
+
+    def _watch(self) -> Iterator[Notice]:
+        limits, swept = self._job.limits, time.monotonic()
+        for observation in self._job.watch():
+            self._observation = observation
+            news = limits.stall.state, limits.is_hung
+            if self._told and not limits.stall.state:
+                self._told.clear()
+                self._evidence.discard(f"{self._name}/evidence.json")
+                yield Notice("the job is making progress again")
+            elif limits.worth_telling and news not in self._told and not limits.exhausted:
+                self._told.add(news)
+                self._keep_observation()  # Now, in case the watchdog or the scheduler ends the job first.
+                fate = (
+                    "it is left running (see --stall-limit)"
+                    if limits.limit is None
+                    else f"it will be ended after {duration(limits.limit)}"
+                )
+                yield Notice(f"{self._standing()}: {observation.report.headline}; {fate}")
+            if time.monotonic() - swept > _SECONDS_BETWEEN_SWEEPS:
+                swept = time.monotonic()
+                self._sweep()
+
+    def _standing(self) -> str:
+        limits = self._job.limits
+        stall, length = limits.stall, duration(limits.seconds)
+        if stall.state == "hung" and not limits.is_hung:
+            return f"the job has seemed hung for {length}, but {stall.last_work}"
+        return f"the job {_STANDSTILLS[stall.state]} for {length}"
+
+    def _keep_observation(self) -> None:
+        if self._observation and self._observation.evidence.members:
+            self._evidence.keep(f"{self._name}/evidence.json", encode_evidence([self._observation.evidence]))
+
+    def _keep_standstill(self, output: bytes, report: Report) -> None:
+        self._keep_observation()
+        self._evidence.keep(f"{self._name}/output.log", _log(output, "was ended by the supervisor"))
+        self._evidence.keep_json(f"{self._name}/report.json", report)
+        if self._folder and self._evidence.scratch:
+            request_recorder_dumps(self._folder, self._evidence.scratch)
+
+    def _examine_end(self, output: bytes) -> Report:
+        stop, returncode = self._stop_signal(), self._job.returncode
+        how = f"was told to stop by {stop}" if stop or returncode is None else describe_end(returncode)
+        log = _log(output, how)
+        kept = self._evidence.keep(f"{self._name}/output.log", log)
+        if self._told and returncode == 0 and not stop:
+            self._evidence.discard(f"{self._name}/evidence.json")
+        if stop or returncode == 0:
+            report = Report(verdict="unclear" if stop else "healthy", headline=f"the job {how}")
+        else:
+            report = self._diagnose(self._folder if kept else None, log, how)
+        self._evidence.keep_json(f"{self._name}/report.json", report)
+        return report
+
+    def _diagnose(self, folder: str | None, log: bytes, how: str) -> Report:
+        """Just as `explain` would later. With no folder to read, the log alone will do."""
+
+        def judge(_: None) -> Report:
+            # Loaded here, so that the job's start does not wait for it.
+            from gpudoctor.collect.files.attempts import read_inputs
+            from gpudoctor.diagnose.verdict.judge import judge_attempts
+
+            return judge_attempts(read_inputs([folder or self._evidence.spill("output.log", log)]))
+
+        [report] = map_in_children(judge, [None], _SECONDS_TO_DIAGNOSE)
+        if isinstance(report, Report):
+            return report
+        gap = Gap("the job's output", str(report), "run `gpudoctor explain` on the job's log")
+        return Report(verdict="failed", headline=f"the job {how}", gaps=[gap])
+
+    def _stop_signal(self) -> str | None:
+        """Dying of a signal that we passed on is obedience too."""
+        fatal = -(self._job.returncode or 0)
+        signum = self._signals.stop or (fatal if fatal in self._signals.passed_on else None)
+        return describe_signal(signum) if signum else None
+
+    def _progress(self, output: bytes) -> AttemptProgress:
+        stood_still = self._job.limits.seconds if self._job.limits.is_hung else 0.0
+        return AttemptProgress(
+            position=read_position(output),
+            checkpoints=checkpoint_digests(self._plan.command, self._evidence.made_at),
+            working_seconds=self.seconds - stood_still,
+        )
+
+    def _clear_up(self) -> str | None:
+        obstacle = self._job.clear_up()
+        self._evidence.gaps.extend(self._job.lost_output())
+        self._sweep()
+        return obstacle
+
+    def _sweep(self) -> None:
+        if self._folder:
+            remove_empty_crash_files(self._folder)
+
+
+def _log(output: bytes, how: str) -> bytes:
+    return output + f"gpudoctor: the job {how}\n".encode()

@@ -1,0 +1,128 @@
+"""A job's processes, from their start until they end or have stood still for too long."""
+
+import contextlib
+import errno
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gpudoctor.act.supervise.launch import launch
+from gpudoctor.act.supervise.relay import Relay
+from gpudoctor.act.supervise.this_node import ThisNode
+from gpudoctor.act.supervise.watcher import AttemptAccess, Observation, Watcher
+from gpudoctor.diagnose.supervision.limits import StallLimits, pause_between_looks
+from gpudoctor.injob.children import Children
+from gpudoctor.injob.signals import Signals
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.output import OutputSample
+from gpudoctor.model.stall import Stall
+from gpudoctor.model.supervision import Plan
+from gpudoctor.probes.deadline import abandon
+from gpudoctor.readers.logs.progress import TAIL_BYTES, read_last_lines
+
+_SECONDS_BETWEEN_POLLS = 0.25
+_PAUSE_AFTER_CTRL_C = 3.0
+_SECONDS_TO_DRAIN = 2.0
+_SECONDS_BEFORE_STALE = 10.0
+
+
+class CannotStart(Exception):
+    def __init__(self, program: str, error: OSError) -> None:
+        super().__init__(f"cannot run {program} ({error.strerror}); check its name, its permissions and PATH")
+        self.status = 127 if error.errno == errno.ENOENT else 126  # As a shell has it.
+
+
+class Supervisor(NamedTuple):
+    """What all attempts share."""
+
+    plan: Plan
+    signals: Signals
+    children: Children
+    nodes: ThisNode
+
+
+class RunningJob:
+    def __init__(self, supervisor: Supervisor, environment: Mapping[str, str], scratch: str | None) -> None:
+        self._plan, self._signals, self._children, self._nodes = supervisor
+        self.limits = StallLimits(self._plan)
+        self._watcher: Watcher | None = None
+        self._relay = Relay(self._signals.shares_group, scratch)
+        self._children.spared.add(self._relay.pid)
+        try:
+            self._process = launch(self._plan.command, environment, self._relay, self._signals.enter_job)
+        except OSError as error:
+            raise CannotStart(self._plan.command[0], error) from error
+        finally:
+            self._relay.handed_over()
+        self._children.started(self._process.pid)
+
+    @property
+    def alive(self) -> bool:
+        return self._children.job is not None
+
+    @property
+    def returncode(self) -> int | None:
+        return self._children.returncode
+
+    def output(self) -> bytes:
+        return self._relay.transcript.read()
+
+    def lost_output(self) -> list[Gap]:
+        return self._relay.gaps()
+
+    def watch(self) -> Iterator[Observation]:
+        """Yield each look, until the job ends, our patience does, or it is time to stop."""
+        try:
+            while self.alive and not self.limits.exhausted and time.monotonic() < self._signals.stop_by:
+                self._start_watcher()
+                self._signals.wait(_SECONDS_BETWEEN_POLLS, self._children.job)
+                self._children.collect()
+                yield from self._news()
+                if self._signals.stop_was_typed and self.limits.stall.state == "prompt":
+                    self._signals.stop_by = math.inf  # To a debugger, Ctrl-C only clears the line.
+        finally:
+            self._stop_watcher()
+
+    def clear_up(self) -> str | None:
+        """End all of it, and let its last output through. Returns why we cannot restart here, if so."""
+        obstacle = self._nodes.clear_up()
+        self._process.returncode = self.returncode  # Or `subprocess` would try to collect it again.
+        # A relay whose reader is slow finishes without us.
+        give_up = time.monotonic() + _SECONDS_TO_DRAIN
+        while self._relay.pid in self._children.spared and time.monotonic() < give_up:
+            self._children.collect()
+            self._signals.wait(0.01)
+        return obstacle
+
+    def _start_watcher(self) -> None:
+        """Unless the right one is at its post. After Ctrl-C we must soon know whether there is a prompt."""
+        pause = _PAUSE_AFTER_CTRL_C if self._signals.stop_was_typed else pause_between_looks(self._plan)
+        if self._watcher and self._watcher.pid in self._children.spared and self._watcher.pause == pause:
+            return
+        self._stop_watcher()
+        with contextlib.suppress(OSError):  # The node is out of memory or of processes, for now.
+            access = AttemptAccess(lambda how: self._nodes.look(self._process.pid, how), self._sample_output)
+            self._watcher = Watcher(access, self._plan, pause)
+            self._children.spared.add(self._watcher.pid)
+
+    def _stop_watcher(self) -> None:
+        if self._watcher and self._watcher.pid in self._children.spared:
+            self._children.spared.remove(self._watcher.pid)
+            abandon(self._watcher.pid)
+        self._watcher = None
+
+    def _news(self) -> Iterator[Observation]:
+        if self._watcher is None:
+            return
+        for observation in self._watcher.news():
+            if time.monotonic() - observation.at > _SECONDS_BEFORE_STALE:
+                # We were suspended, and perhaps a part of the job with us, for which the rest waited.
+                self._stop_watcher()
+                self.limits.stall = Stall()
+                return
+            self.limits.note(observation.stall, observation.report)
+            yield observation
+
+    def _sample_output(self) -> OutputSample:
+        return OutputSample(time.time(), read_last_lines(self._relay.transcript.last(TAIL_BYTES)))

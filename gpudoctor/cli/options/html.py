@@ -1,0 +1,47 @@
+"""`--html`, for the commands whose result people hand round."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpudoctor.collect.saved import write_private
+from gpudoctor.model.checkup import Checkup
+from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.report import Report
+from gpudoctor.render.terminal import Screen, plain
+
+Html = Annotated[
+    Path | None,
+    typer.Option("--html", metavar="FILE", help="Also write one self-contained page, for a ticket."),
+]
+
+
+def write_html(path: Path | None, result: Report | Checkup, judged: Sequence[Evidence] = ()) -> None:
+    """Write the page if one was asked for. `judged` holds the jobs or attempts that a report is about."""
+    if path is None:
+        return
+    from gpudoctor.diagnose.waits.merge_stacks import merge_stacks
+    from gpudoctor.render.html import checkup_page, report_page
+
+    if isinstance(result, Checkup):
+        page = checkup_page(result)
+    else:
+        reports = [result, *result.other_jobs]
+        page = report_page([(report, merge_stacks(_evidence_behind(report, judged))) for report in reports])
+    write_private(path, page.encode())
+    Screen(sys.stderr).print(plain(f"Wrote the page to {path}"), soft_wrap=True)
+
+
+def _evidence_behind(report: Report, judged: Sequence[Evidence]) -> Evidence:
+    if report.attempts:
+        matches = [
+            evidence
+            for attempt, evidence in zip(report.attempts, judged, strict=False)
+            if (attempt.verdict, attempt.headline) == (report.verdict, report.headline)
+        ]
+    else:
+        matches = [evidence for evidence in judged if evidence.job == report.job]
+    return matches[-1] if matches else Evidence()

@@ -1,0 +1,73 @@
+"""What the commands that look at a live job share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from msgspec.structs import replace
+
+from gpudoctor.collect.live.observe import Look, observe
+from gpudoctor.collect.live.targets import unseen_jobs
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.findings import Gap
+
+if TYPE_CHECKING:
+    from gpudoctor.collect.cluster.fleet import Fleet
+
+Pid = Annotated[
+    int | None,
+    typer.Argument(
+        metavar="[PID]", min=1, help="Any process of the job. Without it, every training job on this node."
+    ),
+]
+Native = Annotated[
+    bool, typer.Option("--native", help="Add C and C++ frames. This pauses each rank for about a second.")
+]
+Faulthandler = Annotated[
+    bool,
+    typer.Option(
+        "--faulthandler", help="Signal for stacks, in a job that called gpudoctor.enable_stack_dumps()."
+    ),
+]
+
+
+def look_from(window: float | None, native: bool, faulthandler: bool) -> Look:
+    if native and faulthandler:
+        raise UserError("faulthandler has no native frames", "give either --native or --faulthandler")
+    return Look(window=window, native=native, stacks="faulthandler" if faulthandler else "py-spy")
+
+
+class JobScope:
+    """Where the jobs are: on this node, or on those of a fleet."""
+
+    def __init__(self, pid: int | None, look: Look, fleet: "Fleet | None") -> None:
+        self._pid, self._look, self._fleet = pid, look, fleet
+        self._gaps: list[Gap] = []
+
+    def observe(
+        self, draw: Callable[[str, float | None], None] | None = None, *, ras: bool = False
+    ) -> list[Evidence]:
+        look = replace(self._look, ras=ras)
+        if self._fleet is None:
+            return observe(self._pid, look, partial(draw, "watching the job") if draw else None)
+        from gpudoctor.collect.cluster.observe import observe_fleet
+
+        jobs, self._gaps = observe_fleet(self._fleet, self._pid, look)
+        return jobs
+
+    @property
+    def lost(self) -> bool:
+        """The job may be on a node that the last look did not reach."""
+        return bool(self._gaps)
+
+    @property
+    def emptiness(self) -> str:
+        if self._fleet is None:
+            return "no training job is running on this node"
+        return "no training job could be seen" if self.lost else "no training job is running on those nodes"
+
+    def unseen(self) -> list[Gap]:
+        """Why there may be jobs that the last look did not find."""
+        return self._gaps if self._fleet else unseen_jobs()

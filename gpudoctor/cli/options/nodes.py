@@ -1,0 +1,71 @@
+"""The options that take a command to other nodes. Without them, no cluster code is imported."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpudoctor.model.errors import UserError
+
+if TYPE_CHECKING:
+    from gpudoctor.collect.cluster.fleet import Fleet
+
+
+def _fleet_from(
+    slurm_job: Annotated[
+        str | None, typer.Option(metavar="ID", help="Look at this job's nodes, through srun or else ssh.")
+    ] = None,
+    hosts: Annotated[
+        str | None, typer.Option(metavar="HOSTS", help="Look at these nodes, through ssh: 'n[01-16],m3'.")
+    ] = None,
+    hostfile: Annotated[Path | None, typer.Option(metavar="FILE", help="The same, one host a line.")] = None,
+    template: Annotated[
+        str | None,
+        typer.Option(
+            "--exec", metavar="COMMAND", help="Reach each node with this: 'kubectl exec -i {host} --'."
+        ),
+    ] = None,
+    remote_command: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND", help="gpudoctor on the nodes.  [default: our own path, then their PATH]"
+        ),
+    ] = None,
+    node_timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="How long a node may keep us waiting.  [default: 15]"),
+    ] = None,
+    fan_out: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Connections to set up at a time.  [default: 64]")
+    ] = None,
+) -> "Fleet | None":
+    if {slurm_job, hosts, hostfile, template, remote_command, node_timeout, fan_out} == {None}:
+        return None
+    if node_timeout is not None and not 0 < node_timeout <= 3600:
+        raise UserError(f"--node-timeout cannot be {node_timeout:g}", "give seconds, up to 3600")
+    from gpudoctor.collect.cluster.fleet import FAN_OUT, NODE_TIMEOUT, find_fleet
+    from gpudoctor.render.status_line import status_line
+
+    limits = node_timeout or NODE_TIMEOUT, fan_out or FAN_OUT
+    fleet = find_fleet(slurm_job, hosts, hostfile, template, remote_command, *limits)
+    fleet.status_line = status_line
+    return fleet
+
+
+def over_nodes(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's parameter `fleet` with the options that describe one."""
+    options = inspect.signature(_fleet_from).parameters
+    own = [one for one in inspect.signature(command).parameters.values() if one.name != "fleet"]
+
+    @functools.wraps(command)
+    def with_options(**arguments: object) -> None:
+        chosen = {name: arguments.pop(name) for name in options}
+        command(**arguments, fleet=_fleet_from(**chosen))  # type: ignore[arg-type]
+
+    parameters = [*own, *options.values()]
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {one.name: one.annotation for one in parameters}
+    return with_options

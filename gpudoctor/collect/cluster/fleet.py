@@ -1,0 +1,215 @@
+"""The nodes that a command is about, and how to put a question to all of them."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from gpudoctor.model.cluster import Answer, Answers, Reply, SlurmJob, Task
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.wording import count
+from gpudoctor.probes.deadline import NoAnswer, in_child
+from gpudoctor.probes.remote.connection import Silence, Trouble
+from gpudoctor.probes.remote.fan_out import FanOut, HostResult, RemoteAccess, RouteChoice
+from gpudoctor.probes.remote.hostlist import expand_hosts, read_hostfile
+from gpudoctor.probes.remote.routes import Exec, Route, Srun, Ssh, usual_commands
+from gpudoctor.probes.remote.slurm import NoSlurm, gpu_counts, running_job
+from gpudoctor.probes.remote.wire import Damaged, unpack
+
+NODE_TIMEOUT = 15.0
+FAN_OUT = 64
+
+_SECONDS_TO_READ = 10.0
+_MOST_HOSTFILE_BYTES = 1 << 24
+_FIXES: dict[Trouble, str] = {
+    "unreachable": "check that the node is up and lets you in without a prompt, or raise --node-timeout",
+    "missing": "install gpudoctor there, or say where it is with --remote-command",
+    "version": "run the same version of gpudoctor everywhere, or pick one with --remote-command",
+    "no-client": "install that program on this machine, or name another way in with --exec",
+    "slow": "run `gpudoctor check` there, or raise --node-timeout",
+}
+_MANY_NODE_COMMAND = re.compile(r"gpudoctor (?:why-hang|stacks|fds|reap|check)(?: [\w -]*)?")
+
+Draw = Callable[[str, float | None], None]  # Shows a label and the share done.
+
+
+class Fleet:
+    def __init__(
+        self,
+        hosts: Iterable[str],
+        reach: RemoteAccess,
+        job: SlurmJob | None = None,
+        options: Sequence[str] = (),
+        gpu_gaps: Sequence[Gap] = (),
+    ) -> None:
+        """`options` are those that say on a command line how these nodes are reached."""
+        self.slurm_job = job.id if job else None
+        self.slurm_components = sorted(set(job.components.values())) if job else []
+        self.gpu_gaps = list(gpu_gaps)  # Why a node's answer may leave out some of its GPUs.
+        self.status_line: Callable[[], AbstractContextManager[Draw | None]] = nullcontext
+        self._reach, self._options = reach, options
+        self._ways = dict.fromkeys(
+            hosts, RouteChoice()
+        )  # What worked last time, to spare the failures before it.
+
+    @property
+    def hosts(self) -> list[str]:
+        return list(self._ways)
+
+    def ask(
+        self,
+        task: Task | Callable[[str], Task],
+        kind: type[Answer],
+        seconds: float,
+        *,
+        hosts: Iterable[str] | None = None,
+        on_answer: Callable[[Answer], None] = lambda _: None,
+    ) -> Answers[Answer]:
+        """Give the nodes a task that needs up to `seconds`."""
+        ways = {host: self._ways[host] for host in (self._ways if hosts is None else hosts)}
+        replies: dict[str, Reply[Answer]] = {}
+        machines, starts = {}, []
+        for host, way, packed, silences in self._shown(FanOut(self._reach, ways, task, seconds), len(ways)):
+            # A node that has just failed would make a many-node srun fail as a whole.
+            self._ways[host] = way if packed else RouteChoice(int(self._reach.routes[0].takes_many))
+            replies[host] = read_reply(packed.reply, kind) if packed else Reply(refusal=_unreached(silences))
+            if packed and (answer := replies[host].answer) is not None:
+                on_answer(answer)
+                machines[host] = packed.machine or host
+                starts.append(packed.started_at)
+        answers = _sorted_out({host: replies[host] for host in ways}, machines)
+        answers.spread = max(starts, default=0.0) - min(starts, default=0.0)
+        return answers
+
+    def by_hand(self, host: str, command: str) -> str:
+        """A command that a node suggested, as it must be typed here."""
+        if _MANY_NODE_COMMAND.fullmatch(command):
+            return f"{command} {shlex.join([*self._options, '--hosts', host])}"
+        way = self._ways[host]
+        if command.startswith("gpudoctor "):
+            command = self._reach.commands[way.command] + command.removeprefix("gpudoctor")
+        return self._reach.routes[way.route].by_hand(host, command)
+
+    def check_one_node_for(self, pids: object) -> None:
+        if pids and len(self._ways) > 1:
+            raise UserError("a pid means another process on each node", "leave it out, or name one host")
+
+    def _shown(self, fan_out: FanOut, total: int) -> Iterator[HostResult]:
+        with self.status_line() as draw:
+            label = f"asking {count(total, 'node')}"
+            if draw:
+                draw(label, 0.0)
+            for done, outcome in enumerate(fan_out.outcomes(), start=1):
+                if draw:
+                    draw(label, done / total)
+                yield outcome
+
+
+def find_fleet(
+    slurm_job: str | None,
+    hosts: str | None,
+    hostfile: Path | None,
+    template: str | None,
+    remote_command: str | None,
+    patience: float = NODE_TIMEOUT,
+    width: int = FAN_OUT,
+) -> Fleet:
+    """From the command line's options."""
+    names = list(dict.fromkeys([*expand_hosts(hosts or ""), *(_hosts_in(hostfile) if hostfile else ())]))
+    if not names and (slurm_job is None or hosts is not None or hostfile):
+        raise UserError("no node is named", "give some with --slurm-job, --hosts or --hostfile")
+    if remote_command is not None:
+        _words("--remote-command", remote_command)
+    job = None if slurm_job is None else running_job(slurm_job)
+    if job and (strangers := set(names).difference(job.hosts)):
+        raise UserError(f"{min(strangers)} is no node of Slurm job {slurm_job}", "leave out either option")
+    names = names or (job.hosts if job else [])
+    routes, gaps = _usual_routes(job, patience) if template is None else ([_own_route(template, names)], [])
+    commands = [remote_command] if remote_command else usual_commands()
+    given = {"--slurm-job": slurm_job, "--exec": template, "--remote-command": remote_command}
+    options = [word for name, value in given.items() if value for word in (name, value)]
+    return Fleet(names, RemoteAccess(routes, commands, patience, width), job, options, gaps)
+
+
+def fleet_of(job: SlurmJob) -> Fleet:
+    routes, gaps = _usual_routes(job, NODE_TIMEOUT)
+    return Fleet(job.hosts, RemoteAccess(routes, usual_commands(), NODE_TIMEOUT, FAN_OUT), job, gpu_gaps=gaps)
+
+
+def read_reply(packed: bytes, kind: type[Answer]) -> Reply[Answer]:
+    try:
+        reply = unpack(packed, Reply[kind])  # type: ignore[valid-type]
+        if reply.answer is None and reply.refusal is None:
+            raise Damaged("it is empty")
+    except Damaged as error:
+        return Reply(refusal=Gap("", f"its answer is damaged ({error})", _FIXES["version"]))
+    return reply
+
+
+def _sorted_out(replies: dict[str, Reply[Answer]], machines: dict[str, str]) -> Answers[Answer]:
+    answers: Answers[Answer] = Answers()
+    first_names: dict[str, str] = {}
+    for host, reply in replies.items():
+        if reply.answer is not None:
+            answers.by_host[host] = reply.answer
+            if first_names.setdefault(machines[host], host) != host:
+                answers.aliases.append(host)
+        elif reply.refusal:
+            answers.silent[host] = reply.refusal
+    return answers
+
+
+def _usual_routes(job: SlurmJob | None, patience: float) -> tuple[list[Route], list[Gap]]:
+    """The ways in, and why they may not show all of the job's GPUs."""
+    # Slurm lets nobody but its owner into a job, not even root.
+    if job is None or job.uid not in (None, os.getuid()):
+        return [Ssh(patience)], []
+    counts, gaps = {}, []
+    try:
+        counts = gpu_counts(job)
+    except NoSlurm as error:
+        what = "whether our Slurm step sees all of the job's GPUs"
+        gaps.append(Gap(what, error.problem, "name the nodes with --hosts alone, to reach them through ssh"))
+    return [Srun(job, counts, takes_many=True), Srun(job, counts, takes_many=False), Ssh(patience)], gaps
+
+
+def _own_route(template: str, hosts: list[str]) -> Route:
+    words = _words("--exec", template)
+    if len(hosts) > 1 and "{host}" not in template:
+        raise UserError(
+            "--exec does not say where the host goes", "write it like 'kubectl exec -i {host} --'"
+        )
+    return Exec(words)
+
+
+def _words(option: str, command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UserError(f"{option} cannot be read ({error})", "check its quotes") from error
+    if not words:
+        raise UserError(f"{option} is empty", "give a command")
+    return words
+
+
+def _hosts_in(path: Path) -> list[str]:
+    def read() -> bytes:
+        with open(path, "rb") as file:
+            return file.read(_MOST_HOSTFILE_BYTES)
+
+    try:
+        return read_hostfile(in_child(read, _SECONDS_TO_READ))
+    except (OSError, NoAnswer) as error:
+        why = error.strerror if isinstance(error, OSError) else error
+        raise UserError(f"cannot read {path} ({why})", "name a file with one host a line") from error
+
+
+def _unreached(silences: dict[str, Silence]) -> Gap:
+    whys = (why if why.startswith(f"{route}:") else f"{route}: {why}" for route, (_, why) in silences.items())
+    # A route that got as far as the node knows more than one that did not.
+    troubles = (one.trouble for one in silences.values())
+    farthest = min(troubles, key=lambda trouble: (trouble == "no-client", trouble == "unreachable"))
+    return Gap("", "; ".join(whys), _FIXES[farthest])

@@ -1,0 +1,1 @@
+"""Evidence from logs and dumps."""

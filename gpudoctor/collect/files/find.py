@@ -1,0 +1,157 @@
+"""Find the files behind the paths that were given, and read them without ever getting stuck."""
+
+import io
+import mmap
+import os
+import re
+import stat
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec import Struct
+
+from gpudoctor.collect.files.formats import InputFile, read_source
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.wording import size
+from gpudoctor.probes.deadline import NoAnswer, map_in_children
+
+STDIN = "-"
+MAX_FILES = 50_000
+
+ProgressCallback = Callable[[str, float | None], None]  # Takes a label, and the share done if that is known.
+
+_SECONDS_TO_LIST = 60
+_SECONDS_TO_READ = 60  # And a second more for each megabyte.
+_MOST_READERS = 4
+# A job's folder also holds its code and settings, which mention errors without having had any.
+_NOT_OUTPUT = re.compile(
+    r"\.(?:py[ci]?|ipynb|sh|sbatch|ya?ml|toml|c|cc|cpp|cu|h|html|safetensors|pth?|ckpt|npy)$"
+)
+
+
+class _Input(Struct):
+    path: str
+    size: int = 0
+    stream: bool = False  # A pipe, named by the user: its writer may take as long as it likes.
+
+
+def read_sources(
+    paths: Sequence[str], progress: ProgressCallback | None
+) -> tuple[list[InputFile], list[Gap]]:
+    found: list[_Input | Gap] = []
+    for path, listed in zip(paths, map_in_children(_expand, paths, _SECONDS_TO_LIST), strict=True):
+        found += [_gap(path, listed)] if isinstance(listed, Exception) else listed
+    inputs = list({one.path: one for one in found if isinstance(one, _Input)}.values())
+    gaps = [one for one in found if isinstance(one, Gap)]
+    sources = []
+    for one, answer in zip(inputs, _read_all(inputs, progress), strict=True):
+        if isinstance(answer, InputFile):
+            sources.append(answer)
+        elif isinstance(answer, UserError | OSError | NoAnswer):
+            gaps.append(_gap(one.path, answer))
+        else:
+            raise answer
+    return sources, gaps
+
+
+def _read_all(inputs: list[_Input], progress: ProgressCallback | None) -> list[InputFile | Exception]:
+    # Children take over stdin, so a pipe is passed to them under another number.
+    stdin = os.dup(sys.stdin.fileno()) if any(one.path == STDIN for one in inputs) else None
+    patient = any(one.stream for one in inputs)
+    total = sum(one.size for one in inputs)
+    done = memoryview(mmap.mmap(-1, 8 * len(inputs) + 8)).cast("q")  # Shared with the children.
+
+    def read(index: int) -> InputFile:
+        def on_read(byte_count: int) -> None:
+            done[index] = byte_count
+            if progress:
+                progress(f"read {size(sum(done))}", None if patient else sum(done) / max(1, total))
+
+        one = inputs[index]
+        with open(stdin, "rb") if stdin is not None and one.path == STDIN else _open(one) as stream:
+            return read_source(stream, "stdin" if one.path == STDIN else one.path, on_read)
+
+    seconds = 86400 * 7 if patient else _SECONDS_TO_READ + max((one.size for one in inputs), default=0) / 1e6
+    try:
+        width = min(_MOST_READERS, len(os.sched_getaffinity(0)))
+        return map_in_children(read, range(len(inputs)), seconds, width=width)
+    finally:
+        if stdin is not None:
+            os.close(stdin)
+
+
+def _open(one: _Input) -> io.BufferedReader:
+    # The file may have been swapped for a FIFO since it was listed.
+    return open(
+        one.path, "rb", opener=lambda path, flags: os.open(path, flags | (0 if one.stream else os.O_NONBLOCK))
+    )
+
+
+def _expand(path: str) -> list[_Input | Gap]:
+    if path in (STDIN, "/dev/stdin"):
+        return [_Input(STDIN, stream=True)]
+    status = os.stat(path)
+    if stat.S_ISFIFO(status.st_mode):
+        return [_Input(path, stream=True)]
+    if not stat.S_ISDIR(status.st_mode):
+        return [_file(path, status)]
+    found = []
+    for one in _walk(path):
+        found.append(one)
+        if len(found) > MAX_FILES:
+            raise UserError(f"it holds over {MAX_FILES:,} files", "pass only the job's logs and dumps")
+    return found or [Gap(path, "the folder holds no logs or dumps", "pass the folder that the job wrote to")]
+
+
+def _walk(top: str) -> Iterator[_Input | Gap]:
+    seen: set[tuple[int, int]] = set()
+    todo = [top]
+    while todo:
+        path = todo.pop()
+        try:
+            status = os.stat(path)
+            if (status.st_dev, status.st_ino) in seen:
+                continue
+            if stat.S_ISDIR(status.st_mode) and path != top and os.path.islink(path):
+                yield Gap(path, "links to folders are not followed", "name it yourself if it holds logs")
+                continue
+            seen.add((status.st_dev, status.st_ino))
+            if stat.S_ISDIR(status.st_mode):
+                names = [
+                    name
+                    for name in os.listdir(path)
+                    if not name.startswith(".") and not _NOT_OUTPUT.search(name)
+                ]
+                todo += [os.path.join(path, name) for name in sorted(names, key=natural_order, reverse=True)]
+            else:
+                yield _file(path, status)
+        except OSError as error:
+            yield _gap(path, error)
+
+
+def natural_order(name: str) -> list[tuple[str, int]]:
+    return [(text, int(number or -1)) for text, number in re.findall(r"(\D*)(\d{0,18})", name)]
+
+
+def _file(path: str, status: os.stat_result) -> _Input | Gap:
+    if stat.S_ISREG(status.st_mode):
+        return _Input(path, status.st_size)
+    kind = "a FIFO" if stat.S_ISFIFO(status.st_mode) else "a device or socket"
+    return Gap(
+        path, f"it is {kind}, not a file", "save its output to a file, or pipe it to `gpudoctor explain -`"
+    )
+
+
+def _gap(path: str, error: Exception) -> Gap:
+    path = "stdin" if path == STDIN else path
+    if isinstance(error, UserError):
+        return Gap(path, error.problem, error.fix)
+    if isinstance(error, OSError):
+        fix = "run as its owner, or with sudo" if isinstance(error, PermissionError) else "check the path"
+        return Gap(path, (error.strerror or str(error)).lower(), fix)
+    return Gap(
+        path,
+        f"reading it failed ({error})",
+        "check its mount; a pickle that is too deep or too slow to load is refused",
+    )

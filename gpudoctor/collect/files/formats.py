@@ -1,0 +1,187 @@
+"""Tell what one input is by its content, and read it."""
+
+import faulthandler
+import gc
+import io
+import re
+import resource
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+from msgspec import Struct
+
+from gpudoctor.model.collectives import RasReply
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.findings import Citation, Gap
+from gpudoctor.readers.collectives import ras
+from gpudoctor.readers.collectives.recorder import Recording, is_json_dump, is_pickle, read_recording
+from gpudoctor.readers.logs.prefilter import Skimmer
+from gpudoctor.readers.logs.reader import LogPart, read_logs
+from gpudoctor.readers.logs.timeline import LogEnding
+from gpudoctor.readers.saved import is_saved, read_saved
+from gpudoctor.readers.stacks.merge import Dump
+from gpudoctor.readers.stacks.pyspy_json import read_pyspy_json
+from gpudoctor.readers.text.prefixes import Speaker
+from gpudoctor.readers.text.streams import Unpacked, as_utf8, at_line_ends, is_binary
+
+MAX_DOCUMENT = 512 * 2**20  # Of anything that must be read whole: a dump, or saved evidence.
+
+_ARRAY = re.compile(rb"\s*\[\s*\{")
+# A top-level array: on one line, or from a bracket in the first column to the next one.
+_ARRAYS = re.compile(rb"^\[ ?\{[^\n]*\]|^\[[ \r]*\n(?:[ \t{}\"][^\n]*\n)+\]", re.MULTILINE)
+_PYSPY_MARK = '"owns_gil"'
+_RAS_JSON = re.compile(rb'(?:OK|SERVER PROTOCOL \d|\s)*\{\s*"(?:nccl_version|communicators)"')
+# Our own reports quote the errors of a log that is probably among the inputs too.
+_KEYS_OF_A_REPORT = (re.compile(rb'"schema"\s*:\s*\d'), re.compile(rb'"findings"\s*:\s*\['))
+_ASK_RAS_AGAIN = "copy the whole reply again"
+_DUMP_AGAIN = "dump the process again"
+
+
+class InputFile(Struct, kw_only=True):
+    """What one file holds."""
+
+    name: str
+    logs: list[list[LogPart]] = []  # Each log has a part for each attempt.
+    recording: Recording | None = None
+    ras: list[RasReply] = []
+    saved: list[Evidence] = []
+    gaps: list[Gap] = []
+    is_report: bool = False
+
+
+def read_source(stream: io.BufferedReader, name: str, on_read: Callable[[int], None]) -> InputFile:
+    """Raises UserError for what is not ours to read."""
+    unpacked = Unpacked(stream, on_read)
+    blocks = iter(unpacked)
+    head = next(blocks, b"")
+    if is_pickle(head):
+        return InputFile(name=name, recording=_unpickled(_whole(chain([head], blocks)), name))
+    text = as_utf8(head, blocks)
+    head = next(text, b"")
+    if not head.strip() and len(head) < 4096:
+        problem = "it is damaged" if unpacked.damaged else "it is empty"
+        raise UserError(problem, "pass the job's output, stderr included")
+    if is_binary(head):
+        raise UserError(
+            "it is binary, and no format that gpudoctor reads", "unpack archives, and pass logs or dumps"
+        )
+    source = _read_text(head, chain([head], text), name)
+    if unpacked.damaged:
+        source.gaps.append(
+            Gap(f"the end of {name}", "the compressed data is cut off or damaged", "copy it again")
+        )
+    return source
+
+
+def _read_text(head: bytes, blocks: Iterator[bytes], name: str) -> InputFile:
+    source = InputFile(name=name)
+    if is_saved(head):
+        source.saved = read_saved(_whole(blocks))
+        if not source.saved:
+            source.gaps.append(Gap(name, "the saved evidence holds no job", "save it while the job runs"))
+    elif is_json_dump(head):
+        source.recording = read_recording(_whole(blocks), name)
+    elif _ARRAY.match(head) and _PYSPY_MARK.encode() in head:
+        _add_pyspy_dumps(source, _whole(blocks))
+        if not source.logs:
+            raise UserError("this py-spy dump is cut off or damaged", _DUMP_AGAIN)
+    elif _RAS_JSON.match(head):
+        _add_ras_replies(source, _whole(blocks))
+        if not source.ras:
+            raise UserError("this RAS reply is cut off or damaged", _ASK_RAS_AGAIN)
+    elif _is_our_report(head):
+        source.is_report = True
+    else:
+        _add_log(source, blocks)
+    return source
+
+
+def _is_our_report(head: bytes) -> bool:
+    return head.lstrip().startswith(b"{") and all(key.search(head) for key in _KEYS_OF_A_REPORT)
+
+
+def _add_log(source: InputFile, blocks: Iterator[bytes]) -> None:
+    """Read a log, and the JSON dumps and RAS replies that were printed into it."""
+    skimmer = Skimmer((_PYSPY_MARK, *ras.MARKS))
+    source.logs = read_logs(skimmer.lines(at_line_ends(blocks), source.name))
+    documents = bytes(skimmer.documents)
+    if _PYSPY_MARK.encode() in documents:
+        _add_pyspy_dumps(source, documents)
+    _add_ras_replies(source, documents)
+    if skimmer.skimmed:
+        source.gaps.append(
+            Gap(
+                f"the middle of {source.name}",
+                "a long log is searched for known errors and dumps, and only its two ends are read whole",
+                "to have a stretch read whole, pass up to 384 KiB of it",
+            )
+        )
+
+
+def _add_pyspy_dumps(source: InputFile, data: bytes) -> None:
+    """`data` may hold several dumps, and other text between them."""
+    name, dumps = source.name, []
+    unread = data.count(_PYSPY_MARK.encode())  # It is a key of every thread.
+    for array in _ARRAYS.findall(data) or [data]:
+        try:
+            member = read_pyspy_json(array)
+        except ValueError:
+            continue
+        unread -= array.count(_PYSPY_MARK.encode())
+        speaker = Speaker(name, pid=member.pid)
+        dumps.append(
+            Dump(tool="py-spy json", speaker=speaker, citation=Citation(name), threads=member.threads)
+        )
+    if dumps:
+        source.logs.append([LogPart(dumps=dumps, ending=LogEnding(dumped=True))])
+    if unread:
+        source.gaps.append(Gap(f"a py-spy dump in {name}", "its JSON is cut off or damaged", _DUMP_AGAIN))
+
+
+def _add_ras_replies(source: InputFile, data: bytes) -> None:
+    texts = ras.split_replies(data.decode(errors="replace"))
+    replies = [reply for text in texts if (reply := ras.read_ras(text))]
+    for reply in replies:
+        reply.citation = Citation(source.name)
+    source.ras = replies
+    if any(map(ras.is_damaged, texts)):
+        source.gaps.append(Gap(f"a RAS reply in {source.name}", "it is cut off or damaged", _ASK_RAS_AGAIN))
+
+
+def _whole(blocks: Iterator[bytes]) -> bytes:
+    data = io.BytesIO()
+    for block in blocks:
+        data.write(block)
+        if data.tell() > MAX_DOCUMENT:
+            raise UserError(f"it is over {MAX_DOCUMENT >> 20} MiB, more than any real dump", "leave it out")
+    return data.getvalue()
+
+
+def _unpickled(data: bytes, name: str) -> Recording:
+    with _rationed(seconds=3 + len(data) / 2**20, memory=256 * 2**20 + 60 * len(data)):
+        return read_recording(data, name)
+
+
+@contextmanager
+def _rationed(seconds: float, memory: int) -> Iterator[None]:
+    """Even without code, a few bytes of pickle can ask for gigabytes or for hours of hashing.
+
+    Running out of time or of stack kills the process, quietly, which is why pickles are read in a child.
+    """
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if limits[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (2 * used + memory, limits[1]))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    faulthandler.disable()
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    gc.disable()  # It would walk the growing heap again and again, for nothing.
+    try:
+        yield
+    finally:
+        gc.enable()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        resource.setrlimit(resource.RLIMIT_DATA, limits)

@@ -1,0 +1,151 @@
+"""Follow each wait to its end: the resource, whoever holds it, and the user's source line."""
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from gpudoctor.causes.waits_local import BUILD_LOCK
+from gpudoctor.collect.live.members import activities, build_member
+from gpudoctor.collect.live.sampler import Sampler
+from gpudoctor.diagnose.waits.frames import is_helper, read_stack
+from gpudoctor.diagnose.waits.thread_wait import wait_of
+from gpudoctor.model.evidence import Member
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.job import Placement
+from gpudoctor.model.stacks import Resource, Thread
+from gpudoctor.probes.deadline import NoAnswer, in_child
+from gpudoctor.probes.proc.as_owner import become_owner, file_age, source_lines
+from gpudoctor.probes.proc.procfs import ProcFs
+from gpudoctor.probes.proc.threads import CallTarget, read_counters, read_threads
+from gpudoctor.probes.proc.wait_targets import Resources
+
+_MOST_THREADS = 32  # Of one process.
+_MOST_OUTSIDERS = 8
+_SECONDS_TO_SEARCH = 5.0
+_SECONDS_TO_READ = 1.0
+_SECONDS_ON_OUTSIDERS = 0.25
+
+Blocked = tuple[int, Thread]
+
+
+def follow_waits(sampler: Sampler, members: list[Member], targets: Mapping[int, CallTarget]) -> list[Gap]:
+    """Fill in `resource` and `source`, and add the outsiders that the job waits for to `members`."""
+    proc = sampler.proc
+    blocked = [(member.pid or 0, thread) for member in members for thread in _waiting_threads(member)]
+    gaps = _add_resources(proc, blocked, targets)
+    members += _outsiders(sampler, blocked, {member.pid for member in members})
+    return gaps + _add_file_facts(proc, blocked)
+
+
+def _waiting_threads(member: Member) -> list[Thread]:
+    if member.role == "launcher" and not any(thread.frames for thread in member.threads):
+        return []
+    threads = [thread for thread in member.threads if not is_helper(thread)][:_MOST_THREADS]
+    # An event loop is idle or not according to the sockets that it watches.
+    return [
+        thread
+        for thread in threads
+        if (thread.syscall and thread.syscall.name.startswith("epoll")) or not wait_of(member, thread).idle
+    ]
+
+
+def _lock_path(thread: Thread) -> str | None:
+    mechanism = read_stack(thread.frames).mechanism
+    if mechanism and mechanism.sign is BUILD_LOCK and "build_directory" in thread.facts:
+        return os.path.join(thread.facts["build_directory"], "lock")
+    return thread.facts.get("lock_filename")
+
+
+def _wants_resource(thread: Thread, target: CallTarget | None) -> bool:
+    """Searching every descriptor on the node is the costly step, and a polled queue is not worth it."""
+    reading = read_stack(thread.frames)
+    polls_queue = reading.mechanism and reading.mechanism.cause.code == "ipc-wait" and reading.phase
+    return bool(_lock_path(thread) or (target and any(target) and not polls_queue))
+
+
+def _add_resources(proc: ProcFs, blocked: Sequence[Blocked], targets: Mapping[int, CallTarget]) -> list[Gap]:
+    wanted = [
+        (pid, thread) for pid, thread in blocked if _wants_resource(thread, targets.get(thread.tid or 0))
+    ]
+
+    def search() -> list[Resource | None]:
+        resources = Resources(proc)
+        return [
+            resources.lock_file(pid, path)
+            if (path := _lock_path(thread))
+            else resources.behind(pid, thread, targets[thread.tid or 0])
+            for pid, thread in wanted
+        ]
+
+    try:
+        found = in_child(search, _SECONDS_TO_SEARCH) if wanted else []
+    except (NoAnswer, OSError) as error:
+        return [Gap("what the blocked calls wait on", str(error), "look again")]
+    for (_, thread), resource in zip(wanted, found, strict=True):
+        thread.resource = resource
+    # Those that queue for a polled lock have it open too, now and then.
+    queued = {pid for pid, thread in wanted if _lock_path(thread)}
+    for _, thread in wanted:
+        if thread.resource and _lock_path(thread):
+            thread.resource.pids = [pid for pid in thread.resource.pids if pid not in queued]
+    return []
+
+
+def _outsiders(sampler: Sampler, blocked: Sequence[Blocked], known: set[int | None]) -> list[Member]:
+    proc = sampler.proc
+    pids = {
+        pid for _, thread in blocked if thread.resource for pid in thread.resource.pids if pid not in known
+    }
+    processes = [process for pid in sorted(pids)[:_MOST_OUTSIDERS] if (process := proc.process(pid))]
+    if not processes:
+        return []
+    proc.describe(processes)
+    by_pid = {process.pid: process for process in processes}
+
+    def watch(pid: int) -> Member:
+        before = read_counters(proc, pid)
+        time.sleep(_SECONDS_ON_OUTSIDERS)
+        activity = activities(before, read_counters(proc, pid), _SECONDS_ON_OUTSIDERS)
+        threads = [thread for thread, _ in read_threads(proc, pid)]
+        member = build_member(by_pid[pid], Placement("other", None), threads, [], activity)
+        member.outsider = True
+        return member
+
+    return list(sampler.ask("the state", watch, list(by_pid)).values())
+
+
+def _add_file_facts(proc: ProcFs, blocked: Sequence[Blocked]) -> list[Gap]:
+    """Source lines and the ages of lock files. These alone need the job's file systems to answer."""
+    stalled = {
+        thread.resource.mount.rstrip("/") + "/"
+        for _, thread in blocked
+        if thread.resource and thread.resource.mount and thread.resource.mount != "/"
+    }
+    places = {}
+    for _, thread in blocked:
+        frame = read_stack(thread.frames).user_frame
+        if frame and frame.line and not frame.file.startswith(tuple(stalled)):
+            places[id(thread)] = frame.file, frame.line
+    # Only a lock that is held by existing can go stale; the kernel releases an flock.
+    locks = [
+        thread.resource for _, thread in blocked if thread.resource and "build_directory" in thread.facts
+    ]
+
+    def read() -> tuple[dict[tuple[str, int], str], dict[str, float]]:
+        become_owner(proc, blocked[0][0])
+        ages = {}
+        for lock in locks:
+            with contextlib.suppress(OSError):
+                ages[lock.name] = file_age(lock.name)
+        return source_lines(set(places.values())), ages
+
+    try:
+        lines, ages = in_child(read, _SECONDS_TO_READ) if places or locks else ({}, {})
+    except (NoAnswer, OSError, KeyError) as error:
+        return [Gap("the job's source lines", str(error), "check the mount that the script is on")]
+    for lock in locks:
+        lock.idle_seconds = ages.get(lock.name)
+    for _, thread in blocked:
+        thread.source = lines.get(places.get(id(thread), ("", 0)))
+    return []

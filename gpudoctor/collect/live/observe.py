@@ -1,0 +1,236 @@
+"""Look at the live jobs on this node."""
+
+import contextlib
+import socket
+import time
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct, structs
+
+from gpudoctor.collect.live.follow import follow_waits
+from gpudoctor.collect.live.gpu_traffic import GpuTraffic
+from gpudoctor.collect.live.members import activities, build_member
+from gpudoctor.collect.live.sampler import Sampler, StackSource
+from gpudoctor.collect.live.targets import Targets, find_targets
+from gpudoctor.diagnose.processes.roles import role_of, slurm_job
+from gpudoctor.diagnose.processes.tree import ProcessTree
+from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
+from gpudoctor.diagnose.waits.blame import find_blame
+from gpudoctor.diagnose.waits.frames import bare_name
+from gpudoctor.diagnose.waits.motion import collective_progress
+from gpudoctor.diagnose.waits.spawned_ranks import number_spawned_ranks
+from gpudoctor.diagnose.waits.thread_wait import main_thread, wait_of
+from gpudoctor.model.collectives import Track
+from gpudoctor.model.evidence import Evidence, Member, Node
+from gpudoctor.model.failures import Failures
+from gpudoctor.model.job import Placement
+from gpudoctor.model.stacks import Thread
+from gpudoctor.probes.deadline import NoAnswer, in_child, leftover_gaps
+from gpudoctor.probes.job.ras import find_ras
+from gpudoctor.probes.proc.procfs import ProcFs
+from gpudoctor.probes.proc.sockets import enter_network_of, listening_sockets, tcp_sockets
+from gpudoctor.probes.proc.threads import CallTarget, inner_thread_ids, read_threads
+
+DEFAULT_WINDOW = 2.0
+_SECONDS_FOR_PORTS = 2.0
+_SAMPLES = 4  # After the first.
+
+
+class Look(Struct, frozen=True, kw_only=True):
+    window: float | None = None  # None: two seconds, and a little more if the job is due to move soon.
+    stacks: StackSource = "py-spy"
+    native: bool = False
+    ras: bool = False  # Asking NCCL's RAS can crash the job, so only the user may turn this on.
+
+
+def observe(
+    pid: int | None, look: Look, on_progress: Callable[[float], None] | None = None
+) -> list[Evidence]:
+    """Evidence for each job at or below `pid`, or for every job on the node."""
+    proc = ProcFs()
+    return observe_targets(proc, find_targets(proc, pid), look, on_progress)
+
+
+def observe_targets(
+    proc: ProcFs, targets: Targets, look: Look, on_progress: Callable[[float], None] | None = None
+) -> list[Evidence]:
+    samplers = [Sampler(proc, job, targets.table, look.stacks, look.ras) for job in targets.jobs]
+    if not samplers:
+        return []
+    for sampler in samplers:
+        sampler.begin()
+    window = DEFAULT_WINDOW if look.window is None else look.window
+    traffic = GpuTraffic(samplers)
+    jobs = _watch(samplers, traffic, samplers[-1].counters[0][0], window, look, on_progress)
+    if look.window is None:
+        if more := max(seconds_worth_waiting(job, find_blame(job, Failures())) for job in jobs):
+            jobs = _watch(samplers, traffic, time.monotonic(), more, look, on_progress)
+    for job in jobs:
+        job.gaps += targets.gaps + leftover_gaps()
+    return jobs
+
+
+def _watch(
+    samplers: Sequence[Sampler],
+    traffic: GpuTraffic,
+    start: float,
+    seconds: float,
+    look: Look,
+    on_progress: Callable[[float], None] | None,
+) -> list[Evidence]:
+    """Stacks are taken within the window, so that they add little to the time that the user waits."""
+    cost = 0.0
+    for sample in range(1, _SAMPLES + 1) if seconds else ():
+        due = start + seconds * sample / _SAMPLES - cost
+        if sample < _SAMPLES and time.monotonic() > due:
+            continue
+        _sleep_until(due, start, seconds, on_progress)
+        began = time.monotonic()
+        for sampler in samplers:
+            sampler.again()
+        traffic.sample_if_useful()
+        cost = time.monotonic() - began
+    _sleep_until(start + seconds, start, seconds, on_progress)
+    for sampler in samplers:
+        _adopt_newcomers(sampler)
+        sampler.end()
+    return [_evidence(sampler, traffic, look) for sampler in samplers]
+
+
+def _sleep_until(
+    due: float, start: float, seconds: float, on_progress: Callable[[float], None] | None
+) -> None:
+    while (left := due - time.monotonic()) > 0:
+        if on_progress:
+            on_progress((time.monotonic() - start) / seconds)
+        time.sleep(min(left, 0.1) if on_progress else left)
+
+
+def _adopt_newcomers(sampler: Sampler) -> None:
+    places, table = sampler.job.places, sampler.proc.table()
+    tree = ProcessTree(table)
+    born = {
+        child.pid: (child, places[pid].rank)
+        for pid in sampler.job.ranks
+        if pid in table
+        for child in tree.descendants(table[pid])
+        if child.pid not in sampler.table and not child.dead
+    }
+    processes = [child for child, _ in born.values()]
+    sampler.proc.describe(processes)
+    places.update((pid, Placement(role_of(child), rank)) for pid, (child, rank) in born.items())
+    sampler.adopt(processes)
+
+
+def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
+    job, (started, _), (ended, _) = sampler.job, sampler.counters[0], sampler.counters[-1]
+    # The kernel's view comes first: a signal, or pausing for native frames, interrupts system calls.
+    kernel = sampler.ask("the threads", lambda pid: read_threads(sampler.proc, pid), list(job.places))
+    sampler.add_stacks_by_signal()
+    if look.native:
+        sampler.add_native_frames()
+    members = [member for pid, threads in kernel.items() if (member := _member(sampler, pid, threads))]
+    present = {member.rank for member in members if member.role == "rank"}
+    exited = [job.places[pid].rank for pid in job.ranks if pid in kernel]
+    targets = {thread.tid or 0: target for threads in kernel.values() for thread, target in threads}
+    gaps = follow_waits(sampler, members, targets)
+    first = sampler.table[(job.ranks or list(job.places))[0]]
+    host = socket.gethostname()
+    for member in members:
+        member.host = host
+    node = Node(host=host, addresses=_addresses() if sampler.ras else [])
+    node.unmeasured = _unmeasured(sampler, members)
+    if any(member.uses_gpu and wait_of(member).mechanism == "gpu-sync-wait" for member in members):
+        node.gpu_memory_busy = traffic.seen_on_gpus_of(job)
+        gaps += traffic.gaps
+    # A spawned rank's command line does not name the script; its parent's does.
+    commands = (sampler.table[pid].command for pid in (first.pid, first.parent) if pid in job.places)
+    evidence = Evidence(
+        job=f"{next(filter(None, map(_program, commands)), first.name)} (pid {first.pid})",
+        job_key=job.key,
+        slurm_job=slurm_job(first),
+        taken_at=time.time(),
+        window=round(max(ended - started, 0.001), 3),
+        world_size=job.world_size,
+        gone_ranks=sorted({*job.gone_ranks, *(rank for rank in exited if rank is not None)} - present),
+        nodes=[node],
+        members=members,
+        tracks=[track for samples in sampler.tracks.values() for track in _marked(samples[0], samples[-1])],
+        ras=sampler.ras if len(sampler.ras) > 1 else [],  # One reply cannot show that the counts are frozen.
+        output=list(sampler.output.values()),
+        gaps=gaps + sampler.gaps(),
+    )
+    if not collective_progress(evidence):
+        _add_ports(evidence, sampler, look)
+    if not job.numbered_by_launcher and present:
+        number_spawned_ranks(evidence)
+    return evidence
+
+
+def _unmeasured(sampler: Sampler, members: Sequence[Member]) -> list[int]:
+    measured = {member.pid for member in members if member.other_threads}
+    return [pid for pid in sampler.job.places if pid not in measured and sampler.lives(pid)]
+
+
+def _add_ports(evidence: Evidence, sampler: Sampler, look: Look) -> None:
+    """Note who listens for connections, and whether RAS does. Nothing connects to them."""
+    proc, ranks = sampler.proc, [sampler.table[pid] for pid in sampler.job.ranks]
+
+    def find_listeners() -> list[int]:
+        enter_network_of(proc, ranks[0].pid)
+        sockets = tcp_sockets()
+        return [pid for pid in sampler.job.places if listening_sockets(proc, pid, sockets)]
+
+    if not ranks:
+        return
+    with contextlib.suppress(NoAnswer, OSError):
+        listeners = in_child(find_listeners, _SECONDS_FOR_PORTS)
+        for member in evidence.members:
+            member.listens = member.pid in listeners
+        if listeners and not look.ras:
+            evidence.unasked_ras = in_child(lambda: find_ras(proc, ranks), _SECONDS_FOR_PORTS)
+
+
+def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, CallTarget]]) -> Member | None:
+    process, now = sampler.table[pid], sampler.proc.process(pid)
+    if now is None or now.dead or now.start_ticks != process.start_ticks:
+        return None
+    dumps = sampler.stacks.get(pid, [])
+    if process.inner_pid:
+        ours = inner_thread_ids(sampler.proc, pid)
+        dumps = [
+            [structs.replace(one, tid=ours.get(one.tid or 0, one.tid)) for one in dump] for dump in dumps
+        ]
+    (started, before), (ended, after) = sampler.counters[0], sampler.counters[-1]
+    activity = activities(before.get(pid, {}), after.get(pid, {}), max(ended - started, 0.001))
+    for one in activity.values() if pid in sampler.signalled else ():
+        one.total_io_bytes = 0  # Our own dumps add to it between looks.
+    member = build_member(
+        process, sampler.job.places[pid], [thread for thread, _ in threads], dumps, activity
+    )
+    # Before 2.5, torch does not name its workers.
+    if any(bare_name(frame) == "_worker_loop" for frame in main_thread(member).frames[-1:]):
+        member.role = "dataloader-worker"
+    return member
+
+
+def _marked(before: Sequence[Track], after: Sequence[Track]) -> list[Track]:
+    def position(track: Track) -> object:
+        return track.enqueued, [(call.seq, call.done) for call in track.calls]
+
+    earlier = {(track.group, track.backend): position(track) for track in before}
+    return [
+        structs.replace(track, advanced=earlier.get((track.group, track.backend)) != position(track))
+        for track in after
+    ]
+
+
+def _addresses() -> list[str]:
+    import psutil  # Only NCCL jobs need it, and it is slow to load.
+
+    everywhere = (one for card in psutil.net_if_addrs().values() for one in card)
+    return [one.address for one in everywhere if one.family in (socket.AF_INET, socket.AF_INET6)]
+
+
+def _program(command: Sequence[str]) -> str:
+    return next((word.rpartition("/")[2] for word in command if word.endswith(".py")), "")

@@ -1,0 +1,248 @@
+"""Watch one job's processes over a window, without pausing any of them."""
+
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+from gpudoctor.diagnose.processes.roles import role_of
+from gpudoctor.diagnose.waits.frames import read_stack
+from gpudoctor.diagnose.waits.thread_wait import BUSY_SHARE
+from gpudoctor.model.collectives import RasReply, Track
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.job import Job
+from gpudoctor.model.output import Output
+from gpudoctor.model.process import Process
+from gpudoctor.model.stacks import Thread
+from gpudoctor.model.wording import listing
+from gpudoctor.probes.deadline import NoAnswer, NotTried, map_in_children
+from gpudoctor.probes.job import pyspy, ras
+from gpudoctor.probes.job.output import find_output_files, sample_output_file
+from gpudoctor.probes.job.recorder import NoRecorder, locate_recorders, read_recorder
+from gpudoctor.probes.job.signal_dump import NoDump, dump_by_signal
+from gpudoctor.probes.proc.permissions import ptrace_fix
+from gpudoctor.probes.proc.process_memory import SYMBOL_OFFSETS
+from gpudoctor.probes.proc.procfs import ProcFs
+from gpudoctor.probes.proc.threads import Counters, add_thread_ids, read_counters
+
+Answer = TypeVar("Answer")
+# Where stacks come from. `fallback` signals only the processes that py-spy may not read.
+StackSource = Literal["py-spy", "faulthandler", "fallback"]
+
+_WIDTH = max(2, min(8, os.cpu_count() or 1))
+_SECONDS_EACH = 2.0
+_SECONDS_LOST_A_PASS = 10.0  # On processes that do not answer. Those that do take as long as they need.
+_SECONDS_FOR_OUTPUT = 1.0
+
+
+class Sampler:
+    """Keeps the first and the latest reading of each source. A source that fails is not asked again."""
+
+    def __init__(
+        self, proc: ProcFs, job: Job, table: dict[int, Process], stacks: StackSource, with_ras: bool
+    ) -> None:
+        self.proc, self.job, self.table = proc, job, table
+        self._source, self._with_ras = stacks, with_ras
+        self.stacks: dict[int, list[list[Thread]]] = defaultdict(list)
+        self.counters: list[tuple[float, dict[int, dict[int, Counters]]]] = []
+        self.tracks: dict[int, list[list[Track]]] = defaultdict(list)
+        self.signalled: set[int] = set()
+        self.ras: list[RasReply] = []
+        self.output: dict[str, Output] = {}
+        self._output_files = find_output_files(proc, job.places)
+        self._failures: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+        self._given_up: set[tuple[str, int]] = set()
+
+    def begin(self) -> None:
+        self._count()
+        self._read_output()
+        # Search torch's symbols once, so that every later child inherits the answer.
+        first = self._communicating()[:1]
+        for offsets in self.ask(
+            "the flight recorder", lambda pid: locate_recorders(self.proc, pid), first, 4.0
+        ).values():
+            SYMBOL_OFFSETS.update(offsets)
+        self._read_collectives()
+        self._dump(self._with_stacks())
+
+    def again(self) -> None:
+        """More stacks of the ranks, and of the others unless they were idle and have barely run."""
+        self._count()
+        self._dump([pid for pid in self.stacks if self._may_have_moved(pid)])
+
+    def end(self) -> None:
+        self._read_collectives()
+        self._read_output()
+        self._count()
+
+    def has_spinning_rank(self) -> bool:
+        """Whether some rank has kept its CPU and its place in the code, as it does in a wait for its GPU."""
+        (started, first), (now, latest) = self.counters[0], self.counters[-1]
+        for pid in self.job.ranks:
+            before, after = (counters.get(pid, {}).get(pid, Counters()) for counters in (first, latest))
+            busy_seconds = after.ran + after.queued - before.ran - before.queued
+            places = {tuple(one.frames) for dump in self.stacks.get(pid, ()) for one in dump if one.main}
+            if busy_seconds >= BUSY_SHARE * (now - started) and len(places) <= 1:
+                return True
+        return False
+
+    def adopt(self, processes: Sequence[Process]) -> None:
+        """Take in processes that the job started during the window, or that it waits for."""
+        self.table.update((process.pid, process) for process in processes)
+        self._dump([process.pid for process in processes if process.pid in self.job.places])
+
+    def add_stacks_by_signal(self) -> None:
+        """Only after the last count: a dump wakes the process and writes, which would pass for work."""
+        wanted = [pid for pid in self._with_stacks() if self.table[pid].python and self._source != "py-spy"]
+        wanted = [pid for pid in wanted if pid in self.signalled or pid not in self.stacks]
+        dumps = self.ask(
+            "the dump", lambda pid: dump_by_signal(self.proc, self.table[pid]), wanted, pyspy.SECONDS_PER_DUMP
+        )
+        self.signalled.update(dumps)
+        for pid, threads in dumps.items():
+            self.stacks[pid] = [threads]
+            if not any(thread.main for thread in threads):
+                why = "faulthandler stops after 100 threads, and the main one comes last"
+                self._failures["the main thread's stack", why, ptrace_fix(self.proc)].append(pid)
+
+    def add_native_frames(self) -> None:
+        # Attaching fails on a stopped or traced process, and on one in state D it freezes the other threads.
+        ready = [pid for pid in self.stacks if self.job.places[pid].role == "rank" and self._can_pause(pid)]
+        fix = "leave out --native"
+        for pid in set(self.job.ranks).intersection(self.stacks).difference(ready):
+            self._failures["native frames", "it is stopped, traced or blocked on storage", fix].append(pid)
+        seconds = pyspy.SECONDS_PER_NATIVE_DUMP
+        answers = map_in_children(
+            lambda pid: pyspy.dump_stacks(pid, native=True), ready, seconds, width=_WIDTH
+        )
+        for pid, answer in zip(ready, answers, strict=True):
+            if isinstance(answer, Exception):
+                self._failures["native frames", str(answer), fix].append(pid)
+            else:
+                self.stacks[pid] = [answer]
+
+    def ask(
+        self, what: str, read: Callable[[int], Answer], pids: Sequence[int], seconds: float = _SECONDS_EACH
+    ) -> dict[int, Answer]:
+        pids = [pid for pid in pids if (what, pid) not in self._given_up]
+        answers = map_in_children(
+            read, pids, seconds, width=_WIDTH, most_stalls=_WIDTH * math.ceil(_SECONDS_LOST_A_PASS / seconds)
+        )
+        found = {}
+        for pid, answer in zip(pids, answers, strict=True):
+            if isinstance(answer, Exception):
+                self._given_up.add((what, pid))
+                self._failures[(what, *self._excuse(answer))].append(pid)
+            else:
+                found[pid] = answer
+        return found
+
+    def gaps(self) -> list[Gap]:
+        gaps = []
+        for (what, why, fix), pids in self._failures.items():
+            # One that has exited, or whose earlier stack we have, is no loss.
+            lost = [
+                pid for pid in pids if self.lives(pid) and not (what == "the stack" and self.stacks.get(pid))
+            ]
+            if lost:
+                gaps.append(Gap(f"{what} of pid {listing(lost, 4)}", why, fix))
+        return gaps
+
+    def lives(self, pid: int) -> bool:
+        process = self.proc.process(pid)
+        return bool(process and not process.dead and not (process.exiting and process.state != "Z"))
+
+    def _with_stacks(self) -> list[int]:
+        """All but launchers such as torchrun. A program that starts its own ranks may also serve them."""
+        return [
+            pid for pid in self.job.places if role_of(self.table[pid]) != "launcher" or not self.job.ranks
+        ]
+
+    def _communicating(self) -> list[int]:
+        return [pid for pid in self.job.ranks if self.table[pid].communicates]
+
+    def _excuse(self, error: Exception) -> tuple[str, str]:
+        if isinstance(error, NoDump):
+            return error.gap.why, error.gap.fix
+        if isinstance(error, pyspy.Denied | PermissionError):
+            return "reading its memory is not permitted", ptrace_fix(self.proc)
+        if isinstance(error, NoRecorder):
+            return str(error), "use torch 2.13 with TORCH_FR_BUFFER_SIZE above 0, or give `explain` its dumps"
+        if isinstance(error, ras.NoRas):
+            return error.why, error.fix
+        if isinstance(error, NotTried):
+            return "too many other processes did not answer", "see why those are stuck, and look again"
+        if isinstance(error, NoAnswer):
+            return str(error), "check the mounts that it has files on"
+        return str(error), "look again; for stacks, upgrade py-spy or use --faulthandler"
+
+    def _count(self) -> None:
+        counters = self.ask("the counters", lambda pid: read_counters(self.proc, pid), list(self.job.places))
+        self.counters[1:] = []
+        self.counters.append((time.monotonic(), counters))
+
+    def _read_collectives(self) -> None:
+        ranks = self._communicating()
+        for pid, tracks in self.ask(
+            "the flight recorder",
+            lambda pid: read_recorder(self.proc, pid, self.job.places[pid].rank or 0),
+            ranks,
+            4.0,
+        ).items():
+            self.tracks[pid][1:] = []
+            self.tracks[pid].append(tracks)
+        processes = [self.table[pid] for pid in self.job.ranks]
+        replies = self.ask(
+            "NCCL's RAS report",
+            lambda _: ras.ask_ras(self.proc, processes),
+            self.job.ranks[:1] if self._with_ras else [],
+            ras.SECONDS,
+        )
+        for reply in replies.values():
+            self.ras[1:] = []
+            self.ras.append(reply)
+
+    def _read_output(self) -> None:
+        files = self._output_files
+        samples = map_in_children(
+            lambda file: sample_output_file(self.proc, file), files, _SECONDS_FOR_OUTPUT, width=len(files)
+        )
+        self._output_files = []
+        for file, sample in zip(files, samples, strict=True):
+            if isinstance(sample, NoAnswer):
+                self._failures[("the output", *self._excuse(sample))].append(file.pid)
+            elif sample and not isinstance(sample, Exception):
+                self._output_files.append(file)
+                output = self.output.setdefault(file.path, Output(file.path))
+                output.samples[1:] = []
+                output.samples.append(sample)
+
+    def _dump(self, pids: Sequence[int]) -> None:
+        def dump(pid: int) -> list[Thread]:
+            threads = pyspy.dump_stacks(self.proc.live_task(self.table[pid]))
+            add_thread_ids(self.proc, pid, threads)
+            return threads
+
+        python = [pid for pid in pids if self.table[pid].python and self._source != "faulthandler"]
+        python.sort(key=lambda pid: self.job.places[pid].role != "rank")
+        for pid, threads in self.ask("the stack", dump, python, pyspy.SECONDS_PER_DUMP).items():
+            self.stacks[pid].append(threads)
+
+    def _may_have_moved(self, pid: int) -> bool:
+        (_, first), (_, latest) = self.counters[0], self.counters[-1]
+        before, after = (counters.get(pid, {}).get(pid, Counters()) for counters in (first, latest))
+        main = next(thread for thread in self.stacks[pid][-1] if thread.main)
+        if self.job.places[pid].role == "rank":
+            return after.slices > before.slices or after.ran > before.ran or len(self.stacks[pid]) == 1
+        return after.io_bytes > before.io_bytes or (
+            after.ran > before.ran and not read_stack(main.frames).idle
+        )
+
+    def _can_pause(self, pid: int) -> bool:
+        for tid in self.proc.numbers(pid, "task"):
+            thread = self.proc.process(tid)
+            if (thread and thread.state in "DTt") or self.proc.read(tid, "wchan") == b"request_wait_answer":
+                return False
+        return not self.table[pid].tracer

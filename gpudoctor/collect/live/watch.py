@@ -1,0 +1,76 @@
+"""Look at jobs again and again. `why-hang --watch`, `check` and `run` all do so through this loop."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gpudoctor.collect.live.targets import Gone
+from gpudoctor.diagnose.supervision.limits import stands_still
+from gpudoctor.diagnose.supervision.stall_clock import StallClock
+from gpudoctor.diagnose.verdict.judge import judge
+from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.report import Report
+from gpudoctor.model.stall import Stall
+
+_LONGEST_REST = 60.0  # A look costs about a second of one CPU.
+_LOOKS_IN_A_HANG = 5
+_WATCHDOG_MARGIN = 15.0
+
+
+class WatchedJob(NamedTuple):
+    evidence: Evidence
+    report: Report
+    stall: Stall
+
+
+def watch(look: Callable[[list[WatchedJob]], list[Evidence]]) -> Iterator[list[WatchedJob]]:
+    """Yield the jobs of each look, for ever. `look` is given the last round; the caller pauses between two."""
+    clocks: dict[str | None, StallClock] = {}
+    latest: list[WatchedJob] = []
+    while True:
+        jobs = look(latest)
+        now = time.monotonic()
+        clocks = {job.job: clocks.get(job.job) or StallClock() for job in jobs}
+        latest = []
+        for job in jobs:
+            report = judge(job)
+            latest.append(WatchedJob(job, report, clocks[job.job].note(job, report, now)))
+        yield latest
+
+
+def watch_until_hung(
+    look: Callable[[bool], list[Evidence]], hang_after: float, ras: bool
+) -> Iterator[list[WatchedJob]]:
+    """Yield each look, until a hang has lasted or the jobs have ended. `look` is told whether to ask RAS."""
+
+    def look_again(latest: list[WatchedJob]) -> list[Evidence]:
+        try:
+            return look(ras and all_stand_still(latest, hang_after))
+        except Gone:
+            if not latest:
+                raise
+            return []
+
+    rest = min(_LONGEST_REST, hang_after / _LOOKS_IN_A_HANG)
+    for jobs in watch(look_again):
+        yield jobs
+        left = min((_seconds_left(job, hang_after) for job in jobs), default=0.0)
+        if left <= 0:
+            return
+        time.sleep(min(rest, left))
+
+
+def all_stand_still(jobs: list[WatchedJob], hang_after: float) -> bool:
+    """Whether asking RAS in the next look would put no working job at risk."""
+    return bool(jobs) and all(stands_still(job.stall, hang_after) for job in jobs)
+
+
+def _seconds_left(job: WatchedJob, hang_after: float) -> float:
+    """Until it is time to save: when the hang has lasted, or just before the watchdog destroys it."""
+    if not job.stall.hung_seconds:
+        return math.inf
+    left = hang_after - job.stall.hung_seconds
+    if job.report.watchdog_seconds:
+        return min(left, job.report.watchdog_seconds - _WATCHDOG_MARGIN)
+    return left

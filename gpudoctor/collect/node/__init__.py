@@ -1,0 +1,1 @@
+"""A node's GPUs, their holders and its health."""

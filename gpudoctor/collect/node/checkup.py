@@ -1,0 +1,154 @@
+"""Run every check of a node side by side, each in a child that can be abandoned."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+
+import psutil
+from msgspec.structs import replace
+
+from gpudoctor.collect.node.holders import inspection_fix, survey_node
+from gpudoctor.collect.node.kernel_events import check_kernel_log
+from gpudoctor.collect.node.stalled_jobs import check_jobs
+from gpudoctor.collect.node.toolkit import survey_cuda
+from gpudoctor.diagnose.cuda.choose import judge_cuda
+from gpudoctor.diagnose.holders.contexts import judge_contexts
+from gpudoctor.diagnose.holders.describe import describe_holders, judge_holders
+from gpudoctor.diagnose.node.health import awaits_fabric, judge_driver, judge_open_files, judge_shm
+from gpudoctor.model.checkup import Check, Checkup, Measure
+from gpudoctor.model.findings import Exit, Gap
+from gpudoctor.model.gpus import NO_NVML, Driver
+from gpudoctor.model.holders import Holders, Selection
+from gpudoctor.model.wording import count
+from gpudoctor.probes.deadline import NoAnswer, in_child, leftover_gaps, map_in_children
+from gpudoctor.probes.gpu.kernel_gpus import gpus_besides
+from gpudoctor.probes.gpu.nvml import extra_seconds, read_driver
+from gpudoctor.probes.holders.devices import GpuDevices
+from gpudoctor.probes.job.pyspy import NoStacks, dump_stacks
+from gpudoctor.probes.proc.open_files import open_files
+from gpudoctor.probes.proc.permissions import has_ptrace_capability, ptrace_fix
+from gpudoctor.probes.proc.procfs import ProcFs
+
+_SECONDS = 25.0
+_SECONDS_FOR_TORCH = 10.0
+_SECONDS_FOR_KERNEL_GPUS = 8.0
+_SECONDS_TO_JOIN_FABRIC = 3.0
+# The other findings of `cuda-root` concern only building extensions.
+_STOPS_JOBS = ("driver-mismatch", "arch-mismatch", "libcuda-shadowed")
+_proc = ProcFs()
+
+
+def check_node(hang_after: float, watch: float) -> Checkup:
+    own_pid = os.getpid()
+    tasks: dict[tuple[str, ...], Callable[[], list[Check]]] = {
+        ("memory", "contexts"): _check_holders,
+        ("jobs",): lambda: [check_jobs(hang_after, watch, own_pid)],
+        ("driver",): _check_driver,
+        ("xids", "oom-kills"): check_kernel_log,
+        ("shm",): _check_shm,
+        ("descriptors",): _check_open_files,
+        ("cuda",): _check_cuda,
+        ("stacks",): _check_stacks,
+    }
+    seconds = _SECONDS + extra_seconds() + min(hang_after, watch)
+    answers = map_in_children(
+        lambda task: (task(), leftover_gaps()), [*tasks.values()], seconds, width=len(tasks)
+    )
+    result, leftovers = Checkup(), leftover_gaps()
+    for names, answer in zip(tasks, answers, strict=True):
+        if isinstance(answer, Exception):
+            gap = Gap(f"the {' and '.join(names)} check", str(answer) or repr(answer), "try again, as root")
+            result.checks += (Check.of(name, "", gaps=[gap]) for name in names)
+        else:
+            result.checks += answer[0]
+            leftovers += answer[1]
+    for check in result.checks:
+        check.host = socket.gethostname()
+    result.findings = [finding for check in result.checks for finding in check.findings]
+    result.gaps = list(dict.fromkeys([*(gap for check in result.checks for gap in check.gaps), *leftovers]))
+    return result
+
+
+def _check_holders() -> list[Check]:
+    survey, driver = survey_node()
+    found = judge_holders(survey, driver, Selection())
+    contexts = judge_contexts(describe_holders(survey, driver), survey, driver, None)
+    findings = [finding for finding in found.findings if finding not in contexts.findings]
+    unclear = NO_NVML in found.gaps or replace(found, findings=[]).exit_status == Exit.UNCLEAR
+    fine = (
+        "no GPU on this machine"
+        if found.no_gpu
+        else f"{count(len(found.holders), 'holder')}, no orphan or leak"
+    )
+    wasted = (
+        [] if contexts.wasted_memory is None else [Measure("stray_context_bytes", contexts.wasted_memory)]
+    )
+    return [
+        Check.of("memory", fine, findings, found.gaps if unclear else [], "gpudoctor fds", _measures(found)),
+        Check.of("contexts", "none is stray", contexts.findings, contexts.gaps, "gpudoctor contexts", wasted),
+    ]
+
+
+def _measures(found: Holders) -> list[Measure]:
+    measures = [] if found.blind else [Measure("orphans", sum(holder.orphan for holder in found.holders))]
+    for gpu in found.gpus:
+        sizes = [leak.memory for leak in gpu.leaks if leak.pinned_by or leak.owner_dead]
+        if gpu.memory_used is not None and None not in sizes:
+            labels = {"gpu": str(gpu.index), "uuid": gpu.uuid or ""}
+            measures.append(Measure("gpu_leaked_bytes", sum(filter(None, sizes)), labels))
+    return measures
+
+
+def _check_driver() -> list[Check]:
+    has_devices = any(path.startswith("/dev/nvidia") for path in GpuDevices(_proc, {}).files)
+    driver = read_driver()
+    if any(map(awaits_fabric, driver.gpus)):
+        time.sleep(_SECONDS_TO_JOIN_FABRIC)  # It may have just been reset.
+        driver = read_driver()
+    try:
+        left_out = _left_out_of(driver)
+    except NoAnswer as error:
+        left_out = []
+        driver.gaps.append(Gap("the kernel module's list of GPUs", str(error), "read `sudo dmesg`"))
+    return [judge_driver(driver, has_devices, left_out)]
+
+
+def _left_out_of(driver: Driver) -> list[str]:
+    """The PCI addresses of the GPUs that the kernel module has, and NVML did not name."""
+    if driver.state != "ok":
+        return []
+    minors = {gpu.minor for gpu in driver.gpus if gpu.minor is not None}
+    return in_child(lambda: gpus_besides(minors), _SECONDS_FOR_KERNEL_GPUS)
+
+
+def _check_shm() -> list[Check]:
+    usage = psutil.disk_usage("/dev/shm")
+    return [judge_shm(usage.used, usage.total)]
+
+
+def _check_open_files() -> list[Check]:
+    uses, denied = open_files(_proc)
+    unseen = denied or _proc.hides_processes()
+    gaps = [Gap("other users' open files", "permission denied", inspection_fix())] if unseen else []
+    return [judge_open_files(uses, gaps)]
+
+
+def _check_cuda() -> list[Check]:
+    report = judge_cuda(survey_cuda(python_seconds=_SECONDS_FOR_TORCH))
+    findings = [
+        finding if finding.code in _STOPS_JOBS else replace(finding, severity="info")
+        for finding in report.findings
+    ]
+    return [Check.of("cuda", f"toolkit at {report.root}", findings, report.gaps, "gpudoctor cuda-root")]
+
+
+def _check_stacks() -> list[Check]:
+    """Try it on ourselves. We are no child of py-spy's, so Yama refuses us as it would a job."""
+    try:
+        dump_stacks(os.getpid())
+    except NoStacks as error:
+        return [Check.of("stacks", "", gaps=[Gap("Python stacks", str(error), ptrace_fix(_proc))])]
+    return [
+        Check.of("stacks", "can be read" + ("" if has_ptrace_capability(_proc) else ", for this user's jobs"))
+    ]

@@ -1,0 +1,1 @@
+"""Join what several nodes answered."""

@@ -1,0 +1,176 @@
+"""Join the nodes' shares of each job into one piece of evidence, and never the shares of two jobs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+
+from msgspec.structs import replace
+
+from gpudoctor.diagnose.cluster.join_results import fold_gaps, silent_gaps
+from gpudoctor.model.cluster import Answers, JobPart, NodeView
+from gpudoctor.model.collectives import RasReply
+from gpudoctor.model.evidence import Evidence, Node
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.hosts import host_list
+
+_OWN_NODE = ("localhost", "127.0.0.1", "0.0.0.0", "::1", "::")
+_UNNUMBERED = Gap(
+    "the ranks' global numbers",
+    "the program starts its own ranks, and counts from 0 on each node",
+    "set RANK in each rank's environment, or start the job with torchrun",
+)
+
+
+class _Job:
+    """The shares that are known to belong together, so far."""
+
+    def __init__(self, host: str, part: JobPart) -> None:
+        self.host, self.first = host, part
+        self.parts = {host: part.evidence}
+        members = part.evidence.members
+        self.ranks = {one.rank for one in members if one.role == "rank" and not one.outsider}
+        self.ranks.update(part.evidence.gone_ranks)
+        self.world_size = part.evidence.world_size
+        self.numbers_clash = False
+        # A program that spawns its ranks may take its own node's for all there are.
+        self.unsure = not part.numbered and any(one.communicates for one in members)
+
+    @property
+    def whole(self) -> bool:
+        return not self.numbers_clash and len(self.ranks) == self.world_size
+
+    def fits(self, other: "_Job") -> bool:
+        if not self.parts.keys().isdisjoint(other.parts.keys()):
+            return False
+        if self.unsure and other.unsure:
+            return True
+        same_size = self.world_size == other.world_size or not (self.first.numbered and other.first.numbered)
+        return same_size and self.ranks.isdisjoint(other.ranks)
+
+    def absorb(self, other: "_Job") -> None:
+        self.numbers_clash |= other.numbers_clash or not self.ranks.isdisjoint(other.ranks)
+        self.parts.update(other.parts)
+        self.ranks |= other.ranks
+        self.world_size = max(self.world_size or 0, other.world_size or 0) or None
+
+
+def join_jobs(views: Answers[NodeView]) -> list[Evidence]:
+    """The largest job first. The views' evidence is reused, not copied."""
+    jobs = [_Job(host, part) for host, view in views.by_host.items() for part in view.parts]
+    jobs = _joined(jobs, lambda job: job.first.evidence.job_key if job.first.numbered else None)
+    names = _host_names(views)
+    jobs = _joined(jobs, lambda job: _store(job, names))
+    jobs = _joined_by_elimination(jobs)
+    jobs.sort(key=lambda job: -len(job.ranks))
+    return [_evidence(job, views) for job in jobs]
+
+
+def _joined(jobs: Iterable[_Job], key_of: Callable[[_Job], Hashable]) -> list[_Job]:
+    """Equal keys are not enough: unrelated jobs share port 29500, and a dead attempt leaves ranks behind."""
+    kept = []
+    open_jobs: dict[Hashable, list[_Job]] = defaultdict(list)
+    for job in sorted(jobs, key=lambda job: -len(job.ranks)):
+        key = None if job.whole and not job.unsure else key_of(job)
+        if other := next((other for other in open_jobs.get(key, ()) if other.fits(job)), None):
+            other.absorb(job)
+            continue
+        kept.append(job)
+        if key is not None:
+            open_jobs[key].append(job)
+    return kept
+
+
+def _host_names(views: Answers[NodeView]) -> dict[str, str]:
+    """Our name for the node behind each name or address. One that several nodes have tells nothing."""
+    owners = defaultdict(set)
+    for host, view in views.by_host.items():
+        for name in (host, view.hostname, view.hostname.partition(".")[0], *view.addresses):
+            owners[name].add(host)
+    return {name: hosts.pop() for name, hosts in owners.items() if len(hosts) == 1}
+
+
+def _store(job: _Job, names: dict[str, str]) -> Hashable:
+    """Where its ranks meet. The first node often calls itself localhost, and the others by its name."""
+    address, port = job.first.master_address, job.first.master_port
+    if not (address and port):
+        return None
+    master = job.host if address in _OWN_NODE else names.get(address) or names.get(address.partition(".")[0])
+    return master or address, port, job.first.evidence.slurm_job
+
+
+def _joined_by_elimination(jobs: list[_Job]) -> list[_Job]:
+    """With no key and no store, shares of one program are one job if they can fit together only one way."""
+
+    def likeness(job: _Job) -> Hashable:
+        evidence = job.first.evidence
+        if evidence.job_key or job.first.master_port or job.whole:
+            return None
+        return _program(evidence), evidence.slurm_job, job.world_size
+
+    claims: dict[Hashable, list[int | None]] = defaultdict(list)
+    for job in jobs:
+        claims[likeness(job)] += job.ranks
+    clear = {key for key, ranks in claims.items() if len(ranks) == len(set(ranks))}
+    return _joined(jobs, lambda job: key if (key := likeness(job)) in clear else None)
+
+
+def _evidence(job: _Job, views: Answers[NodeView]) -> Evidence:
+    hosts = [host for host in views.by_host if host in job.parts]
+    parts = [job.parts[host] for host in hosts]
+    first = parts[0]
+    where = f"{_program(first)} on {host_list(hosts)}" if len(hosts) > 1 else f"{first.job} on {hosts[0]}"
+    joined = Evidence(
+        job=where + (f", Slurm job {first.slurm_job}" if first.slurm_job else ""),
+        job_key=first.job_key,
+        slurm_job=first.slurm_job,
+        taken_at=first.taken_at,
+        window=min(part.window or 0.0 for part in parts),
+        world_size=job.world_size,
+        ras=max((part.ras for part in parts), key=_ranks_heard),
+        gaps=silent_gaps(views) + fold_gaps((host, gap) for host in hosts for gap in job.parts[host].gaps),
+    )
+    for host, part in zip(hosts, parts, strict=True):
+        for member in part.members:
+            member.host = host
+        node = part.nodes[0] if part.nodes else Node(host=host)
+        joined.nodes.append(replace(node, host=host, addresses=views.by_host[host].addresses))
+        joined.output += (replace(output, name=f"{host}:{output.name}") for output in part.output)
+        joined.unasked_ras = joined.unasked_ras or part.unasked_ras
+        joined.members += part.members
+        joined.tracks += part.tracks
+        joined.gone_ranks += part.gone_ranks
+        joined.groups.update(part.groups)
+    if job.numbers_clash:
+        _forget_numbers(joined)
+    if joined.ras:
+        joined.unasked_ras = None
+    if not job.whole:
+        joined.nodes += (Node(host=host, answered=False) for host in views.silent)
+        joined.gaps += _empty_nodes(views)
+    return joined
+
+
+def _ranks_heard(replies: list[RasReply]) -> int:
+    """Counts compare only between two replies of one node, so take the pair that knows most."""
+    return sum(len(one.ranks) for reply in replies[-1:] for one in reply.communicators)
+
+
+def _forget_numbers(evidence: Evidence) -> None:
+    """The engine then names ranks by pid and host, or by the numbers that RAS gives them."""
+    for member in evidence.members:
+        member.rank = None
+    evidence.tracks, evidence.gone_ranks, evidence.world_size = [], [], None
+    if not evidence.ras:
+        evidence.gaps.append(_UNNUMBERED)
+
+
+def _empty_nodes(views: Answers[NodeView]) -> list[Gap]:
+    """The missing ranks may have exited there, or be hidden from us."""
+    nothing = Gap(
+        "", "no training process runs there", "if the job had ranks there, see its log for their end"
+    )
+    empty = ((host, view) for host, view in views.by_host.items() if not view.parts)
+    return fold_gaps((host, gap) for host, view in empty for gap in view.gaps or [nothing])
+
+
+def _program(evidence: Evidence) -> str:
+    return (evidence.job or "").partition(" (pid ")[0]

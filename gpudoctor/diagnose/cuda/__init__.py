@@ -1,0 +1,1 @@
+"""Which CUDA toolkit fits."""

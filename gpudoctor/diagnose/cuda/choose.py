@@ -1,0 +1,151 @@
+"""Choose a CUDA toolkit, and say what stands in the way of building with it."""
+
+from collections.abc import Iterator
+
+from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.diagnose.cuda.fit import export_command, fit_findings, same_major
+from gpudoctor.diagnose.cuda.picks import picks
+from gpudoctor.model.findings import Finding, Severity
+from gpudoctor.model.toolkit import VARIABLES, CudaReport, CudaSurvey, Pick, Source, Toolkit, version_key
+
+_REASONS: dict[Source, str] = {
+    **{name: f"{name} leads to it" for name in VARIABLES},
+    "PATH": "the nvcc on PATH belongs to it",
+    "conda": "it is in the conda environment",
+    "wheel": "it is in the Python environment's wheels",
+    "default": "it is the system's default",
+    "system": "it is installed on the system",
+    "later on PATH": "an nvcc later on PATH belongs to it",
+    "loader": "the loader finds its libraries",
+}
+
+
+def judge_cuda(survey: CudaSurvey) -> CudaReport:
+    toolkit, reason = _choose(survey)
+    tool_picks = picks(survey)
+    findings = list(_bad_variables(survey, toolkit))
+    if toolkit:
+        findings += _build_findings(survey, toolkit, tool_picks)
+    elif survey.complete:
+        findings.insert(0, _missing(survey))
+    findings += fit_findings(survey, toolkit)
+    return CudaReport(
+        root=toolkit.root if toolkit else None,
+        reason=reason,
+        candidates=survey.toolkits,
+        picks=tool_picks,
+        tried=survey.tried,
+        python=survey.python,
+        driver=survey.driver,
+        libcuda=survey.libcuda,
+        findings=sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity)),
+        gaps=survey.gaps,
+    )
+
+
+def _choose(survey: CudaSurvey) -> tuple[Toolkit | None, str | None]:
+    """What the user asked for wins, even if it does not fit torch. Among the rest, one that fits does."""
+    usable = [toolkit for toolkit in survey.toolkits if toolkit.usable]
+    if not usable:
+        return None, None
+    torch = survey.cuda_torch
+    if torch and usable[0].found_by[0] not in (*VARIABLES, "PATH"):
+        for toolkit in usable:
+            if same_major(toolkit.version, torch.cuda):
+                return toolkit, f"{_REASONS[toolkit.found_by[0]]}, and has torch's major version"
+    return usable[0], _REASONS[usable[0].found_by[0]]
+
+
+def _missing(survey: CudaSurvey) -> Finding:
+    builds = [survey.cuda_torch, survey.driver]
+    wanted = next((build.cuda for build in builds if build and build.cuda), None)
+    installers = {
+        12: "conda install -c conda-forge cuda-nvcc" + (f"={wanted}" if wanted else ""),
+        13: "pip install 'cuda-toolkit[nvcc,cudart,cccl]" + (f"=={wanted}.*'" if wanted else "'"),
+    }  # By the first major version for which each has an nvcc.
+    return Finding(
+        code="cuda-root-missing",
+        severity="error",
+        summary="no CUDA toolkit with a compiler and headers was found",
+        evidence=[*(_lacks(toolkit) for toolkit in survey.toolkits), f"tried {', '.join(survey.tried)}"],
+        remedy="Set CUDA_HOME if you have one elsewhere, load your cluster's CUDA module, or install one.",
+        commands=[
+            line for since, line in installers.items() if not wanted or version_key(wanted) >= (since,)
+        ],
+    )
+
+
+def _bad_variables(survey: CudaSurvey, chosen: Toolkit | None) -> Iterator[Finding]:
+    for lead in survey.leads:
+        toolkit = survey.toolkit_at(lead.root)
+        if lead.source not in VARIABLES or not lead.seen or (toolkit and toolkit.usable):
+            continue
+        if toolkit:
+            fault = _lacks(toolkit)
+        else:
+            fault = f"{lead.path} {'is no part of a CUDA toolkit' if lead.exists else 'does not exist'}"
+        # Runtime images set CUDA_HOME to a tree without a compiler, and are right to.
+        severity: Severity = "warning" if toolkit and not chosen else "error"
+        summary = f"{lead.source} points at no usable toolkit"
+        cure = export_command(survey) if chosen else f"unset {lead.source}"
+        yield _finding("cuda-variable-invalid", severity, summary, [fault], cure)
+
+
+def _build_findings(survey: CudaSurvey, toolkit: Toolkit, tool_picks: list[Pick]) -> Iterator[Finding]:
+    if toolkit.complaint:
+        summary = f"{toolkit.compiler} cannot compile anything"
+        yield _finding("nvcc-broken", "error", summary, [f"it says: {toolkit.complaint}"])
+    relevant = [pick for pick in tool_picks if pick.matters]
+    for pick in relevant:
+        # A variable that leads nowhere has its own finding.
+        if pick.problem and not (pick.via in VARIABLES and pick.root is None):
+            yield _broken(survey, pick, pick.problem)
+    yield from _disagreement(survey, toolkit, relevant)
+
+
+def _disagreement(survey: CudaSurvey, chosen: Toolkit, tool_picks: list[Pick]) -> Iterator[Finding]:
+    roots = {"gpudoctor": chosen.root} | {pick.tool: pick.root for pick in tool_picks if pick.root}
+    # This is also CMake's choice in a project that enables the CUDA language, unless CUDACXX is set.
+    if on_path := next((lead.root for lead in survey.leads if lead.source == "PATH"), None):
+        roots["a plain nvcc"] = on_path
+    differing = {tool for tool, root in roots.items() if root != chosen.root}
+    # CuPy shares no object files with the others, so any copy of the same major version will do.
+    if (cupys := survey.toolkit_at(roots.get("CuPy"))) and same_major(cupys.version, chosen.version):
+        differing.discard("CuPy")
+    if not differing:
+        return
+    summary = "build tools would use different toolkits"
+    evidence = [f"{tool} uses {_named(survey, root)}" for tool, root in roots.items()]
+    finding = _finding("cuda-picks-differ", "warning", summary, evidence, export_command(survey))
+    if "CuPy" in differing:
+        finding.remedy = " ".join(CATALOGUE[finding.code].remedies)
+    yield finding
+
+
+def _broken(survey: CudaSurvey, pick: Pick, problem: str) -> Finding:
+    severity: Severity = "error" if pick.tool == "torch" and survey.cuda_torch else "warning"
+    outcome = f"pick {pick.path}, which cannot work" if pick.path else "not find the toolkit"
+    summary = f"{pick.tool} would {outcome}"
+    finding = _finding("cuda-pick-broken", severity, summary, [problem], export_command(survey))
+    if pick.tool == "CuPy":
+        finding.remedy, finding.commands = "Install NVRTC for CuPy's version of CUDA.", []
+    return finding
+
+
+def _finding(code: str, severity: Severity, summary: str, evidence: list[str], *commands: str) -> Finding:
+    remedy = CATALOGUE[code].remedies[0]
+    return Finding(
+        code=code, severity=severity, summary=summary, evidence=evidence, remedy=remedy, commands=[*commands]
+    )
+
+
+def _lacks(toolkit: Toolkit) -> str:
+    if toolkit.complaint:
+        return f"{toolkit.compiler} fails before it names its toolkit: {toolkit.complaint}"
+    parts = {"no nvcc that runs": toolkit.compiler, "no cuda_runtime.h": toolkit.headers}
+    return f"{toolkit.root} has {' and '.join(name for name, path in parts.items() if not path)}"
+
+
+def _named(survey: CudaSurvey, root: str) -> str:
+    toolkit = survey.toolkit_at(root)
+    return f"{root} (CUDA {toolkit.version})" if toolkit and toolkit.version else root

@@ -1,0 +1,1 @@
+"""Which failure in a log came first, and whose it is."""

@@ -1,0 +1,1 @@
+"""Who holds the GPUs, and which of them are orphans."""

@@ -1,0 +1,219 @@
+"""From a survey and NVML's answers to the result of `fds`."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping
+from fnmatch import fnmatch
+
+from gpudoctor.diagnose.holders.contexts import context_findings, place_contexts
+from gpudoctor.diagnose.holders.findings import holder_findings
+from gpudoctor.diagnose.holders.leaks import find_leaks, owner_of
+from gpudoctor.diagnose.holders.orphans import WORKERS, judge_holder, own_role
+from gpudoctor.diagnose.processes.jobs import placements
+from gpudoctor.diagnose.processes.roles import identity
+from gpudoctor.diagnose.processes.slurm_jobs import job_of
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.gpus import NO_NVML, Driver
+from gpudoctor.model.holders import Context, GpuUse, Hold, Holder, Holders, PossibleHolder, Selection, Survey
+from gpudoctor.model.job import Placement
+from gpudoctor.model.process import Process
+from gpudoctor.model.wording import listing
+
+_NUMBERED = re.compile(r"/dev/nvidia(\d+)")
+_CONTAINER_CGROUP = re.compile(r"[/-]([0-9a-f]{12})[0-9a-f]{52}\b")
+
+
+def judge_holders(survey: Survey, driver: Driver, selection: Selection) -> Holders:
+    holders = describe_holders(survey, driver)
+    gpus = _gpus(holders, survey, driver)
+    _assign_gpus(holders, gpus)
+    shown = _selected_gpus(gpus, selection)
+    chosen = [holder for holder in holders.values() if _selected(holder, shown, selection)]
+    pids = {holder.pid for holder in chosen}
+    if selection.uid is not None or selection.slurm_job:
+        for gpu in shown:
+            gpu.leaks = [leak for leak in gpu.leaks if pids.intersection(leak.pinned_by)]
+    result = Holders(
+        holders=chosen,
+        possible_holders=[
+            PossibleHolder(pid=pid, name=survey.table[pid].name, waits_on=wchan)
+            for pid, wchan in survey.stuck_in_exit.items()
+        ],
+        gpus=shown,
+        devices=survey.devices,
+        nvml=driver.state,
+        uninspected=len(survey.uninspected),
+        unread_gpus=[gpu.index for gpu in driver.gpus if gpu.fault],
+        blind=_is_blind(survey, driver),
+    )
+    if not result.no_gpu:
+        rows = place_contexts(holders, survey, driver)
+        result.findings = holder_findings(result, holders, survey, driver, selection)
+        result.findings += context_findings([row for row in rows if row.pid in pids], driver)
+        result.gaps = _gaps(result, survey, driver)
+    return result
+
+
+def describe_holders(survey: Survey, driver: Driver) -> dict[int, Holder]:
+    """Every process that has a device open, or that NVML lists and we could not inspect."""
+    contexts: dict[int, list[Context]] = defaultdict(list)
+    for gpu in driver.gpus:
+        for client in gpu.clients or ():
+            if owner := owner_of(client, survey, driver):
+                contexts[owner].append(
+                    Context(
+                        pid=client.pid,
+                        memory=client.memory,
+                        kind=client.kind,
+                        instance=client.instance,
+                        gpu=gpu.index,
+                    )
+                )
+    places = placements(survey.table)
+    return {
+        pid: _holder(survey.table[pid], places[pid], contexts.get(pid, []), survey)
+        for pid in sorted({*survey.holds, *contexts})
+    }
+
+
+def _holder(process: Process, place: Placement, contexts: list[Context], survey: Survey) -> Holder:
+    holds = survey.holds.get(process.pid, [])
+    standing, reason = judge_holder(process, survey)
+    role, rank = own_role(process, survey), place.rank
+    # A dead rank's child inherited its variables, but is no rank for that.
+    heir = standing == "doubtful" and process.forked and not (contexts or process.communicates)
+    if role not in WORKERS:
+        role = role if heir else place.role
+    elif standing == "orphan" or place.role == "rank":
+        rank = who.rank if (who := identity(process)) else None
+    sizes = [context.memory for context in contexts]
+    in_container = _CONTAINER_CGROUP.search(process.cgroup or "")
+    holder = Holder(
+        pid=process.pid,
+        parent=process.parent,
+        start_ticks=process.start_ticks,
+        name=process.name,
+        command=shlex.join(process.command) or f"[{process.name}]",
+        uid=process.uid,
+        user=None if process.uid is None else survey.users.get(process.uid, str(process.uid)),
+        role=role,
+        rank=rank,
+        orphan=standing == "orphan",
+        standing=standing,
+        reason=reason,
+        devices=sorted((hold.device for hold in holds), key=_device_order),
+        access=None,
+        age_seconds=process.age and round(process.age, 1),
+        slurm_job=job_of(process, survey.slurm_jobs),
+        container=in_container[1] if in_container else None,
+        notes=_notes(process, holds, contexts),
+        memory=sum(filter(None, sizes)) if sizes and None not in sizes else None,
+        contexts=contexts,
+    )
+    if any(hold.pins_memory for hold in holds):
+        holder.access = "fd"
+    elif holds:
+        holder.access = "mapping" if any(hold.mapped for hold in holds) else "path"
+    return holder
+
+
+def _notes(process: Process, holds: list[Hold], contexts: list[Context]) -> list[str]:
+    notes = {
+        "main thread has exited": process.state == "Z",
+        "in state D": process.state == "D",
+        "stopped": process.state == "T",
+        "other device node": any(hold.other_node for hold in holds),
+        "MPS client": any(context.kind == "mps" for context in contexts),
+        "matched by its inner pid": any(context.pid != process.pid for context in contexts),
+    }
+    instances = sorted({context.instance[:12] for context in contexts if context.instance})
+    return [note for note, applies in notes.items() if applies] + instances
+
+
+def _device_order(device: str) -> tuple[float, str]:
+    return (int(found[1]) if (found := _NUMBERED.fullmatch(device)) else float("inf")), device
+
+
+def _gpus(holders: Mapping[int, Holder], survey: Survey, driver: Driver) -> list[GpuUse]:
+    if driver.gpus:
+        return [
+            GpuUse(
+                index=gpu.index,
+                device=gpu.device,
+                name=gpu.name,
+                uuid=gpu.uuid,
+                memory_used=gpu.memory_used,
+                memory_total=gpu.memory_total,
+                leaks=find_leaks(gpu, holders, survey, driver),
+            )
+            for gpu in driver.gpus
+        ]
+    devices = {*survey.devices, *(device for holder in holders.values() for device in holder.devices)}
+    numbered = filter(None, map(_NUMBERED.fullmatch, sorted(devices, key=_device_order)))
+    return [GpuUse(index=int(found[1]), device=found[0]) for found in numbered]
+
+
+def _assign_gpus(holders: Mapping[int, Holder], gpus: list[GpuUse]) -> None:
+    """CUDA opens every GPU that it can see, so memory says more about a process's place than descriptors."""
+    pinning = {pid: gpu.index for gpu in gpus for leak in gpu.leaks for pid in leak.pinned_by}
+    for holder in sorted(holders.values(), key=lambda one: (one.start_ticks, one.pid)):
+        opened = [gpu.index for gpu in gpus if gpu.device in holder.devices]
+        parent = holders.get(holder.parent)
+        if holder.contexts:
+            holder.gpu = max(holder.contexts, key=lambda context: context.memory or 0).gpu
+        elif holder.pid in pinning:
+            holder.gpu = pinning[holder.pid]
+        elif parent and parent.gpu in opened:
+            holder.gpu = parent.gpu
+        elif len(opened) == 1:
+            holder.gpu = opened[0]
+
+
+def _selected_gpus(gpus: list[GpuUse], selection: Selection) -> list[GpuUse]:
+    known = [gpu.index for gpu in gpus]
+    if known and (missing := sorted(set(selection.gpus) - set(known))):
+        raise UserError(f"there is no GPU {listing(missing)} here", f"choose among {listing(known, most=16)}")
+    by_number = selection.devices and all(map(_NUMBERED.fullmatch, selection.devices))
+    return [
+        gpu
+        for gpu in gpus
+        if (not selection.gpus or gpu.index in selection.gpus)
+        and (not by_number or gpu.device in selection.devices)
+    ]
+
+
+def _selected(holder: Holder, gpus: list[GpuUse], selection: Selection) -> bool:
+    used = {context.gpu for context in holder.contexts}
+    devices = {*holder.devices, *(gpu.device for gpu in gpus if gpu.index in used)}
+    return (
+        (not selection.gpus or any(gpu.device in devices or gpu.index in used for gpu in gpus))
+        and (not selection.devices or any(_is_named(device, selection) for device in devices if device))
+        and selection.uid in (None, holder.uid)
+        and selection.slurm_job in (None, holder.slurm_job)
+    )
+
+
+def _is_named(device: str, selection: Selection) -> bool:
+    """By its path, by its folder (nvidia-caps), or by a pattern that the shell found no file for."""
+    return any(
+        name in (device, device.rpartition("/")[0]) or fnmatch(device, name) for name in selection.devices
+    )
+
+
+def _is_blind(survey: Survey, driver: Driver) -> bool:
+    """Whether an unseen process could matter. One that we may not inspect cannot, while NVML lists all users."""
+    if survey.unfinished:
+        return True
+    vouched = bool(driver.gpus) and all(gpu.clients is not None for gpu in driver.gpus)
+    return bool(survey.uninspected or survey.hidden) and not vouched
+
+
+def _gaps(result: Holders, survey: Survey, driver: Driver) -> list[Gap]:
+    gaps = ([NO_NVML] if driver.state == "absent" and result.gpus else driver.gaps) + survey.gaps
+    if survey.contained:
+        gaps.append(
+            Gap("processes outside this container", "it has its own PID namespace", "run on the host")
+        )
+    return gaps

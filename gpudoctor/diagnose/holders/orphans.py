@@ -1,0 +1,185 @@
+"""Tell an orphan from a process that only looks like one.
+
+Parent pid 1 is neither needed (a subreaper adopts orphans) nor enough (a job under nohup has it).
+A wrong answer costs a job, since a rank crashes when its worker is signalled: no proof, no orphan.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpudoctor.diagnose.processes.roles import identity, role_of
+from gpudoctor.model.holders import Standing, Survey
+from gpudoctor.model.process import Process, Role
+from gpudoctor.model.stacks import Thread
+
+WORKERS: dict[Role, str] = {"dataloader-worker": "DataLoader worker", "compile-worker": "compile worker"}
+
+_ENGINE = re.compile(r"(?:VLLM|sglang)::|\w+::(?:Worker|EngineCor)")
+_WATCHDOG_FILE = re.compile(
+    r"torch/_inductor/(?:codecache|async_compile|compile_worker/(?:watchdog|utils))\.py$"
+)
+
+
+class Fate(NamedTuple):
+    """What became of a process's creator."""
+
+    gone: bool | None
+    evidence: str
+
+
+class Judgement(NamedTuple):
+    standing: Standing
+    reason: str
+
+
+def role_in_stacks(threads: Iterable[Thread]) -> Role:
+    """For the versions of torch that do not name their workers."""
+    frames = [frame for thread in threads for frame in thread.frames]
+    if any(f.function == "_worker_loop" and f.file.endswith("utils/data/_utils/worker.py") for f in frames):
+        return "dataloader-worker"
+    in_pool = any(frame.function == "_process_worker" for frame in frames)
+    watched = any(frame.function == "run" and _WATCHDOG_FILE.search(frame.file) for frame in frames)
+    return "compile-worker" if in_pool and watched else "other"
+
+
+def own_role(process: Process, survey: Survey) -> Role:
+    return survey.stack_roles.get(process.pid) or role_of(process)
+
+
+def is_engine(process: Process) -> bool:
+    """A part of a vLLM or SGLang server."""
+    return any(_ENGINE.match(title) for title in (process.name, *process.command[:1]))
+
+
+def is_part(process: Process) -> bool:
+    """It was split off from a program, as opposed to being started as one."""
+    spawned = "from multiprocessing." in " ".join(process.command)
+    return process.forked or spawned or role_of(process) in WORKERS or is_engine(process)
+
+
+def judge_holder(process: Process, survey: Survey) -> Judgement:
+    role = own_role(process, survey)
+    if role == "system-daemon":
+        return Judgement("protected", "it is a system daemon or a part of the desktop")
+    if process.pid == 1:
+        return Judgement("protected", "it is the first process, and all others would end with it")
+    if role in WORKERS:
+        return _judge_worker(process, WORKERS[role], survey)
+    if role == "monitor":
+        return Judgement("live", "it is a monitor")
+    if is_part(process):
+        return _judge_part(process, survey)
+    if identity(process):
+        return Judgement("live", "it is a rank, and may be training whether or not its launcher lives")
+    return Judgement("live", "it is a program in its own right, not a worker")
+
+
+def creator_fate(process: Process, survey: Survey) -> Fate:
+    """Helpers do not count as creators: a fork server outlives the trainer that it serves."""
+    for _ in survey.table:  # Bounded, since reused pids can make a loop of parents.
+        parent = survey.table.get(process.parent)
+        if parent is None:
+            if process.parent in survey.hidden_pids and _session_was_left(process, survey):
+                return Fate(
+                    True, f"its session's leader, pid {process.session}, is dead; another user adopted it"
+                )
+            return Fate(None, "its parent cannot be seen from here")
+        fate = _parent_fate(process, parent, survey)
+        if fate.gone is not False or not (own_role(parent, survey) in WORKERS or _is_fork_server(parent)):
+            return fate
+        process = parent
+    return Fate(None, "its parents form a loop")
+
+
+def _judge_worker(process: Process, kind: str, survey: Survey) -> Judgement:
+    fate = creator_fate(process, survey)
+    parent = survey.table.get(process.parent)
+    if fate.gone is False:
+        return Judgement("protected", f"it is a {kind} of a live process: {fate.evidence}")
+    if sharer := survey.shares_with.get(process.pid):
+        return Judgement("protected", f"it is a {kind} that shares its open devices with live pid {sharer}")
+    if fate.gone is None:
+        standing: Standing = "doubtful" if parent and not parent.python else "protected"
+        return Judgement(standing, f"it is a {kind} whose creator may be alive: {fate.evidence}")
+    if _from_fork_server(process) and not (parent and _from_fork_server(parent)):
+        return Judgement("doubtful", f"it is a {kind} that lost its fork server, but perhaps not its rank")
+    return Judgement("orphan", f"it is a {kind} whose creator is gone: {fate.evidence}")
+
+
+def _judge_part(process: Process, survey: Survey) -> Judgement:
+    fate = creator_fate(process, survey)
+    parent = survey.table.get(process.parent)
+    if is_engine(process) and fate.gone is not False:
+        lost = "has lost" if fate.gone else "may have lost"
+        return Judgement("doubtful", f"it is an inference engine that {lost} its server")
+    if fate.gone:
+        unread = process.python and process.pid not in survey.stack_roles
+        known = (
+            "its stack could not be read to tell a worker from" if unread else "it is no worker, and may be"
+        )
+        return Judgement(
+            "doubtful", f"its creator is gone, but {known} a job, a daemon or a checkpoint writer"
+        )
+    if not (parent and parent.pid in survey.holds and parent.start_ticks <= process.start_ticks):
+        return Judgement(
+            "live", "the process that started it is alive" if fate.gone is False else fate.evidence
+        )
+    maybe_worker = process.has_framework and process.pid not in survey.stack_roles and not is_engine(process)
+    if is_part(parent) and creator_fate(parent, survey).gone and not maybe_worker:
+        return Judgement("doubtful", f"its parent, pid {parent.pid}, has lost its own creator")
+    if process.communicates or is_engine(process):
+        return Judgement("live", f"it is a rank, and pid {parent.pid} that started it is alive")
+    return Judgement("protected", f"it works for live pid {parent.pid}")
+
+
+def _parent_fate(child: Process, parent: Process, survey: Survey) -> Fate:
+    """Whether the parent is the process that created the child, or one that adopted it."""
+    adopted = Fate(True, f"pid {parent.pid} only adopted it")
+    created = Fate(False, f"pid {parent.pid} created it")
+    # Address randomisation gives each program its own stack address, which forks inherit.
+    stacks_known = child.forked and child.stack_start and parent.stack_start
+    if stacks_known and child.stack_start != parent.stack_start:
+        return adopted
+    # multiprocessing keeps a pipe open between each child and its creator.
+    ours, theirs = survey.pipes.get(child.pid), survey.pipes.get(parent.pid)
+    connected = bool(ours and theirs and ours & theirs)
+    # A child is born into its creator's session, which the creator can leave only to lead its own.
+    if child.session != parent.session and _session_was_left(child, survey):
+        if not (connected and parent.session == parent.pid):
+            return Fate(True, f"its session's leader, pid {child.session}, is dead; {adopted.evidence}")
+    # An adopter that is a forked ancestor has the same stack address, but not torch's queues.
+    if stacks_known and not (_uses_queues(child, survey) and ours and theirs is not None):
+        return created
+    if not child.forked and (named := _named_parent(child)):
+        return created if named in (parent.pid, parent.inner_pid) else adopted
+    if ours and theirs is not None:
+        return created if connected else adopted
+    if not parent.python and parent.command and (parent.pid == 1 or parent.uid != child.uid) and child.python:
+        return adopted
+    return Fate(None, f"nothing shows whether pid {parent.pid} created it or adopted it")
+
+
+def _session_was_left(process: Process, survey: Survey) -> bool:
+    """Whether its session's leader is dead. Session 0 is led from outside our namespace."""
+    return process.session > 0 and not survey.alive(process.session)
+
+
+def _uses_queues(process: Process, survey: Survey) -> bool:
+    """It is a DataLoader worker that talks to its parent directly, as one from a fork server does not."""
+    worker = process.has_framework and own_role(process, survey) == "dataloader-worker"
+    return worker and not _from_fork_server(process)
+
+
+def _named_parent(process: Process) -> int | None:
+    """Inductor tells its pool which process it serves."""
+    found = re.search(r"--parent[= ](\d{1,7})\b", " ".join(process.command))
+    return int(found[1]) if found and role_of(process) == "compile-worker" else None
+
+
+def _from_fork_server(process: Process) -> bool:
+    return "from multiprocessing.forkserver" in " ".join(process.command)
+
+
+def _is_fork_server(process: Process) -> bool:
+    return _from_fork_server(process) and not process.forked

@@ -1,0 +1,1 @@
+"""When to end a job, and whether to restart it."""

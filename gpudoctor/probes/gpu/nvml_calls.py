@@ -1,0 +1,187 @@
+"""The NVML calls themselves. Any of them can block for ever: use them through `probes.nvml`."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+import pynvml
+
+from gpudoctor.model.gpus import Client, Driver, Gpu, GpuFault, Instance, MemoryManager
+from gpudoctor.probes.gpu import nvml_direct
+
+_FAULTS: dict[int, GpuFault] = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "lost",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "reset-required",
+}
+# From any later call, these errors may concern only the feature that was asked about.
+_FAULTS_AT_HANDLE: dict[int, GpuFault] = {
+    **_FAULTS,
+    pynvml.NVML_ERROR_UNKNOWN: "unknown-error",
+    pynvml.NVML_ERROR_NO_PERMISSION: "denied",
+    pynvml.NVML_ERROR_OPERATING_SYSTEM: "denied",
+}
+_LISTS: dict[Literal["mps", "compute", "graphics"], str] = {
+    "mps": "nvmlDeviceGetMPSComputeRunningProcesses",
+    "compute": "nvmlDeviceGetComputeRunningProcesses",
+    "graphics": "nvmlDeviceGetGraphicsRunningProcesses",
+}
+_RECOVERY_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings lack.
+_RECOVERIES = {
+    1: "reset the GPU",
+    2: "reboot the node",
+    3: "drain its peer-to-peer traffic",
+    4: "drain and reset the GPU",
+    5: "recover the IMEX domain",
+    6: "reset its bus",
+    7: "reboot the system",
+}
+_PID_LIMIT = 1 << 22
+
+
+@functools.cache
+def start() -> Driver:
+    """Initialise NVML. The driver's GPUs are blank, or there are none and its state says why."""
+    try:
+        pynvml.nvmlInit()
+        gpus = [Gpu(index=index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:
+            return Driver(state="not-loaded")
+        if error.value == pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+            return Driver(state="mismatch")
+        raise RuntimeError(str(error)) from None
+    return Driver(
+        state="ok",
+        version=_optional(pynvml.nvmlSystemGetDriverVersion),
+        cuda_version=_optional(pynvml.nvmlSystemGetCudaDriverVersion),
+        gpus=gpus,
+    )
+
+
+def stop() -> None:
+    """Close the devices."""
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlShutdown()
+
+
+def read_gpu(index: int, in_full: bool) -> Gpu:
+    gpu = Gpu(index=index)
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    except pynvml.NVMLError as error:
+        return Gpu(index=index, fault=_FAULTS_AT_HANDLE.get(error.value, "unreadable"))
+    try:
+        _add_load(gpu, handle)
+        if in_full:
+            _add_model(gpu, handle)
+            _add_clients(gpu, handle)
+            _add_health(gpu, handle)
+    except pynvml.NVMLError as error:
+        gpu.fault = _FAULTS.get(error.value, "unreadable")
+    return gpu
+
+
+def _optional(call: Callable[..., Any], *arguments: object) -> Any:
+    """None where this GPU, driver or user has no such feature. A fault of the GPU is raised."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _FAULTS:
+            raise
+        return None
+
+
+def _memory(handle: object) -> Any:
+    # The first version counts what the driver reserves for itself as used.
+    get = pynvml.nvmlDeviceGetMemoryInfo
+    return _optional(get, handle, pynvml.nvmlMemory_v2) or _optional(get, handle)
+
+
+def _add_load(gpu: Gpu, handle: object) -> None:
+    gpu.minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
+    gpu.uuid = _optional(pynvml.nvmlDeviceGetUUID, handle)
+    if memory := _memory(handle):
+        gpu.memory_total, gpu.memory_used = memory.total, memory.used
+    if rates := _optional(pynvml.nvmlDeviceGetUtilizationRates, handle):
+        gpu.utilisation, gpu.memory_utilisation = rates.gpu, rates.memory
+
+
+def _add_model(gpu: Gpu, handle: object) -> None:
+    gpu.name = _optional(pynvml.nvmlDeviceGetName, handle)
+    gpu.capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    if pci := _optional(pynvml.nvmlDeviceGetPciInfo, handle):
+        gpu.pci = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}"
+    if (mode := _optional(pynvml.nvmlDeviceGetComputeMode, handle)) is not None:
+        gpu.exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    if (mode := _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)) is not None:
+        gpu.persistent = bool(mode)
+    gpu.memory_manager = _memory_manager(handle)
+
+
+def _memory_manager(handle: object) -> MemoryManager:
+    if os.path.exists("/dev/dxg"):
+        return "windows"
+    if nvml_direct.numa_node(handle) is not None:
+        return "linux"
+    return "driver"
+
+
+def _add_clients(gpu: Gpu, handle: object) -> None:
+    mig_mode = _optional(pynvml.nvmlDeviceGetMigMode, handle)
+    if not (mig_mode and mig_mode[0]):
+        gpu.clients = _clients(handle, None)
+        # Memory that a busy job freed between the two calls must not look unaccounted for.
+        if gpu.memory_used is not None and (memory := _memory(handle)):
+            gpu.memory_used = min(gpu.memory_used, memory.used)
+        return
+    # The parent's own list and memory need privileges; those of its instances do not.
+    lists = []
+    for slot in range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+        if part := _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot):
+            memory = _memory(part)
+            instance = Instance(
+                uuid=_optional(pynvml.nvmlDeviceGetUUID, part) or f"MIG slot {slot}",
+                gpu_instance=_optional(pynvml.nvmlDeviceGetGpuInstanceId, part),
+                memory_used=memory.used if memory else None,
+            )
+            gpu.instances.append(instance)
+            lists.append(_clients(part, instance.uuid))
+    if None not in lists:
+        gpu.clients = [client for clients in lists for client in clients or ()]
+    # Compute instances share the memory of their GPU instance.
+    used = {(part.gpu_instance, part.memory_used): part.memory_used for part in gpu.instances}.values()
+    if gpu.memory_used is None and used and None not in used:
+        gpu.memory_used = sum(filter(None, used))
+
+
+def _clients(handle: object, instance: str | None) -> list[Client] | None:
+    clients: dict[int, Client] = {}
+    for kind, function in _LISTS.items():
+        entries = nvml_direct.process_list(function, handle)
+        if entries is None and kind == "compute":
+            return None
+        # A pid can be in several lists, with the same memory in each.
+        for pid, memory in entries or ():
+            if 0 < pid <= _PID_LIMIT and pid not in clients:
+                clients[pid] = Client(pid=pid, memory=memory, kind=kind, instance=instance)
+    return list(clients.values())
+
+
+def _add_health(gpu: Gpu, handle: object) -> None:
+    gpu.fabric = nvml_direct.fabric(handle)
+    gpu.uncorrectable_errors = _optional(
+        pynvml.nvmlDeviceGetTotalEccErrors,
+        handle,
+        pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+        pynvml.NVML_VOLATILE_ECC,
+    )
+    fields = _optional(pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_FIELD])
+    _, _, remap_pending, remap_failed = _optional(pynvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
+    if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS and fields[0].value.uiVal:
+        gpu.recovery = _RECOVERIES.get(fields[0].value.uiVal, _RECOVERIES[1])
+    elif remap_failed:
+        gpu.recovery = "replace the GPU, which failed to remap a bad memory row"
+    elif remap_pending or _optional(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle):
+        gpu.recovery = "reset the GPU, so that it stops using bad memory"

@@ -1,0 +1,1 @@
+"""Find who has a device open."""

@@ -1,0 +1,73 @@
+"""Ask the kernel about another process's descriptors, without touching the files behind them."""
+
+import ctypes
+import os
+import stat
+import struct
+from collections.abc import Iterator
+
+from gpudoctor.probes.deadline import note_progress
+from gpudoctor.probes.holders.devices import FileId, Inode
+from gpudoctor.probes.proc.procfs import ProcFs
+from gpudoctor.readers.proc.procfs import parse_status
+
+_AT_STATX_DONT_SYNC = 0x4000
+_STATX_TYPE_AND_INODE = 0x101
+_STATX = struct.Struct("=28xH2xQ88xIIII112x")
+_KCMP_FILE, _KCMP_FILES = 0, 2
+_SYS_STATX, _SYS_KCMP = {"x86_64": (332, 312), "aarch64": (291, 272)}.get(os.uname().machine, (-1, -1))
+_syscall = ctypes.PyDLL(None).syscall  # These calls are too short to be worth releasing the GIL.
+_Statx = ctypes.c_char * _STATX.size
+
+
+def open_links(folder: int) -> Iterator[tuple[str, str]]:
+    """The number and the link's text of each descriptor in a task's open `fd` folder."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            note_progress()
+            try:
+                link = os.readlink(entry.name, dir_fd=folder)
+            except PermissionError:
+                raise
+            except OSError:
+                continue  # It has just been closed.
+            yield entry.name, link
+
+
+def file_behind(name: bytes, folder: int) -> FileId | None:
+    """What a link in an open /proc folder points at. Unlike `stat`, this asks no file server."""
+    answer = _Statx()
+    if _syscall(_SYS_STATX, folder, name, _AT_STATX_DONT_SYNC, _STATX_TYPE_AND_INODE, answer) == 0:
+        mode, number, major, minor, filesystem_major, filesystem_minor = _STATX.unpack(answer)
+        inode = Inode(os.makedev(filesystem_major, filesystem_minor), number)
+        return FileId(inode, os.makedev(major, minor) if stat.S_ISCHR(mode) else None)
+    # Old kernels and some sandboxes have no statx, and /dev is on no file server.
+    try:
+        if os.readlink(name, dir_fd=folder).startswith(b"/dev/"):
+            return FileId.of(os.stat(name, dir_fd=folder))
+    except OSError:
+        pass
+    return None
+
+
+def open_flags(proc: ProcFs, task: int, fd: int) -> int:
+    return int(parse_status(proc.read(task, "fdinfo", fd) or b"").get("flags", ["0"])[0], 8)
+
+
+def private_pipes(proc: ProcFs, task: int) -> set[str] | None:
+    """Its pipes, but for the standard streams, which it shares with whoever collects its output."""
+    links = {fd: proc.link(task, "fd", fd) for fd in proc.numbers(task, "fd")}
+    if not any(links.values()):
+        return None
+    pipes = {link for link in links.values() if link and link.startswith("pipe:")}
+    return pipes - {links.get(stream) for stream in (0, 1, 2)}
+
+
+def same_open_file(task: int, other: int, fd: int) -> bool:
+    """Whether this descriptor comes from the same `open` in both. False where the kernel will not say."""
+    return bool(_syscall(_SYS_KCMP, task, other, _KCMP_FILE, fd, fd) == 0)
+
+
+def has_own_descriptors(pid: int, tid: int) -> bool:
+    """Whether a thread has unshared its descriptor table from its process's."""
+    return bool(_syscall(_SYS_KCMP, pid, tid, _KCMP_FILES, 0, 0) > 0)

@@ -1,0 +1,1 @@
+"""A live job's stacks, collectives and output."""

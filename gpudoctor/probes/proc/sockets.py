@@ -1,0 +1,110 @@
+"""A process's sockets, from inside its network namespace. Use a child: entering one is for good."""
+
+import contextlib
+import ctypes
+import os
+import socket
+import struct
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gpudoctor.probes.proc.procfs import ProcFs
+
+_CLONE_NEWNET = 0x40000000
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP = 4, 20, 0x301
+_INET_DIAG_INFO, _UNIX_DIAG_PEER, _UDIAG_SHOW_PEER = 2, 2, 4
+_ALL_STATES, _LISTEN = 0xFFFF_FFFF, 10
+_MESSAGE = struct.Struct("=IHHII")
+_INET = struct.Struct("=xB2x2s2s16s16s28xI")
+_TCP_INFO = struct.Struct("=52xI72xQ")  # Milliseconds since data last came; bytes received.
+
+
+class TcpSocket(NamedTuple):
+    local: tuple[str, int]
+    remote: tuple[str, int]
+    listening: bool
+    silent_seconds: float | None
+    received: int | None
+
+
+def enter_network_of(proc: ProcFs, pid: int) -> None:
+    """`localhost` is the job's own. Raises OSError where it is not ours and we may not enter it."""
+    if proc.link(pid, "ns", "net") == proc.link("self", "ns", "net"):
+        return
+    namespace = os.open(proc.path(pid, "ns", "net"), os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace, _CLONE_NEWNET):
+            raise OSError(ctypes.get_errno(), "entering its network namespace is not permitted")
+    finally:
+        os.close(namespace)
+
+
+def tcp_sockets() -> dict[int, TcpSocket]:
+    """By inode."""
+    sockets = {}
+    for family, width in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
+        request = struct.pack(
+            "=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _ALL_STATES
+        )
+        for message in _dump(request):
+            state, local_port, remote_port, local, remote, inode = _INET.unpack_from(message)
+            info = _attributes(message[_INET.size :]).get(_INET_DIAG_INFO, b"")
+            silence, received = _TCP_INFO.unpack_from(info) if len(info) >= _TCP_INFO.size else (None, None)
+            sockets[inode] = TcpSocket(
+                _endpoint(family, local[:width], local_port),
+                _endpoint(family, remote[:width], remote_port),
+                state == _LISTEN,
+                None if silence is None else silence / 1000,
+                received,
+            )
+    return sockets
+
+
+def listening_sockets(proc: ProcFs, pid: int, sockets: Mapping[int, TcpSocket]) -> set[int]:
+    """The inodes of those among `sockets` that the process listens on."""
+    listeners = {f"socket:[{inode}]": inode for inode, one in sockets.items() if one.listening}
+    if not listeners:
+        return set()
+    links = (proc.link(pid, "fd", fd) or "" for fd in proc.numbers(pid, "fd"))
+    return {listeners[link] for link in links if link in listeners}
+
+
+def unix_peers() -> dict[int, int]:
+    """The inode at the other end of each connected Unix socket."""
+    peers = {}
+    for message in _dump(struct.pack("=B3xIII8x", socket.AF_UNIX, _ALL_STATES, 0, _UDIAG_SHOW_PEER)):
+        if peer := _attributes(message[16:]).get(_UNIX_DIAG_PEER):
+            peers[struct.unpack_from("=4xI", message)[0]] = struct.unpack("=I", peer)[0]
+    return peers
+
+
+def _endpoint(family: int, address: bytes, port: bytes) -> tuple[str, int]:
+    return socket.inet_ntop(family, address).removeprefix("::ffff:"), int.from_bytes(port, "big")
+
+
+def _dump(request: bytes) -> Iterator[bytes]:
+    """psutil reads /proc/net, which has neither a socket's silence nor a Unix socket's peer."""
+    with (
+        contextlib.suppress(OSError),
+        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link,
+    ):
+        link.send(
+            _MESSAGE.pack(_MESSAGE.size + len(request), _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP, 0, 0) + request
+        )
+        while data := link.recv(1 << 16):
+            position = 0
+            while position < len(data):
+                length, kind, *_ = _MESSAGE.unpack_from(data, position)
+                if kind != _SOCK_DIAG_BY_FAMILY:
+                    return
+                yield data[position + _MESSAGE.size : position + length]
+                position += (length + 3) & ~3
+
+
+def _attributes(data: bytes) -> dict[int, bytes]:
+    found, position = {}, 0
+    while position + 4 <= len(data):
+        length, kind = struct.unpack_from("=HH", data, position)
+        found[kind] = data[position + 4 : position + length]
+        position += max(4, (length + 3) & ~3)
+    return found

@@ -1,0 +1,71 @@
+"""How a request and its reply travel through srun, ssh or anything else that runs a command.
+
+A request is one word that no shell would touch. A reply is short, marked lines, which survive login
+banners, prefixes, a terminal's carriage returns and the other nodes of one srun:
+
+    @gpudoctor/1 node7 ready MACHINE
+    @gpudoctor/1 node7 started
+    @gpudoctor/1 node7 working       (any number, while a long scan advances)
+    @gpudoctor/1 node7 data BASE64
+    @gpudoctor/1 node7 end
+
+Every version must keep the first line as it is, so that a mismatch can be reported.
+"""
+
+import base64
+import re
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from gpudoctor.model.evidence import VERSION
+
+Message = TypeVar("Message")
+
+_MARKED = re.compile(rb"@gpudoctor/([0-9]{1,9}) ([!-~]+) ([a-z]+) ?([!-~]*)")
+_CHUNK = 640  # srun cuts lines at 1,024 bytes, and then mixes them with other tasks'.
+_MOST_BYTES = 1 << 28
+
+
+class Damaged(Exception):
+    """A message did not arrive as it was sent."""
+
+
+class WireLine(NamedTuple):
+    version: int
+    node: str
+    kind: str
+    data: bytes
+
+
+def pack(message: object) -> str:
+    return base64.b64encode(zlib.compress(msgspec.json.encode(message)), b"._").decode()
+
+
+def unpack(packed: bytes, kind: type[Message]) -> Message:
+    try:
+        inflater = zlib.decompressobj()
+        text = inflater.decompress(base64.b64decode(packed, b"._"), _MOST_BYTES)
+        if not inflater.eof:
+            raise Damaged("it is cut short")
+        return msgspec.json.decode(text, type=kind)
+    except (ValueError, zlib.error, msgspec.DecodeError, RecursionError) as error:
+        raise Damaged(str(error)) from error
+
+
+def marked(node: str, kind: str, data: str = "") -> str:
+    return f"@gpudoctor/{VERSION} {node} {kind} {data}\n"
+
+
+def reply_lines(node: str, reply: object) -> Iterator[str]:
+    packed = pack(reply)
+    for start in range(0, len(packed), _CHUNK):
+        yield marked(node, "data", packed[start : start + _CHUNK])
+    yield marked(node, "end")
+
+
+def read_line(line: bytes) -> WireLine | None:
+    found = _MARKED.search(line)
+    return WireLine(int(found[1]), found[2].decode(), found[3].decode(), found[4]) if found else None

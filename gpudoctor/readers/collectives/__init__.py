@@ -1,0 +1,1 @@
+"""What torch and NCCL record about collectives."""

@@ -1,0 +1,150 @@
+"""What a log's ordinary lines tell: how the work is going, and who takes part."""
+
+import re
+from functools import lru_cache
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpudoctor.readers.text.prefixes import LogLine, Speaker
+
+LineKind = Literal["progress", "finish", "alarm", "relief", "start", "other"]
+
+_ALARM = re.compile(
+    r"\b(?:h[au]ng(?:s|ing)?|stuck|stall(?:ed|s)?|fr[eo]e?z(?:es?|en)|nothing|no (?:new|more|further|output"
+    r"|progress)"
+    r"|never|dead(?:lock)?|died?|crash\w*|kill\w*|abort\w*|fail(?:ed|ure|s)|fatal|waiting|silen\w+|stops"
+    r"|timed out|ended by|closed by|broken pipe|disconnected)\b"
+    r"|\berror\b(?![ =:_]*(?:rate|[\d.]+))|\^c"
+)
+_RELIEF = re.compile(
+    r"lock \d+ acquired|nfs: server \S+ ok|completed store-based barrier|network error resolved"
+    r"|connection restored to"
+)
+SKIM_MARKS = (
+    "(?i:acquired on|nfs: server|completed store-based barrier|error resolved|connection restored)",
+    "(?i:training (?:complete|finished|done)|finished training|train_runtime|final model|exiting program)",
+)
+_PROGRESS = re.compile(
+    r"(?<![a-z])(?<!max_)(?<!global )(?:step|iter|iteration|it|epoch|update|batch|episode"
+    r"|round)[ =:#\[(\"']{0,4}\d"
+    r"|(?:loss|\bacc(?:uracy)?|ppl|perplexity|reward|mse)[\"']?[ =:]+\d|\d+/\d+ \[\d|\d ?(?:it/s|s/it)"
+    r"|[1-9][\d.,]* ?(?:tok\w*|samples|img|images)/s"
+    r"|\(token/s\): [1-9]|\"post [^\"]{1,200}\" 200|[a-z]:? \[?\d+ ?/ ?\d+\b"
+)
+_NONZERO = re.compile(r"(?<!\d)(?!200\b)0*[1-9]\d*")
+_START = re.compile(r"\W*(?:saving|writing|compiling|building|loading|initiali[sz]ing|connecting|entering)\b")
+_PREPARATION = re.compile(
+    r"^\W*(?:\w+ )?saved|loading|download|fetching|resum|restor|nccl|rank \d+ ?/|attempt|retr|world"
+)
+_WORK = r"(?<![a-z])(?<!auto-)(?:(?:pre-?)?train(?:ing)?|(?:fine-?)?tuning|inference)"
+_FINISH = re.compile(
+    rf"{_WORK}(?: has| is| was)?(?: successfully)? (?:completed?|finish(?:ed)?|done|succeeded)"
+    r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)|train_runtime"
+    rf"|(?:^\W*|(?:{_WORK}|\b(?:job|run|script|program|experiment))(?: [\w'-]*\d[\w'-]*)?(?: has| was)? )"
+    r"(?:finished|completed) successfully"
+    r"|job succeeded|trainer\.fit` stopped|^\W*all done\W*$"
+    r"|(?:saved|wrote) (?:the )?final (?:model|checkpoint|weights)|final (?:model|checkpoint|weights) (?:saved|written)"
+    r"|state[:=] ?completed|^\d+(?:_\d+)?[ |].*\bcompleted[ |]+0:0"
+    r"|exiting program (?:after [\d.]+ minutes|at iteration)"
+)
+# Each of those holds one of these, which are far quicker to look for.
+_FINISH_WORDS = (
+    "complet",
+    "finish",
+    "done",
+    "succe",
+    "end of",
+    "train_runtime",
+    "stopped",
+    "final",
+    "exiting",
+)
+# Words just before or after a finish that confine it to a part of the job, or put it in the future.
+_PART = r"(?:epoch|fold|trial|stage|phase|round|shard|chunk|batch|task|seed|warm-?up)"
+_PART_BEFORE = re.compile(rf"\b(?:{_PART}[ #=]*[\d/]*\W*|(?:if|when|once|until|after|before|not) (?:the )?)$")
+_PART_AFTER = re.compile(
+    rf"[ :]+(?:(?:for|of|on|in) )?(?:(?:the|this|one|\d+) )?(?:{_PART}|step|iteration)\b"
+)
+# A status line counts things that may sound alarming: "Waiting: 3 reqs", "failed=0".
+_QUEUE = re.compile(r"\b(?:waiting|running|pending)(?:[ _-]req\w*)?[\"']?[:=] ?(\d+)\b(?![.:])")
+_NO_THROUGHPUT = re.compile(r"(?<![\d.])0(?:\.0+)? tok\w*/s|\(token/s\): 0(?:\.0+)?(?![\d.])")
+_NONE_OF_THEM = re.compile(r"\b\w+[\"']?[:=] ?0(?![\w.:])|(?<![\w.] )(?<![\w.:])0 \w+(?=[,;)]|$)")
+_RANK = re.compile(
+    r"(?<![a-z_-])(?<!local )(?<!node )(?<!group )(?:global[ _]|world_)?rank[ =:]{1,2}(\d{1,6})\b"
+)
+_LOCAL_RANK = re.compile(r"local[ _-]?rank[ =:]{1,2}(\d{1,3})\b")
+_PID = re.compile(r"\b(?:pid[ =:]{1,2}|process (?=\d+ spawned))(\d{1,7})\b")
+_NCCL_RANK = re.compile(r"rank (\d{1,6}) nranks (\d{1,6})")
+_WORLD_SIZE = re.compile(r"(?:world[ _-]?size[\"']?[ =:]{1,3}|^rank \d+(?: of |/))(\d{1,6})\b")
+_NODES = re.compile(r"(?:nnodes|num_nodes|min_nodes)[\"']?[ =:]+(?:[2-9]|[1-9]\d)|node[_-]rank[ =:]+[1-9]")
+_LAUNCHER_BANNERS = ("setting omp_num_threads environment variable for each", "world info dict")
+_USES_GPU = re.compile(r"NCCL|cuda:\d|GPU available: True|CudaDevice\(|Created device /")
+
+
+class JobShapeHint(Struct):
+    """What a line says about the job's shape."""
+
+    speaker: Speaker | None = None
+    world_size: int | None = None
+    several_nodes: bool = False
+    launcher: bool = False  # Something like torchrun starts the ranks, so srun or mpirun did not.
+    communicator: int | None = None  # The size of the NCCL communicator within which the rank counts.
+
+
+def kind_of(text: str) -> LineKind:
+    # Lines of progress differ in their numbers, of which only zero and HTTP's 200 have a meaning.
+    return _kind_of(_NONZERO.sub("1", text[:400].lower()))
+
+
+@lru_cache(maxsize=4096)
+def _kind_of(text: str) -> LineKind:
+    if _RELIEF.search(text):
+        return "relief"
+    if text.startswith("wandb:") or "warning: " in text:
+        return "other"  # wandb's closing summary repeats the metrics, after a crash too.
+    if _ALARM.search(text) and _ALARM.search(_NONE_OF_THEM.sub("", _QUEUE.sub("", text))):
+        return "alarm"
+    if _finishes_the_job(text):
+        return "finish"
+    if _START.match(text):
+        return "start"
+    if _PROGRESS.search(text) and not _PREPARATION.search(text):
+        return "progress"
+    work_is_queued = any(count != "0" for count in _QUEUE.findall(text))
+    return "alarm" if work_is_queued and _NO_THROUGHPUT.search(text) else "other"
+
+
+def _finishes_the_job(text: str) -> bool:
+    """Only the end of all the work counts. An epoch, a download or a bare "done" may be followed by more."""
+    if not any(word in text for word in _FINISH_WORDS) or not (found := _FINISH.search(text)):
+        return False
+    return not _PART_BEFORE.search(text, 0, found.start()) and not _PART_AFTER.match(text, found.end())
+
+
+def uses_gpu(text: str) -> bool:
+    return bool(_USES_GPU.search(text, 0, 400))
+
+
+def introduction(line: LogLine) -> JobShapeHint | None:
+    text = line.text[:400].lower().strip()
+    if text.startswith(_LAUNCHER_BANNERS):
+        return JobShapeHint(launcher=True)
+    if "rank" not in text and "world" not in text and "nodes" not in text:
+        return None
+    if found := _NCCL_RANK.search(text):
+        return JobShapeHint(replace(line.speaker, rank=int(found[1])), communicator=int(found[2]))
+    size = _WORLD_SIZE.search(text)
+    told = JobShapeHint(world_size=int(size[1]) if size else None, several_nodes=bool(_NODES.search(text)))
+    ranks, local, pid = _RANK.findall(text), _LOCAL_RANK.search(text), _PID.search(text)
+    # "rank" is also a LoRA setting and a number within a group, so it needs company or first place.
+    if len(ranks) == 1 and (pid or local or size or _RANK.match(text)) and "nccl" not in line.whole.lower():
+        told.speaker = replace(line.speaker, rank=int(ranks[0]))
+    elif pid and local and not ranks:
+        told.speaker = line.speaker
+    if told.speaker and local:
+        told.speaker = replace(told.speaker, local_rank=int(local[1]))
+    if told.speaker and pid:
+        told.speaker = replace(told.speaker, pid=int(pid[1]))
+    return told

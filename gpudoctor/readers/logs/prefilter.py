@@ -1,0 +1,198 @@
+"""Read a long log fast: all of its two ends, and in between only what lies around a line that matters.
+
+What matters is not listed here. It is every sign in the catalogue, and the marks that each reader declares.
+"""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import TYPE_CHECKING
+
+from gpudoctor.readers.collectives import watchdog
+from gpudoctor.readers.logs import attempts, exits, line_kinds, tracebacks
+from gpudoctor.readers.stacks import frames, text_dumps
+from gpudoctor.readers.text.prefixes import LogLine
+from gpudoctor.readers.text.repair import read_lines
+from gpudoctor.readers.text.signs import depends_on_numbers, match_sign, telling_literals
+
+if TYPE_CHECKING:
+    import hyperscan
+
+_READERS = (attempts, exits, line_kinds, text_dumps, tracebacks, watchdog)
+# Marks are regular expressions without repeats: a single `\d+` or `000` makes compiling take ten times as long.
+_MARKS = (r"Xid \(", *(mark for reader in _READERS for mark in reader.SKIM_MARKS))
+_TAIL_BLOCKS = 2
+_BEFORE, _AFTER = 512, 2048  # Bytes read around a line that matters.
+_EDGE = 256  # Bytes at the end of a stretch in which a frame shows that its stack goes on.
+_SAMPLE = 1024  # Bytes read now and then, to see whether the job was getting on.
+_BLOCKS_PER_SAMPLE = 64
+_MOST_REPEATS = 20_000  # Of one line, numbers aside: enough for every rank of a large job to print it.
+_MOST_SHAPES = 20_000
+_MOST_DOCUMENT_BYTES = 32 * 2**20
+
+
+class Skimmer:
+    """Reads one log. Blocks that hold one of `document_marks` are also kept whole, for other readers."""
+
+    def __init__(self, document_marks: Sequence[str] = ()) -> None:
+        self.skimmed = False  # Some of the log was only searched.
+        self.documents = bytearray()
+        self._document_marks = tuple(document_marks)
+        self._previous = b""  # The block before this one, unless it was kept.
+        self._in_document = False
+        self._matters: dict[int, bool] = {}
+        self._repeats: Counter[int] = Counter()
+        self._unsampled = 0
+        self._owed = _AFTER  # How far the last stretch reached into this block.
+
+    def lines(self, blocks: Iterable[bytes], file: str) -> Iterator[LogLine]:
+        """`blocks` are UTF-8, and end at line ends."""
+        waiting: deque[bytes] = deque()
+        number = 1
+        lead_in = b""  # The unread end of the block before, for a stretch that starts with this one.
+        for block in blocks:
+            waiting.append(block)
+            if len(waiting) <= _TAIL_BLOCKS:
+                continue
+            block = waiting.popleft()  # noqa: PLW2901
+            done = stop = 0
+            for start, stop in self._stretches(block) if number > 1 else self._all_of(block):
+                number += _line_ends(block[done:start])
+                yield from _read(b"" if start else lead_in, block[start:stop], file, number)
+                done = start
+            number += _line_ends(block[done:])
+            lead_in = block[max(stop, _line_start(block, max(0, len(block) - _AFTER))) :]
+        if tail := b"".join(waiting):
+            self._all_of(tail)
+            yield from _read(lead_in, tail, file, number)
+
+    def _all_of(self, block: bytes) -> list[tuple[int, int]]:
+        self._keep_document(block, any(mark.encode() in block for mark in self._document_marks))
+        return [(0, len(block))]
+
+    def _keep_document(self, block: bytes, marked: bool) -> None:
+        """A document may begin in the block before its first mark, and end in the one after its last."""
+        keep = (marked or self._in_document) and len(self.documents) < _MOST_DOCUMENT_BYTES
+        if keep:
+            self.documents += self._previous + block
+        self._previous = b"" if keep else block
+        self._in_document = marked
+
+    def _stretches(self, block: bytes) -> list[tuple[int, int]]:
+        self.skimmed = True
+        hits, has_document = _search(block, self._document_marks)
+        self._keep_document(block, has_document)
+        wanted = [(0, self._owed)] if self._owed else []
+        stop = 0
+        for hit in hits:
+            if hit >= stop:
+                start, stop = _line_start(block, hit), _line_stop(block, hit)
+                if self._is_wanted(block[start:stop]):
+                    wanted.append((max(0, start - _BEFORE), stop + _AFTER))
+        wanted = [_with_whole_stacks(start, stop, block) for start, stop in _joined(wanted)]
+        self._owed = max([0, *(stop - len(block) for _, stop in wanted)])
+        self._unsampled += 1
+        if wanted or self._unsampled >= _BLOCKS_PER_SAMPLE:
+            # After a find, the next block is sampled too.
+            self._unsampled = _BLOCKS_PER_SAMPLE if wanted else 0
+            wanted.append((max(0, len(block) - _SAMPLE), len(block)))
+        return _joined([(_line_start(block, start), _line_stop(block, stop)) for start, stop in wanted])
+
+    def _is_wanted(self, line: bytes) -> bool:
+        """Lines that differ only in their numbers are judged once."""
+        if len(self._repeats) >= _MOST_SHAPES:
+            self._matters.clear()
+            self._repeats.clear()
+        shape = hash(line.translate(None, b"0123456789"))
+        matters = self._matters.get(shape)
+        if matters is None:
+            text = line.decode(errors="replace")
+            matters = _matters(text)
+            if matters or not depends_on_numbers(text):
+                self._matters[shape] = matters
+        self._repeats[shape] += 1
+        return matters and self._repeats[shape] <= _MOST_REPEATS
+
+
+def _read(lead_in: bytes, stretch: bytes, file: str, number: int) -> Iterator[LogLine]:
+    """`number` is that of the stretch's first line."""
+    return read_lines((lead_in + stretch).decode(errors="replace"), file, number - _line_ends(lead_in))
+
+
+def _matters(text: str) -> bool:
+    for line in read_lines(text, ""):
+        if match := match_sign(line.whole):
+            if match.sign.weight != "noise":
+                return True
+        elif _any_mark().search(line.whole) or frames.read_frame(line.text.strip()):
+            return True
+    return False
+
+
+def _joined(stretches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The same stretches in order, as one where they overlap."""
+    joined: list[tuple[int, int]] = []
+    for start, stop in sorted(stretches):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(joined[-1][1], stop)
+        else:
+            joined.append((start, stop))
+    return joined
+
+
+def _with_whole_stacks(start: int, stop: int, block: bytes) -> tuple[int, int]:
+    """Widen a stretch until neither end cuts a stack, as most frames hold no mark of their own."""
+    while start > 0 and _has_frame(block, start, start + _EDGE):
+        start = max(0, _line_start(block, start) - _BEFORE)
+    while stop <= len(block) and _has_frame(block, max(0, stop - _EDGE), stop - 1):
+        stop = _line_stop(block, stop) + _AFTER
+    return start, stop
+
+
+def _has_frame(block: bytes, start: int, stop: int) -> bool:
+    text = block[_line_start(block, start) : _line_stop(block, stop)].decode(errors="replace")
+    return any(frames.read_frame(line.text.strip()) for line in read_lines(text, ""))
+
+
+def _search(block: bytes, document_marks: tuple[str, ...]) -> tuple[list[int], bool]:
+    """Where each sign or mark ends in `block`, and whether it holds a document's mark."""
+    hits: list[int] = []
+    in_documents: list[int] = []
+
+    def note(pattern: int, _start: int, stop: int, _flags: int, _context: object) -> None:
+        (in_documents if pattern < len(document_marks) else hits).append(stop - 1)
+
+    _database(document_marks).scan(block, match_event_handler=note)
+    return sorted(hits), bool(in_documents)
+
+
+@cache
+def _database(document_marks: tuple[str, ...]) -> "hyperscan.Database":
+    """Hyperscan searches for hundreds of words at several GB/s. Aho-Corasick does so for 64 at most."""
+    import hyperscan  # Only long logs need it.
+
+    literals = [*document_marks, *dict.fromkeys(telling_literals())]
+    patterns = [*map(re.escape, literals), *_MARKS, *frames.SKIM_MARKS]
+    database = hyperscan.Database()
+    database.compile(expressions=[pattern.encode() for pattern in patterns], ids=list(range(len(patterns))))
+    return database
+
+
+@cache
+def _any_mark() -> re.Pattern[str]:
+    return re.compile("|".join(_MARKS))
+
+
+def _line_start(block: bytes, position: int) -> int:
+    start = block.rfind(b"\n", 0, position) + 1
+    return block.rfind(b"\r", start, position) + 1 or start  # A progress bar never ends its line.
+
+
+def _line_stop(block: bytes, position: int) -> int:
+    stop = block.find(b"\n", position) + 1 or len(block)
+    return block.find(b"\r", position, max(position, stop - 2)) + 1 or stop
+
+
+def _line_ends(data: bytes) -> int:
+    return len(data) - len(data.replace(b"\n", b""))  # replace() uses memchr, and count() does not.

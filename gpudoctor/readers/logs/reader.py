@@ -1,0 +1,199 @@
+"""Read one log file, line by line, into the raw events of each attempt that it holds."""
+
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from itertools import pairwise
+
+from msgspec import Struct, field
+from msgspec.structs import astuple, replace
+
+from gpudoctor.causes.libraries import is_users
+from gpudoctor.model.stacks import Thread
+from gpudoctor.readers.collectives.watchdog import WatchdogLine, read_sightings
+from gpudoctor.readers.logs.attempts import Boundaries
+from gpudoctor.readers.logs.event_set import MOST_KEPT, EventSet
+from gpudoctor.readers.logs.events import RawEvent, exit_clue
+from gpudoctor.readers.logs.exits import ExitReader, ProcessExit
+from gpudoctor.readers.logs.line_kinds import JobShapeHint, introduction, kind_of, uses_gpu
+from gpudoctor.readers.logs.timeline import LogEnding, Timeline
+from gpudoctor.readers.logs.tracebacks import Traceback, TracebackReader
+from gpudoctor.readers.stacks.merge import Dump, role_of
+from gpudoctor.readers.stacks.text_dumps import StackReader
+from gpudoctor.readers.text.prefixes import LogLine, Speaker
+
+_INTERRUPTED = re.compile(r"KeyboardInterrupt|SystemExit|[Ss]ignal ?15\b|SIGTERM")
+# How tail, a shell prompt or a person introduces one of several files in a paste.
+_SECTION = re.compile(
+    r"==> (.{1,300}) <==$|\$ (?:cat|tail|head|less|kubectl logs) (?!/proc/)(.{1,300})"
+    r"|[=#*-]{2,} ?(.{0,100}(?:\.log|\.out|\.err|stderr|stdout)\b.{0,60})"
+)
+_MOST_SECTIONS = 5000
+
+
+class LogPart(Struct, kw_only=True):
+    """One attempt, as one file tells it."""
+
+    raw_events: list[RawEvent] = []
+    dumps: list[Dump] = []
+    sightings: list[WatchdogLine] = []
+    speakers: set[Speaker] = set()
+    introductions: list[JobShapeHint] = []
+    widths: dict[Speaker, int] = {}  # How many ranks each torchrun ran, at least.
+    blamed: Speaker | None = None
+    ending: LogEnding = field(default_factory=LogEnding)
+    used_gpu: bool = False
+    torn: bool = False
+
+
+def read_logs(lines: Iterable[LogLine]) -> list[list[LogPart]]:
+    """The attempts of each log in a file. There are several logs where files were pasted together."""
+    readers: dict[str, _LogReader] = defaultdict(_LogReader)
+    section = ""
+    for line in lines:
+        if (found := _SECTION.match(line.whole)) and len(readers) < _MOST_SECTIONS:
+            section = found[found.lastindex or 0].strip(" =#*-")
+            continue
+        if section:
+            line.speaker = replace(line.speaker, section=section)
+        readers[section].feed(line)
+    return [reader.parts() for reader in readers.values()]
+
+
+class _LogReader:
+    def __init__(self) -> None:
+        self._timeline = Timeline()
+        self._event_set = EventSet(self._timeline)
+        self._boundaries = Boundaries(self._timeline)
+        self._stacks = StackReader()
+        self._tracebacks = TracebackReader()
+        self._exits = ExitReader()
+        self._dump_positions: list[int] = []
+        self._crashed: list[tuple[RawEvent, Thread]] = []
+        self._sightings: dict[Hashable, tuple[int, WatchdogLine]] = {}
+        self._speakers: set[Speaker] = set()
+        self._interrupted: set[Speaker] = set()
+        self._introductions: dict[Hashable, JobShapeHint] = {}
+        self._used_gpu = False
+
+    def feed(self, line: LogLine) -> None:
+        self._timeline.position += 1
+        if self._boundaries.feed(line):
+            self._new_round()
+        exits = self._exits.feed(line)
+        line.speaker = self._exits.speaker_of(line)
+        if len(self._speakers) < MOST_KEPT:
+            self._speakers.add(line.speaker)
+        if self._stacks.feed(line):
+            if self._stacks.torn:
+                self._event_set.add_line(line)  # Single words survive, and some of them name a wait.
+            if self._stacks.current and (crash := self._event_set.crashes.pop(line.speaker, None)):
+                self._crashed.append((crash, self._stacks.current))
+        else:
+            inside, traceback = self._tracebacks.feed(line)
+            if traceback:
+                self._traceback(traceback)
+            if not inside and line.text.strip(" `*=-"):
+                self._message(line, is_exit=bool(exits))
+        for ended in exits:
+            self._exit(line, ended)
+        self._note_dumps()
+
+    def parts(self) -> list[LogPart]:
+        for traceback in self._tracebacks.unfinished():
+            self._traceback(traceback)
+        self._note_dumps()
+        self._stacks.mark_stopped()
+        self._timeline.settle_exits()
+        for crash, thread in [] if self._stacks.torn else self._crashed:
+            crash.event.frame = crash.event.frame or next(filter(is_users, thread.frames), None)
+        starts = [0, *self._boundaries.starts]
+        spans = [range(start, stop) for start, stop in pairwise([*starts, self._timeline.position + 1])]
+        common = LogPart(
+            speakers=self._speakers,
+            introductions=list(self._introductions.values()),
+            widths=self._exits.widths(),
+            used_gpu=self._used_gpu,
+            torn=self._stacks.torn,
+        )
+        parts = [
+            replace(common, raw_events=[], dumps=[], sightings=[], ending=self._timeline.ending(span))
+            for span in spans
+        ]
+        for raw_event in self._event_set.in_order():
+            index = bisect_right(starts, raw_event.first) - 1
+            self._timeline.place(raw_event.event, range(raw_event.first, raw_event.last + 1), spans[index])
+            parts[index].raw_events.append(raw_event)
+            if raw_event.speaker in self._exits.blamed:
+                parts[index].blamed = parts[index].blamed or raw_event.speaker
+        for position, seen in self._sightings.values():
+            parts[bisect_right(starts, position) - 1].sightings.append(seen)
+        for position, dump in zip(self._dump_positions, self._stacks.dumps, strict=True):
+            index = bisect_right(starts, position) - 1
+            if self._stacks.trusts(dump) and not self._timeline.outlived(position, spans[index]):
+                parts[index].dumps.append(dump)
+        return parts
+
+    def _new_round(self) -> None:
+        self._event_set.round += 1
+        self._exits.forget_teardown()
+
+    def _note_dumps(self) -> None:
+        while len(self._dump_positions) < len(self._stacks.dumps):
+            self._dump_positions.append(self._timeline.position)
+            self._timeline.mark("dump")
+
+    def _traceback(self, traceback: Traceback) -> None:
+        exception = traceback.exception
+        if exception and _INTERRUPTED.search(exception.text, 0, 60):
+            self._interrupt(traceback)
+        elif exception or traceback.headed:
+            self._event_set.add_exception(traceback)
+            self._sight(exception or traceback.start)
+        elif traceback.frames:
+            self._stacks.add(traceback.start, traceback.frames, traceback.source)
+
+    def _interrupt(self, traceback: Traceback) -> None:
+        speaker = traceback.start.speaker
+        self._timeline.mark("alarm")
+        if traceback.chained:
+            self._event_set.excuse(speaker)
+        # A second Ctrl-C shows the shutdown that the first began, and a launcher only waits for its ranks.
+        second = speaker in self._interrupted and (traceback.ignored or traceback.chained)
+        if traceback.frames and not second and role_of([Thread(frames=traceback.frames)]) != "launcher":
+            self._stacks.add(traceback.start, traceback.frames, traceback.source)
+        self._interrupted.add(speaker)
+
+    def _message(self, line: LogLine, is_exit: bool) -> None:
+        self._sight(line)
+        self._used_gpu = self._used_gpu or uses_gpu(line.whole)
+        if self._event_set.add_line(line) or is_exit or line.text.lstrip().startswith(("frame #", "@ ")):
+            return
+        kind = kind_of(line.text)
+        if kind == "finish" and not self._timeline.last_progress and "train" not in line.text.lower():
+            kind = "other"  # "Done" with loading, most likely.
+        self._timeline.mark(kind)
+        if kind == "progress":
+            self._timeline.last_progress = line.whole
+            self._boundaries.progress()
+        if (told := introduction(line)) and len(self._introductions) < MOST_KEPT:
+            self._introductions[astuple(told)] = told
+
+    def _sight(self, line: LogLine) -> None:
+        for seen in read_sightings(line):
+            place = seen.group_rank, seen.group_id, seen.failed_at, seen.enqueued
+            age = seen.call.age if seen.call and seen.speaker.rank is None else None
+            if len(self._sightings) < MOST_KEPT:
+                key = self._event_set.round, seen.speaker, place, age
+                self._sightings.setdefault(key, (self._timeline.position, seen))
+
+    def _exit(self, line: LogLine, ended: ProcessExit) -> None:
+        self._speakers.add(ended.speaker)
+        if ended.status:
+            self._event_set.add(exit_clue(line, ended))
+        elif ended.certain:
+            self._timeline.mark("finish")
+            self._timeline.mark("clean exit")
+        elif self._timeline.last_progress:
+            self._timeline.mark("nameless exit")

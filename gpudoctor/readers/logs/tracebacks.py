@@ -1,0 +1,160 @@
+"""Python tracebacks, as the interpreter, rich and IPython print them."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from gpudoctor.causes.libraries import is_users
+from gpudoctor.model.stacks import Frame
+from gpudoctor.readers.stacks.frames import read_frame
+from gpudoctor.readers.text.prefixes import LogLine, Speaker, quote
+
+_NAME = r"(?:[A-Za-z_][\w<>]{0,60}\.){0,12}"
+_KNOWN_EXCEPTION = re.compile(
+    rf"{_NAME}(?:\w{{0,60}}(?:Error|Exception)(?:\(\w+\))?|KeyboardInterrupt)(?::|$)"
+)
+_ANY_EXCEPTION = re.compile(rf"{_NAME}(?:_?[A-Z]\w{{0,60}}|(?<=\.)\w{{1,60}})(?::(?: |$)|$)")
+SKIM_MARKS = ("Traceback", "Error:|Exception:|KeyboardInterrupt")
+_CHAINED = ("During handling of the above", "The above exception was the direct", "Original Traceback")
+_IGNORED = ("Exception ignored", "Error in atexit", "--- Logging error")
+_CAUGHT = re.compile(
+    r"(?i)^exception in (?:thread|callback)|retry|retries|skipp|ignor|non-?fatal|continuing|falling back"
+    r"|will try"
+)
+_ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "run_job", "decorated_main")
+_BOXED_FRAME = re.compile(r"(.+):(\d{1,9})in([\w<>.]+)")
+_NOT_PYTHONS = ("Error", "LustreError", "LNetError")
+_DECORATION = ("╭", "---", "^", "~", "(...)", "[Previous line")
+_PATIENCE = 40  # Lines of other output that may come between two lines of one traceback.
+_MOST_FRAMES = 200
+
+
+class Traceback(Struct, kw_only=True):
+    start: LogLine
+    owner: Speaker  # A logger puts its prefix on the first line of a message only.
+    frames: list[Frame] = []  # Innermost first, once it has ended.
+    source: str | None = None  # The text of the innermost line of the user's own code.
+    exception: LogLine | None = None  # None if it was cut off, or is only a printed stack.
+    headed: bool = False
+    chained: bool = False  # It continues the one before.
+    handled: bool = False  # The lines above it say that the process lives on.
+    ignored: bool = False  # It was raised in a destructor or an exit hook, or logged as a mere warning.
+    indent: int = 0
+    idle: int = 0
+    expects_source: bool = False
+    boxed: str = ""  # The start of a frame that rich has wrapped inside its box.
+
+    def add(self, frame: Frame) -> None:
+        self.frames.append(frame)
+        if len(self.frames) > _MOST_FRAMES:
+            del self.frames[1]  # The outermost says whether it was caught.
+
+    @property
+    def fatal(self) -> bool:
+        """Nothing caught it. A caught exception's traceback starts at the frame that caught it."""
+        if self.start.whole.endswith(f"]: {self.start.text}") and "[rank" in self.start.whole:
+            return True  # The prefix of torch's own excepthook.
+        outermost = self.frames[-1].function if self.frames and self.headed else "<module>"
+        return not self.handled and outermost in _ENTRY_POINTS
+
+
+class TracebackReader:
+    def __init__(self) -> None:
+        self._open: dict[Speaker, Traceback] = {}
+        self._previous: LogLine | None = None
+        self._above: dict[Speaker, str] = {}
+
+    def feed(self, line: LogLine) -> tuple[bool, Traceback | None]:
+        """Return whether the line was part of a traceback, and the traceback that it ended."""
+        answer = self._feed(line)
+        self._previous = line
+        return answer
+
+    def _feed(self, line: LogLine) -> tuple[bool, Traceback | None]:
+        text = line.text.lstrip(" \t|+").rstrip("`")
+        indent = len(line.text) - len(line.text.lstrip(" \t|+"))
+        current = self._open.get(line.speaker)
+        if "Traceback (most recent call last)" in text:
+            ended = self._close(line.speaker)
+            self._begin(line).headed = True
+            return True, ended if ended and ended.frames else None
+        if current and text.startswith(("│", "╰")):
+            _read_box(current, text.strip("│╰─╯ "))
+            return True, None
+        found = read_frame(line.text.strip(" \t`")) or (read_frame(text) if current else None)
+        if found and found[0] == "traceback":
+            current = current or self._begin(line)
+            current.add(found[1])
+            current.indent, current.idle, current.expects_source = indent, 0, True
+            return True, None
+        if current:
+            return self._continue(current, line, text, indent)
+        if ":" in text and not indent and not text.startswith(_NOT_PYTHONS) and _KNOWN_EXCEPTION.match(text):
+            return True, Traceback(
+                start=line, owner=line.speaker, exception=line, handled="[rank" not in line.whole
+            )
+        if text:
+            self._above[line.speaker] = text[:300]
+        return False, None
+
+    def unfinished(self) -> Iterator[Traceback]:
+        for speaker in list(self._open):
+            if ended := self._close(speaker):
+                yield ended
+
+    def _begin(self, line: LogLine) -> Traceback:
+        owner, previous = line.speaker, self._previous
+        if previous and previous.speaker != owner and line.whole == line.text:
+            header = self._open.get(previous.speaker)
+            if header and header.start is previous and not header.frames and "Traceback" not in line.text:
+                self._open[owner] = self._open.pop(previous.speaker)
+                return header
+            owner = previous.speaker if previous.level == "E" and ".cpp:" not in previous.whole else owner
+        above = self._above.pop(owner, "")
+        chained = above.startswith(_CHAINED) or above == "Original"
+        ignored = above.startswith(_IGNORED) or line.level in ("W", "D")
+        handled = ignored or (bool(_CAUGHT.search(above)) and not chained)
+        self._open[line.speaker] = Traceback(
+            start=line, owner=owner, chained=chained, handled=handled, ignored=ignored
+        )
+        return self._open[line.speaker]
+
+    def _continue(
+        self, current: Traceback, line: LogLine, text: str, indent: int
+    ) -> tuple[bool, Traceback | None]:
+        outdented = indent < current.indent or indent == 0
+        # An unfamiliar name is an exception only straight after the frames: other output may look the same.
+        unfamiliar = current.frames and not current.idle and _ANY_EXCEPTION.match(text)
+        if outdented and (_KNOWN_EXCEPTION.match(text) or unfamiliar):
+            current.exception = line
+            return True, self._close(line.speaker)
+        lost_indentation = current.expects_source and current.indent == 0
+        if (
+            not text
+            or text.startswith(_DECORATION)
+            or lost_indentation
+            or (indent > current.indent and not current.idle)
+        ):
+            if current.expects_source and text and is_users(current.frames[-1]):
+                current.source = quote(text)
+            current.expects_source = False
+            return bool(text), None
+        current.idle += 1
+        current.expects_source = False
+        over = current.idle > _PATIENCE or not current.headed
+        return False, self._close(line.speaker) if over else None
+
+    def _close(self, speaker: Speaker) -> Traceback | None:
+        if ended := self._open.pop(speaker, None):
+            ended.frames.reverse()
+        return ended
+
+
+def _read_box(traceback: Traceback, text: str) -> None:
+    """rich breaks `path:line in function` anywhere, and ends it with an empty line or the next path."""
+    found = _BOXED_FRAME.fullmatch(traceback.boxed)
+    if found and (not text or text.startswith("/")):
+        traceback.add(Frame(found[3], found[1], int(found[2])))
+        traceback.boxed = ""
+    traceback.boxed = (traceback.boxed + text.replace(" ", ""))[:1000] if text else ""

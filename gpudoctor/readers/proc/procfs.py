@@ -1,0 +1,65 @@
+"""Parse the per-process files of /proc."""
+
+import re
+
+from gpudoctor.model.process import Process
+from gpudoctor.readers.text.secrets import mask_command
+
+_LONGEST_WORD = 2048
+_MOST_WORDS = 256
+
+# An environment holds credentials, so only the keys that place a process in a job are kept.
+_KEPT_VARIABLES = re.compile(
+    rb"(?:LOCAL_|GROUP_|NODE_)?(?:RANK|WORLD_SIZE)|MASTER_(?:ADDR|PORT)"
+    rb"|TORCHELASTIC_(?:RUN_ID|ERROR_FILE|RESTART_COUNT)"
+    rb"|SLURM_(?:JOB_?ID|STEP_?ID|PROCID|LOCALID|NTASKS|STEP_NUM_TASKS)"
+    rb"|(?:OMPI|MV2)_COMM_WORLD_(?:LOCAL_)?(?:RANK|SIZE)|PMIX_NAMESPACE|OMPI_MCA_ess_base_jobid"
+    rb"|PMI_(?:RANK|SIZE)|MPI_LOCAL(?:RANKID|NRANKS)"
+    rb"|HOROVOD_(?:(?:LOCAL_)?(?:RANK|SIZE)|GLOO_RENDEZVOUS_(?:ADDR|PORT))"
+    rb"|RAY_JOB_ID|CUDA_(?:VISIBLE_DEVICES|DEVICE_ORDER)|NCCL_RAS_(?:ADDR|ENABLE)|GPUDOCTOR_(?:ATTEMPT|SUPERVISOR)"
+)
+
+
+def text(raw: bytes) -> str:
+    """Decode bytes that a process chose. Lone surrogates would break JSON and the terminal."""
+    return raw.decode(errors="backslashreplace")
+
+
+def parse_stat(raw: bytes) -> Process:
+    # The name may hold spaces and brackets, and so forge the fields after it.
+    head, _, tail = raw.rpartition(b")")
+    pid, _, name = head.partition(b" (")
+    fields = tail.split()
+    return Process(
+        pid=int(pid),
+        name=text(name),
+        state=fields[0].decode(),
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        session=int(fields[3]),
+        flags=int(fields[6]),
+        thread_count=int(fields[17]),
+        start_ticks=int(fields[19]),
+        stack_start=int(fields[25]),
+    )
+
+
+def parse_status(raw: bytes) -> dict[str, list[str]]:
+    """The words after each `Key:` of `status`, `io` or `fdinfo`."""
+    pairs = (line.partition(b":") for line in raw.split(b"\n"))
+    return {text(key): text(value).split() for key, _, value in pairs}
+
+
+def parse_cmdline(raw: bytes) -> list[str]:
+    words = raw.rstrip(b"\0").split(b"\0")[:_MOST_WORDS] if raw.strip(b"\0") else []
+    return mask_command([text(word[:_LONGEST_WORD]) for word in words])
+
+
+def parse_environ(raw: bytes) -> dict[str, str] | None:
+    """The allow-listed variables, or None where setproctitle has wiped the block."""
+    if b"=" not in raw:
+        return None
+    pairs = (entry.partition(b"=") for entry in raw.split(b"\0"))
+    return {
+        text(key): text(value[:_LONGEST_WORD]) for key, _, value in pairs if _KEPT_VARIABLES.fullmatch(key)
+    }

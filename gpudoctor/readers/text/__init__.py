@@ -1,0 +1,1 @@
+"""From bytes to clean lines, each with its speaker."""

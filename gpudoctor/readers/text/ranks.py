@@ -1,0 +1,158 @@
+"""Work out global ranks from the local ranks, task numbers, pids and file names that logs give instead."""
+
+import re
+from collections import defaultdict
+from functools import lru_cache
+from pathlib import PurePath
+
+from msgspec.structs import replace
+
+from gpudoctor.readers.text.prefixes import Speaker
+
+_RANK_IN_NAME = re.compile(
+    r"(?<![a-z])(?<!node[ _-])(local[ _-]?)?rank[ _.=-]?(\d{1,6})(?!\d)", re.IGNORECASE
+)
+_PID_IN_NAME = re.compile(r"pid[_.-]?(\d{1,7})(?!\d)|^(\d{1,7})\.(?:py-?spy|pystack|gdb|lldb|stack)")
+_ELASTIC_TREE = re.compile(r"attempt_\d+/(\d{1,3})/[^/]+$")
+
+_Node = tuple[str, int | str | None]
+
+
+@lru_cache(maxsize=8192)
+def speaker_of_file(file: str) -> Speaker:
+    """Whose file this is, if its name or its folder's name says so."""
+    path = PurePath(file)
+    speaker = Speaker(file)
+    if found := _PID_IN_NAME.search(path.name):
+        speaker = replace(speaker, pid=int(found[1] or found[2]))
+    if found := _ELASTIC_TREE.search(file):
+        return replace(speaker, local_rank=int(found[1]))
+    if found := _RANK_IN_NAME.search(path.name) or _RANK_IN_NAME.fullmatch(path.parent.name):
+        return replace(speaker, **{"local_rank" if found[1] else "rank": int(found[2])})
+    return speaker
+
+
+def rank_numbers(text: str) -> list[int]:
+    """The ranks in a list such as `0, 2-5 and 7`."""
+    ranks: set[int] = set()
+    for first, last in re.findall(r"(\d{1,6})(?: ?(?:-|\u2013|\.\.) ?(\d{1,6}))?", text)[:256]:
+        ranks.update(range(int(first), min(int(last or first), int(first) + 4096) + 1))
+    return sorted(ranks)
+
+
+class RankBook:
+    """Answers only where the logs leave one possibility: a wrong number would accuse an innocent rank.
+
+    Teach it everything before asking it anything.
+    """
+
+    def __init__(self) -> None:
+        self.world_size: int | None = None
+        self.several_nodes = False
+        self.tasks_are_nodes = False
+        self._by_pid: dict[int, set[Speaker]] = defaultdict(set)
+        self._offsets: dict[_Node, set[int]] = defaultdict(set)  # The global rank of each local rank 0.
+        self._ranks: dict[_Node, set[int]] = defaultdict(set)
+        self._widths: dict[_Node, int] = defaultdict(int)
+        self._file_ranks: dict[str, set[int]] = defaultdict(set)
+        self._deduced: dict[_Node, int | None] = {}
+
+    def learn(self, speaker: Speaker) -> None:
+        speaker = _with_file_name(speaker, "local_rank")
+        rank, local_rank, node = speaker.rank, speaker.local_rank, _node(speaker)
+        if speaker.pid is not None and (rank, local_rank, speaker.task) != (None, None, None):
+            self._by_pid[speaker.pid].add(speaker)
+        if speaker.task is not None and (local_rank is not None or rank not in (None, speaker.task)):
+            self.tasks_are_nodes = True
+        if local_rank is not None:
+            self.learn_width(speaker, local_rank + 1)
+        if rank is not None:
+            self._ranks[node].add(rank)
+            self._file_ranks[_source(speaker)].add(rank)
+            if local_rank is not None and rank >= local_rank:
+                self._offsets[node].add(rank - local_rank)
+
+    def learn_width(self, speaker: Speaker, ranks: int) -> None:
+        """The speaker's node runs at least this many ranks."""
+        self._widths[_node(speaker)] = max(self._widths[_node(speaker)], ranks)
+
+    def resolve(self, speaker: Speaker) -> int | None:
+        if speaker.rank is not None:
+            return speaker.rank
+        speaker = _with_file_name(speaker, "pid")
+        twins = [
+            twin
+            for twin in self._by_pid.get(speaker.pid or 0, ())
+            if _may_share_node(twin, speaker) and len({speaker.local_rank, twin.local_rank} - {None}) <= 1
+        ]
+        if ranks := {twin.rank for twin in twins} - {None}:
+            return ranks.pop() if len(ranks) == 1 else None
+        ranks = {self._deduce(one) for one in [speaker, *twins]} - {None}
+        return ranks.pop() if len(ranks) == 1 else None
+
+    def ranks_of_node(self, agent: Speaker) -> range:
+        """The ranks of one torchrun, all of whose output goes where its own does."""
+        offset = self._offset(agent)
+        return range(0) if offset is None else range(offset, offset + self._widths[_node(agent)])
+
+    def _deduce(self, speaker: Speaker) -> int | None:
+        speaker = _with_file_name(speaker, "local_rank")
+        if speaker.local_rank is not None:
+            offset = self._offset(speaker)
+            return None if offset is None else offset + speaker.local_rank
+        if speaker.task is not None and not self.tasks_are_nodes:
+            return speaker.task
+        named = speaker_of_file(_source(speaker)).rank
+        return named if self._file_ranks[_source(speaker)] <= {named} else None
+
+    def _offset(self, speaker: Speaker) -> int | None:
+        node = _node(speaker)
+        if node not in self._deduced:
+            self._deduced[node] = self._deduce_offset(node, later_task=bool(speaker.task))
+        return self._deduced[node]
+
+    def _deduce_offset(self, node: _Node, later_task: bool) -> int | None:
+        nodes = set(self._widths) | set(self._ranks)
+        places = {place for _, place in nodes} - {None}
+        offsets = self._offsets.get(node)
+        if not offsets and len(places) <= 1 and not self.several_nodes:
+            offsets = set().union(*self._offsets.values())
+        if offsets:
+            return min(offsets) if len(offsets) == 1 else None
+        width = max(self._widths.values(), default=1)
+        ranks = self._ranks.get(node) or (set().union(*self._ranks.values()) if len(places) <= 1 else set())
+        if ranks:
+            # The ranks seen must fit one node. Nodes that run 3, 5, 6 or 7 ranks are rare.
+            blocks = [n for n in (width, 2, 4, 8) if n >= width and min(ranks) // n == max(ranks) // n]
+            starts = {min(ranks) // n * n for n in blocks}
+            alone = max(ranks) < width or not self.several_nodes
+            return starts.pop() if len(starts) == 1 and (min(ranks) >= blocks[0] or alone) else None
+        if self.several_nodes or len(places) > 1 or later_task or (self.world_size or 0) > max(width, 8):
+            return None
+        return 0
+
+
+def _with_file_name(speaker: Speaker, field: str) -> Speaker:
+    value = getattr(speaker_of_file(_source(speaker)), field)
+    unknown = value is not None and getattr(speaker, field) is None
+    return replace(speaker, **{field: value}) if unknown else speaker
+
+
+def _source(speaker: Speaker) -> str:
+    return speaker.section or speaker.file
+
+
+def _node(speaker: Speaker) -> _Node:
+    source = _source(speaker)
+    # torchrun's log tree has one folder for each node and attempt.
+    source = source.rsplit("/", 2)[0] if _ELASTIC_TREE.search(source) else source
+    return source, _short(speaker.host) if speaker.task is None else speaker.task
+
+
+def _short(host: str | None) -> str | None:
+    return host.partition(".")[0] if host and not host[0].isdigit() else host
+
+
+def _may_share_node(one: Speaker, other: Speaker) -> bool:
+    hosts = {_short(speaker.host) for speaker in (one, other) if speaker.host}
+    return len(hosts) <= 1 and len({one.task, other.task} - {None}) <= 1

@@ -1,1 +1,0 @@
-from tests.support.jobs import jobs  # noqa: F401
