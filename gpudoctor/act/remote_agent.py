@@ -31,14 +31,13 @@ from gpudoctor.model.cluster import (
     Task,
 )
 from gpudoctor.model.errors import UserError
-from gpudoctor.model.evidence import VERSION
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.job import Job
 from gpudoctor.model.process import Process
 from gpudoctor.model.wording import listing
 from gpudoctor.probes.deadline import on_progress
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.probes.remote.wire import Damaged, marked, reply_lines, unpack
+from gpudoctor.probes.remote.wire import PROTOCOL, Damaged, marked, reply_lines, unpack
 
 _SECONDS_TO_END = 3.0
 _SECONDS_BETWEEN_REPORTS = 3.0
@@ -49,7 +48,7 @@ def serve(version: int, packed: str) -> Iterator[str]:
     """Yield the lines to print, each as soon as it is due."""
     node = os.environ.get("SLURMD_NODENAME") or "-"
     yield marked(node, "ready", _machine())
-    if version != VERSION:
+    if version != PROTOCOL:
         return
     try:
         request = unpack(packed.encode(), Request)
@@ -102,6 +101,7 @@ def _perform(task: Task, host: str) -> object:
 
 
 def _observe(task: Observe, host: str) -> NodeView:
+    from gpudoctor.collect.cluster.old_release import downgrade
     from gpudoctor.collect.live.observe import Look, observe_targets
     from gpudoctor.collect.live.targets import add_relatives, find_targets
 
@@ -137,6 +137,8 @@ def _observe(task: Observe, host: str) -> NodeView:
                 master_port=variables.get("MASTER_PORT"),
             )
         )
+    if task.evidence_format == 1:
+        downgrade(view)
     return view
 
 

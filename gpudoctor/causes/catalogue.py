@@ -6,3 +6,10 @@ from gpudoctor.causes.entry import Cause
 CATALOGUE: dict[str, Cause] = {
     cause.code: cause for table in (waits, deaths, node, toolkit) for cause in table.CAUSES
 }
+
+_UNKNOWN = Cause(code="", kind="wait", waits_for="unknown", title="", explanation="", remedies=())
+
+
+def traits_of(code: str | None) -> Cause:
+    """The entry for a code. A wait that we could not name has no trait but that it waits for something unknown."""
+    return _UNKNOWN if code is None else CATALOGUE[code]

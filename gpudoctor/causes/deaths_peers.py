@@ -125,6 +125,7 @@ CAUSES = (
     Cause(
         code="collective-timeout",
         kind="death",
+        waits_for="peers",
         title="A collective timed out",
         doing="never arrived at a collective",
         explanation="Ranks waited in a collective until their timeout. Those that report it had arrived, so "

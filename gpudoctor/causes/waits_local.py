@@ -2,15 +2,14 @@
 
 from gpudoctor.causes.entry import Cause, FrameSign
 
-# Held by creating a file, so a killed builder leaves it behind.
-BUILD_LOCK = FrameSign(r"file_baton\.py$", "wait", "waits for a build lock")
-
 CAUSES = (
     Cause(
         code="file-io",
         kind="wait",
+        waits_for="holder",
+        resources="file fifo",
         title="A file operation does not return",
-        doing="waits for a file",
+        doing="wait{s} for a file",
         explanation=(
             "The process is blocked in the kernel on a file: a stalled NFS, Lustre or FUSE mount, a failing "
             "disk, or a FIFO that nobody has opened from the other side."
@@ -36,8 +35,11 @@ CAUSES = (
     Cause(
         code="network-io",
         kind="wait",
+        waits_for="server",
+        other_end="server",
+        resources="socket",
         title="A server does not answer",
-        doing="waits for a server",
+        doing="wait{s} for a server",
         explanation=(
             "The process waits on a connection that has gone silent. Most clients have no timeout unless they "
             "are given one."
@@ -52,7 +54,7 @@ CAUSES = (
             FrameSign(r"(^|/)(http/client\.py$|urllib3/|httpcore/|botocore/|grpc/_channel|redis/connection)"),
             FrameSign(r"fsspec/asyn\.py$", "sync"),
             FrameSign("", "sock_recv_impl sock_send_impl internal_connect getaddrinfo", generic=True),
-            FrameSign(r"wandb/sdk/wandb_init\.py$", "init", "waits for wandb's server"),
+            FrameSign(r"wandb/sdk/wandb_init\.py$", "init", "wait{s} for wandb's server"),
         ),
         syscalls="connect accept accept4 recvfrom recvmsg sendto sendmsg",
         source=r"\.(recv|recv_into|sendall|connect|accept)\(",
@@ -60,8 +62,12 @@ CAUSES = (
     Cause(
         code="file-lock",
         kind="wait",
+        waits_for="holder",
+        polls=True,
+        other_end="holder",
+        resources="lock",
         title="A lock file is not released",
-        doing="waits for a file lock",
+        doing="wait{s} for a file lock",
         explanation=(
             "Another process holds the lock, or a killed build or download left its lock file behind. Such a "
             "file outlives every restart."
@@ -72,7 +78,7 @@ CAUSES = (
         ),
         restart_helps=False,
         frames=(
-            BUILD_LOCK,
+            FrameSign(r"file_baton\.py$", "wait", "wait{s} for a build lock", tag="build-lock"),
             FrameSign(r"filelock(/|\.py$)|portalocker/|fasteners/", "acquire _acquire lock __enter__"),
             FrameSign(r"huggingface_hub/utils/_fixes\.py$", "WeakFileLock"),
             FrameSign("", "flock fcntl_flock fcntl_lockf"),
@@ -83,8 +89,9 @@ CAUSES = (
     Cause(
         code="lock-wait",
         kind="wait",
+        waits_for="signal",
         title="A lock in memory is not released",
-        doing="waits for a lock",
+        doing="wait{s} for a lock",
         explanation=(
             "A thread waits for a lock, event or queue that no other thread will release. Either two threads "
             "took two locks in opposite order, or the process was forked while another thread held the lock."
@@ -96,11 +103,13 @@ CAUSES = (
         restart_helps=True,
         frames=(
             FrameSign(
-                r"(^|/)threading\.py$", "join _wait_for_tstate_lock", "waits for a thread", generic=True
+                r"(^|/)threading\.py$", "join _wait_for_tstate_lock", "wait{s} for a thread", generic=True
             ),
-            FrameSign(r"(^|/)threading\.py$", "wait wait_for", "waits for another thread", generic=True),
-            FrameSign(r"(^|/)queue\.py$", "get put join", "waits on a queue between threads", generic=True),
-            FrameSign(r"futures/_base\.py$", "result wait as_completed", "waits for a future", generic=True),
+            FrameSign(r"(^|/)threading\.py$", "wait wait_for", "wait{s} for another thread", generic=True),
+            FrameSign(r"(^|/)queue\.py$", "get put join", "wait{s} on a queue between threads", generic=True),
+            FrameSign(
+                r"futures/_base\.py$", "result wait as_completed", "wait{s} for a future", generic=True
+            ),
             FrameSign(r"(^|/)threading\.py$", "acquire __enter__"),
             FrameSign(r"logging/__init__\.py$", "acquire _acquireLock"),
             FrameSign(r"importlib[./]_bootstrap(\.py|>)$", "acquire"),
@@ -113,8 +122,10 @@ CAUSES = (
     Cause(
         code="child-wait",
         kind="wait",
+        waits_for="child",
+        resources="child",
         title="A child process does not finish",
-        doing="waits for a child process",
+        doing="wait{s} for a child process",
         explanation="The process ran a command or started a pool, and waits for it without a timeout.",
         remedies=(
             "See what the child is doing, and pass timeout= to the call.",
@@ -137,8 +148,12 @@ CAUSES = (
     Cause(
         code="stdin-wait",
         kind="wait",
+        waits_for="holder",
+        lasting=True,
+        polls=True,
+        resources="terminal",
         title="A prompt is waiting for input",
-        doing="waits for input at a prompt",
+        doing="wait{s} for input at a prompt",
         explanation=(
             "A breakpoint(), an input() or a library's question waits on standard input, where under a "
             "launcher nobody can answer."
@@ -149,10 +164,10 @@ CAUSES = (
         restart_helps=False,
         frames=(
             FrameSign(
-                r"(^|/)(pdb|ipdb/\w+|debugger)\.py$", "interaction _cmdloop", "sits at a debugger prompt"
+                r"(^|/)(pdb|ipdb/\w+|debugger)\.py$", "interaction _cmdloop", "sit{s} at a debugger prompt"
             ),
             FrameSign(r"(^|/)(cmd|code|getpass)\.py$", "cmdloop raw_input _raw_input unix_getpass"),
-            FrameSign(r"debugpy/", "wait_for_client", "waits for a debugger to attach"),
+            FrameSign(r"debugpy/", "wait_for_client", "wait{s} for a debugger to attach"),
             FrameSign(r"click/termui\.py$", "prompt confirm prompt_func"),
             FrameSign(r"wandb/", "prompt_choices _prompt_choice prompt_api_key"),
             FrameSign(r"dynamic_module_utils\.py$", "resolve_trust_remote_code"),
@@ -163,8 +178,11 @@ CAUSES = (
     Cause(
         code="stdout-blocked",
         kind="wait",
+        waits_for="server",
+        lasting=True,
+        other_end="reader",
         title="Nobody is reading the job's output",
-        doing="is blocked writing its output",
+        doing="{is} blocked writing {its} output",
         explanation=(
             "Standard output or error is a full pipe or a paused terminal, so the next print blocks. The "
             "reader is a stuck log shipper, a pager, a lost ssh session or a terminal after Ctrl-S."
@@ -180,8 +198,10 @@ CAUSES = (
     Cause(
         code="ipc-wait",
         kind="wait",
+        waits_for="signal",
+        resources="pipe unix-socket",
         title="A message from another process of the job does not come",
-        doing="waits for another process of the job",
+        doing="wait{s} for another process of the job",
         explanation=(
             "The process waits on a queue, pipe or socket between the job's own processes. The one at the "
             "other end is stuck, or has died without saying so."
@@ -197,7 +217,7 @@ CAUSES = (
             FrameSign(r"shm_broadcast\.py$|zmq/sugar/", generic=True),
             FrameSign(r"_utils/worker\.py$|(^|/)pool\.py$", "_worker_loop worker", idle=True),
             FrameSign(r"futures/(process|thread)\.py$", "_process_worker _worker", idle=True),
-            FrameSign(r"vllm/.*core_client\.py$", "get_output call_utility", "waits for vLLM's engine"),
+            FrameSign(r"vllm/.*core_client\.py$", "get_output call_utility", "wait{s} for vLLM's engine"),
             FrameSign(r"(resource_tracker|forkserver)\.py$|_inductor/compile_worker/", "main", idle=True),
             FrameSign(r"vllm/|sglang/", "worker_busy_loop _process_input_queue recv_requests", idle=True),
             FrameSign(r"ray/_private/worker\.py$", "main_loop get_objects wait", idle=True),
@@ -209,8 +229,9 @@ CAUSES = (
     Cause(
         code="stopped",
         kind="wait",
+        lasting=True,
         title="A process is stopped",
-        doing="is stopped",
+        doing="{is} stopped",
         explanation=(
             "SIGSTOP, Ctrl-Z, a debugger or the scheduler has stopped the process. Its stack looks like any "
             "other. NCCL's RAS gives a rank up for dead after 60 s of this."
@@ -222,7 +243,7 @@ CAUSES = (
         code="busy-loop",
         kind="wait",
         title="A rank is computing and reaches no collective",
-        doing="is busy on the CPU",
+        doing="{is} busy on the CPU",
         explanation=(
             "The process runs flat out while nothing else moves. From outside, an endless loop and a long "
             "evaluation or tokenisation look the same, so this is only ever a suspect."
@@ -234,8 +255,9 @@ CAUSES = (
     Cause(
         code="sleep",
         kind="wait",
+        waits_for="unknown",
         title="A rank is sleeping",
-        doing="sleeps",
+        doing="sleep{s}",
         explanation="The process is in a long sleep, or polls for something that does not happen.",
         remedies=("See what the loop at this line is waiting for, and give it a deadline.",),
         restart_helps=True,

@@ -20,15 +20,16 @@ OPERATIONS = {
     "recv_object_list": "recv",
 }
 POINT_TO_POINT = ("send", "recv")
-# DDP's gradient all-reduce hides here, but so does computing the gradients.
-BACKWARD = FrameSign(r"autograd/(graph|__init__)\.py$", "_engine_run_backward backward", "waits in backward")
 
 CAUSES = (
     Cause(
         code="collective-wait",
         kind="wait",
+        waits_for="peers",
+        polls=True,
+        spins=True,
         title="Ranks are waiting in a collective",
-        doing="waits in a collective",
+        doing="wait{s} in a collective",
         explanation=(
             "A collective ends only when every member has entered it, so the waiting ranks are victims of the "
             "one that has not. When every member is inside the same one, suspect a GPU or the fabric."
@@ -41,7 +42,12 @@ CAUSES = (
         restart_helps=True,
         frames=(
             FrameSign(r"distributed_c10d\.py$", " ".join(OPERATIONS) + " isend irecv batch_isend_irecv"),
-            BACKWARD,
+            FrameSign(
+                r"autograd/(graph|__init__)\.py$",
+                "_engine_run_backward backward",
+                "wait{s} in backward",
+                tag="backward",
+            ),
             FrameSign(
                 r"parallel/distributed\.py$",
                 "_pre_forward _sync_buffers _distributed_broadcast_coalesced _check_global_requires_backward_grad_sync "
@@ -62,8 +68,10 @@ CAUSES = (
     Cause(
         code="collective-mismatch",
         kind="wait",
+        waits_for="peers",
+        lasting=True,
         title="Ranks are waiting for each other in different collectives",
-        doing="is in another collective than its peers",
+        doing="{is} in another collective than {its} peers",
         explanation=(
             "All members of a group must issue the same collectives, with the same sizes, in the same order. "
             "These took different paths: uneven inputs, a branch on the rank or the data, groups used in a "
@@ -79,8 +87,10 @@ CAUSES = (
     Cause(
         code="gpu-sync-wait",
         kind="wait",
+        waits_for="gpu",
+        spins=True,
         title="A rank is waiting for its GPU",
-        doing="waits for its GPU",
+        doing="wait{s} for {its} GPU",
         explanation=(
             "The host spins until the kernels queued so far have finished. In a distributed job the kernel is "
             "usually a collective that waits for another rank; otherwise it is slow, endless, or on a sick GPU."

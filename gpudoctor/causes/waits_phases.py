@@ -2,20 +2,13 @@
 
 from gpudoctor.causes.entry import Cause, FrameSign
 
-# With NCCL this waits for the other ranks to get there too.
-TEARDOWN = FrameSign(
-    r"distributed_c10d\.py$",
-    "destroy_process_group _shutdown_backend _abort_process_group",
-    "is stuck in destroy_process_group",
-)
-
 CAUSES = (
     Cause(
         code="dataloader-wait",
         kind="wait",
         phase=True,
         title="A rank is waiting for its DataLoader",
-        doing="waits for its DataLoader",
+        doing="wait{s} for {its} DataLoader",
         explanation=(
             "Batches arrive in order, so one worker stuck in __getitem__ starves its rank. That rank never "
             "enters the next collective, and the others later die of a timeout that looks like a network fault."
@@ -33,9 +26,10 @@ CAUSES = (
     Cause(
         code="checkpoint-wait",
         kind="wait",
+        takes_long=True,
         phase=True,
         title="A checkpoint is not getting written or read",
-        doing="is stuck in a checkpoint",
+        doing="{is} stuck in a checkpoint",
         explanation=(
             "A rank is saving or loading a checkpoint and no bytes move. Usually the storage has stalled, or "
             "a background writer has. The other ranks wait for it at the next barrier."
@@ -55,9 +49,10 @@ CAUSES = (
     Cause(
         code="compile-wait",
         kind="wait",
+        takes_long=True,
         phase=True,
         title="A rank is waiting for a compiler",
-        doing="waits for a compile",
+        doing="wait{s} for a compile",
         explanation=(
             "An extension, a Triton kernel or torch.compile is being built. One rank builds while the others "
             "wait for its lock or in a collective. A first build can outlast the collective timeout."
@@ -82,7 +77,7 @@ CAUSES = (
         kind="wait",
         phase=True,
         title="A rank cannot finish exiting",
-        doing="is stuck while exiting",
+        doing="{is} stuck while exiting",
         explanation=(
             "The program has ended but the process has not: a non-daemon thread or a child still runs, or "
             "NCCL or CUDA teardown is blocked. If other ranks still wait in a collective, this one ran out of "
@@ -95,12 +90,17 @@ CAUSES = (
         ),
         restart_helps=False,
         frames=(
-            FrameSign(r"(^|/)threading\.py$", "_shutdown", "waits at exit for a thread"),
-            FrameSign(r"(^|/)util\.py$", "_exit_function", "waits at exit for a child or a queue"),
-            FrameSign(r"futures/(thread|process)\.py$", "_python_exit", "waits at exit for a pool"),
-            TEARDOWN,
+            FrameSign(r"(^|/)threading\.py$", "_shutdown", "wait{s} at exit for a thread"),
+            FrameSign(r"(^|/)util\.py$", "_exit_function", "wait{s} at exit for a child or a queue"),
+            FrameSign(r"futures/(thread|process)\.py$", "_python_exit", "wait{s} at exit for a pool"),
             FrameSign(
-                r"wandb/", "finish _finish teardown _teardown _atexit_cleanup", "waits at exit for wandb"
+                r"distributed_c10d\.py$",
+                "destroy_process_group _shutdown_backend _abort_process_group",
+                "{is} stuck in destroy_process_group",
+                tag="teardown",
+            ),
+            FrameSign(
+                r"wandb/", "finish _finish teardown _teardown _atexit_cleanup", "wait{s} at exit for wandb"
             ),
             FrameSign(r"(^|/)weakref\.py$", "_exitfunc"),
             FrameSign("", "Py_FinalizeEx Py_Finalize __run_exit_handlers ncclCommDestroy ncclCommFinalize"),
@@ -110,12 +110,13 @@ CAUSES = (
     Cause(
         code="rendezvous-wait",
         kind="wait",
+        waits_for="peers",
         phase=True,
         title="The ranks have not all joined",
-        doing="waits for the other ranks to join",
+        doing="wait{s} for the other ranks to join",
         explanation=(
             "init_process_group returns only once every rank has arrived. One is missing: it never started, "
-            "is stuck earlier, cannot reach the master, or the world size counts ranks that do not exist."
+            "{is} stuck earlier, cannot reach the master, or the world size counts ranks that do not exist."
         ),
         remedies=(
             "Compare the world size with the ranks launched, and check that every node started and can reach "

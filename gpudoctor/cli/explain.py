@@ -9,7 +9,7 @@ from gpudoctor.cli.options.common import Json
 from gpudoctor.cli.options.html import Html, write_html
 from gpudoctor.collect.files.attempts import read_inputs
 from gpudoctor.collect.files.find import STDIN
-from gpudoctor.diagnose.verdict.judge import judge_attempts
+from gpudoctor.diagnose.verdict.attempts import judge_attempts
 from gpudoctor.model.errors import UserError
 from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.render.json import print_json

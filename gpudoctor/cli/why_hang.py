@@ -12,6 +12,7 @@ from gpudoctor.cli.options.nodes import over_nodes
 from gpudoctor.collect.live.watch import WatchedJob, watch_until_hung
 from gpudoctor.collect.saved import save_evidence
 from gpudoctor.diagnose.verdict.judge import judge, most_urgent
+from gpudoctor.diagnose.verdict.without_evidence import report_no_job
 from gpudoctor.model.findings import Exit
 from gpudoctor.model.report import Report
 from gpudoctor.render.json import print_json
@@ -105,5 +106,5 @@ def _watch(scope: JobScope, hang_after: float, ras: bool) -> list[WatchedJob]:
 
 def _nothing_to_judge(scope: JobScope, watched: bool) -> Report:
     if watched and not scope.lost:
-        return Report(verdict="unclear", headline="the job ended without hanging")
-    return Report(verdict="unclear", headline=scope.emptiness, gaps=scope.unseen())
+        return report_no_job("the job ended without hanging", [])
+    return report_no_job(scope.emptiness, scope.unseen())

@@ -18,9 +18,18 @@ class Call(Struct, gc=False, omit_defaults=True):
     shape: str | None = None  # What must be equal on all ranks; None where ranks may differ.
     done: bool = False
     peer: int | None = None  # The global rank at the other end of a send or receive.
-    age: float | None = None  # Seconds from its start to the moment of the evidence.
+    created: float | None = None  # When the rank issued it, by its node's clock.
+    age: float | None = None  # How long it had lasted, where a file states that and no time.
     timeout: float | None = None
     frame: Frame | None = None  # The user's line that issued it.
+
+
+class TrackSample(Struct, omit_defaults=True):
+    """An earlier reading of a track."""
+
+    at: float
+    enqueued: int
+    calls: list[Call] = []
 
 
 class Track(Struct, kw_only=True, omit_defaults=True):
@@ -33,8 +42,9 @@ class Track(Struct, kw_only=True, omit_defaults=True):
     description: str | None = None
     enqueued: int  # The last collective that it entered; 0 for none.
     calls: list[Call] = []  # Oldest first. Those not done are what the rank waits in.
-    advanced: bool = False  # It entered or finished a call while we watched.
-    usual_pause: float | None = None  # A gap between its collectives that recurs.
+    at: float | None = None  # When it was read from a live rank.
+    earlier: list[TrackSample] = []  # Oldest first.
+    history: list[tuple[int, float]] = []  # The number and creation time of its recent calls, oldest first.
     citation: Citation | None = None
 
 
@@ -59,4 +69,5 @@ class Communicator(Struct, omit_defaults=True):
 class RasReply(Struct, omit_defaults=True):
     communicators: list[Communicator] = []
     citation: Citation | None = None
+    at: float | None = None
     processes: int | None = None  # In the whole job.

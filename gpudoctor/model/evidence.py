@@ -7,10 +7,10 @@ from gpudoctor.model.findings import Citation, Gap
 from gpudoctor.model.logs import LogFacts
 from gpudoctor.model.output import Output
 from gpudoctor.model.process import Role
-from gpudoctor.model.stacks import Activity, Thread
+from gpudoctor.model.stacks import CounterSample, Thread
 
 FORMAT = "gpudoctor-evidence"
-VERSION = 1
+VERSION = 2
 
 
 class Member(Struct, kw_only=True, omit_defaults=True):
@@ -32,16 +32,25 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     communicates: bool = False
     listens: bool = False  # It has a TCP port open for connections.
     threads: list[Thread] = []
-    other_threads: Activity | None = None  # All that are not listed, with threads and children that ended.
+    other_threads: list[CounterSample] = []  # The sum of those not listed, and of ended threads and children.
+    signalled: bool = False  # We had it dump its stacks, which adds to its counters between two looks.
     citation: Citation | None = None
+
+
+class GpuSample(Struct, gc=False):
+    """One reading of a GPU that the job uses."""
+
+    at: float
+    gpu: int
+    memory_utilisation: int  # Percent. A kernel that only spins keeps a GPU busy, but moves no memory.
 
 
 class Node(Struct, kw_only=True, omit_defaults=True):
     host: str
     addresses: list[str] = []  # RAS names nodes by address.
     answered: bool = True
-    gpu_memory_busy: bool | None = None  # A spinning kernel keeps a GPU at 100% but moves no memory.
-    unmeasured: list[int] = []  # Pids of the job whose counters could not be read.
+    gpu_samples: list[GpuSample] = []
+    unread: list[int] = []  # Pids of the job that live, and that we could not read at all.
 
 
 class RasService(Struct, omit_defaults=True):
@@ -52,6 +61,8 @@ class RasService(Struct, omit_defaults=True):
 
 class Evidence(Struct, kw_only=True, omit_defaults=True):
     job: str | None = None  # A label for people.
+    program: str | None = None  # Its script, or else the name of its first process.
+    job_id: str | None = None  # Equal in every look at this job, and in no look at another.
     job_key: str | None = None  # Equal on all nodes of one job.
     slurm_job: str | None = None
     attempt: int = 0  # Its place among the attempts that were read together.

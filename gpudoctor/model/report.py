@@ -25,6 +25,7 @@ class Link(Struct, kw_only=True):
     doing: str
     source: str | None = None
     victim: bool = False
+    pid_implied: bool = False  # `who` gives the pid, or the link before it is of the same process.
     depth: int = 0
     waits_for: list[int] = []  # Positions in the chain.
 

@@ -1,8 +1,10 @@
 """Threads: where each one stands, what it is blocked on, and what it did while we watched."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from msgspec import Struct
+
+LOCALS: Final = "locals"  # The fact that changes when any variable of the user's code does.
 
 
 class Frame(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -27,25 +29,26 @@ class Resource(Struct, kw_only=True, omit_defaults=True):
 class Syscall(Struct, gc=False, omit_defaults=True):
     name: str  # `running` and `page-fault` stand for a thread that is in no call.
     fd: int | None = None
-    address: int | None = None  # The futex word.
     timed: bool = False
     seconds_left: float | None = None  # Of a sleep.
 
 
-class Activity(Struct, gc=False, omit_defaults=True):
-    """What one thread did during the window."""
+class CounterSample(Struct, frozen=True, gc=False, array_like=True):
+    """The kernel's totals over a thread's life, as they stood at one moment."""
 
-    cpu: float = 0.0  # The share of the window that it ran or was ready to run.
+    at: float
+    ran: float = 0.0  # Seconds on a CPU.
+    queued: float = 0.0  # Seconds spent waiting for one.
     slices: int = 0  # How often it was put on a CPU.
-    io_bytes: int = 0
-    cpu_seconds: float = 0.0
-    locals_changed: bool = False  # Some variable of the user's code has another value.
-    # Over the thread's life, to compare one look with the next.
-    total_io_bytes: int = 0
-    total_cpu_seconds: float = 0.0
-    total_slices: int = 0
-    seconds: float = 0.0  # How long it was watched.
-    io_hidden: bool = False  # We may not read its I/O counters.
+    io_bytes: int | None = 0  # Read and written. None where we may not see that.
+
+
+class StackSample(Struct, omit_defaults=True):
+    """Where a thread stood, in one sample or in several running that were alike."""
+
+    frames: list[Frame] = []
+    facts: dict[str, str] = {}
+    seen_at: list[float] = []  # Empty for a dump, which does not say when it was taken.
 
 
 class Thread(Struct, kw_only=True, omit_defaults=True):
@@ -53,17 +56,23 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
     handle: int | None = None  # Its pthread_t, which is how Python knows it.
     name: str | None = None  # Python's name for it, else the kernel's.
     main: bool = False
-    frames: list[Frame] = []  # Innermost first, from the latest sample.
-    earlier: list[list[Frame]] = []  # Earlier samples of the same thread, oldest first.
+
+    # The latest stack sample.
+    frames: list[Frame] = []  # Innermost first.
+    facts: dict[str, str] = {}  # Allow-listed locals.
+    seen_at: list[float] = []
     active: bool | None = None  # On a CPU when sampled. A spinning wait is active too.
     holds_gil: bool | None = None
     source: str | None = None  # The text of the innermost line of the user's own code.
-    facts: dict[str, str] = {}  # Allow-listed locals.
-    earlier_facts: dict[str, str] = {}
+    earlier: list[StackSample] = []  # Those before it, oldest first.
 
     # Known only for a live process.
     state: str | None = None
     wchan: str | None = None
     syscall: Syscall | None = None
     resource: Resource | None = None
-    activity: Activity | None = None
+    counters: list[CounterSample] = []  # Oldest first.
+
+    @property
+    def sampled_twice(self) -> bool:
+        return bool(self.earlier) or len(self.seen_at) > 1

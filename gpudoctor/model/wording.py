@@ -56,3 +56,20 @@ def rank_list(ranks: Iterable[int]) -> str:
     unique = set(ranks)
     total = f" ({len(unique):,} ranks)" if len(unique) > 8 else ""
     return f"rank{'' if len(unique) == 1 else 's'} {ranges(unique)}{total}"
+
+
+_SINGULAR = {"s": "s", "is": "is", "has": "has", "its": "its"}
+_PLURAL = {"s": "", "is": "are", "has": "have", "its": "their"}
+
+
+class Phrase:
+    """What one process or several do, such as `Phrase("wait{s} for {path}", path=path)`.
+
+    Text from a job goes into the values, never into the template.
+    """
+
+    def __init__(self, template: str, **values: object) -> None:
+        self._template, self._values = template, values
+
+    def of(self, subjects: int) -> str:
+        return self._template.format_map({**(_PLURAL if subjects > 1 else _SINGULAR), **self._values})

@@ -6,6 +6,8 @@ import msgspec
 
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import FORMAT, VERSION, Evidence, SavedEvidence
+from gpudoctor.model.format_1 import SavedEvidence1
+from gpudoctor.readers.migration import from_format_1
 
 _FORMAT = re.compile(rb'"format"\s*:\s*"%s"' % FORMAT.encode())
 _HEADER_BYTES = 200
@@ -37,6 +39,8 @@ def read_saved(data: bytes) -> list[Evidence]:
                 f"the evidence is in format {version} and this gpudoctor reads up to format {VERSION}",
                 "upgrade gpudoctor",
             )
+        if version == 1:
+            return [from_format_1(job) for job in msgspec.json.decode(data, type=SavedEvidence1).jobs]
         return _DECODER.decode(data).jobs
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise UserError(f"the saved evidence is damaged ({error})", "copy the whole file again") from error

@@ -93,7 +93,7 @@ def _print_chain(screen: Screen, report: Report) -> None:
 
 
 def _process(link: Link, with_host: bool) -> str:
-    if link.who in ("it", f"pid {link.pid}") or link.who.startswith("thread"):
+    if link.pid_implied:
         return ""
     parts = [f"pid {link.pid}" if link.pid else "", f"on {link.host}" if link.host and with_host else ""]
     text = " ".join(filter(None, parts))

@@ -14,6 +14,7 @@ from gpudoctor.demo.programs import loop
 from tests.support.cli import GPUDOCTOR, gpudoctor, gpudoctor_json, wait_until
 from tests.support.holders import start
 from tests.support.nodes import Nodes
+from tests.support.old_release import old_gpudoctor
 from tests.support.sandbox import sandboxed
 
 
@@ -48,6 +49,17 @@ def test_a_hang_across_two_nodes(tmp_path):
     assert (done.returncode, report["cause"], report["culprit_ranks"]) == (1, "file-io", [1])
     assert (report["chain"][-1]["host"], report["chain"][-1]["function"]) == ("n2", "append_metrics")
     assert gpudoctor_json("explain", saved)["chain"] == report["chain"]
+
+    # Each release asks one node of each.
+    old, mixed = old_gpudoctor(tmp_path / "old"), tmp_path / "mixed"
+    mixed.write_text(f'#!/bin/sh\nmkdir {tmp_path}/first && exec {old} "$@"\nexec {GPUDOCTOR} "$@"\n')
+    mixed.chmod(0o755)
+    for asking in (GPUDOCTOR, old):
+        options = [*nodes.options("n[1-2]"), "--remote-command", mixed, "--json"]
+        answer = json.loads(subprocess.run([asking, "why-hang", *options], capture_output=True).stdout)
+        assert (answer["verdict"], answer["cause"], answer["culprit_ranks"]) == ("hung", "file-io", [1])
+        assert (answer["ranks_seen"], answer["gaps"]) == (2, [])
+        (tmp_path / "first").rmdir()
 
     stacks = gpudoctor_json("stacks", *nodes.options("n1,n2,n3"))
     assert {group["code"]: group["hosts"] for group in stacks["groups"] if not group["idle"]} == {

@@ -122,7 +122,7 @@ def test_a_node_without_ranks_is_named_when_ranks_are_missing():
 def test_a_thousand_ranks_fit_on_one_screen():
     views, pool = answers(1024, range(600, 608)), StackPool()
     for number, view in enumerate(views.by_host.values()):
-        pool.share(view)
+        pool.take_in(view)
         view.parts[0].evidence.gaps = [Gap(f"the flight recorder of pid {number}", "it is off", "turn it on")]
     [job] = join_jobs(views)
     assert (

@@ -26,7 +26,7 @@ def test_repeated_faulthandler_dumps_are_samples_of_one_process():
     helper, main = member.threads
     assert (helper.main, main.main) == (False, True)
     assert main.frames == [Frame("second", "<string>", 7), Frame("<module>", "<string>", 9)]
-    assert [frames[0].function for frames in main.earlier] == ["first"]
+    assert [sample.frames[0].function for sample in main.earlier] == ["first"]
 
 
 def test_four_views_of_a_process_fuse_into_one():

@@ -9,7 +9,8 @@ import pytest
 
 from gpudoctor.cli.options.html import write_html
 from gpudoctor.collect.saved import save_evidence
-from gpudoctor.diagnose.verdict.judge import judge, judge_attempts, most_urgent
+from gpudoctor.diagnose.verdict.attempts import judge_attempts
+from gpudoctor.diagnose.verdict.judge import judge, most_urgent
 from gpudoctor.model.checkup import Check, Checkup
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.findings import Finding, Gap

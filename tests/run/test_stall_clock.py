@@ -1,7 +1,6 @@
 """The clock and the supervisor's patience, over times too long to wait for."""
 
 import pytest
-from msgspec.structs import replace
 
 from gpudoctor.diagnose.supervision.limits import StallLimits, stall_of_attempt, stands_still
 from gpudoctor.diagnose.supervision.stall_clock import StallClock
@@ -10,14 +9,19 @@ from gpudoctor.model.collectives import Call, Track
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.output import OutputSample
 from gpudoctor.model.report import Report
-from gpudoctor.model.stacks import Activity, Frame, Thread
+from gpudoctor.model.stacks import CounterSample, Frame, Thread
 from gpudoctor.model.stall import Stall
 from gpudoctor.model.supervision import Plan
 from gpudoctor.readers.logs.progress import read_last_lines
 
 WINDOW = 10
-STILL = Activity(seconds=WINDOW)
-SPINNING = Activity(cpu=1.0, cpu_seconds=WINDOW, seconds=WINDOW)
+
+
+def counted(ran=0.0, **rise):
+    return [CounterSample(0.0), CounterSample(WINDOW, ran, **rise)]
+
+
+STILL, SPINNING = counted(), counted(ran=WINDOW)
 
 
 def report(verdict="hung", **fields):
@@ -25,7 +29,7 @@ def report(verdict="hung", **fields):
 
 
 def job(main=STILL, others=STILL, frame=None, **fields):
-    thread = Thread(tid=7, main=True, frames=[frame or Frame("main", "/job/train.py", 3)], activity=main)
+    thread = Thread(tid=7, main=True, frames=[frame or Frame("main", "/job/train.py", 3)], counters=main)
     member = Member(rank=0, pid=7, uses_gpu=True, threads=[thread], other_threads=others)
     return Evidence(window=WINDOW, members=[member], **fields)
 
@@ -63,7 +67,10 @@ def test_progress_between_two_looks_resets_the_clock():
 
 
 def test_a_burst_of_work_between_two_looks_resets_the_clock():
-    assert ended_after(job_at=lambda now: job(others=replace(STILL, total_cpu_seconds=now // 500))) is None
+    def job_at(now):
+        return job(others=[CounterSample(at, ran=now // 500) for at in (now - 1, now)])
+
+    assert ended_after(job_at=job_at) is None
 
 
 def test_our_own_suspension_does_not_count():
@@ -88,9 +95,10 @@ def test_only_a_stall_limit_ends_what_may_not_be_a_hang(standstill):
     "doubt",
     [
         job(others=SPINNING),
-        job(nodes=[Node(host="a", unmeasured=[8])]),
+        job(nodes=[Node(host="a", unread=[8])]),
+        job(others=[]),
         job(nodes=[Node(host="b", answered=False)]),
-        job(others=replace(STILL, io_hidden=True, slices=500)),
+        job(others=counted(io_bytes=None, slices=500)),
     ],
 )
 def test_work_or_what_was_not_measured_holds_a_hung_verdict_back(doubt):
@@ -107,7 +115,7 @@ def test_victims_and_their_helper_threads_may_spin():
 
 def test_a_victim_that_writes_a_checkpoint_in_the_background_is_at_work():
     synchronise = Frame("synchronize", "/env/site-packages/torch/cuda/__init__.py", 1)
-    writing = replace(STILL, io_bytes=10 << 20)
+    writing = counted(io_bytes=10 << 20)
     assert ended_after(job_at=lambda _: job(SPINNING, writing, synchronise)) is None
 
 

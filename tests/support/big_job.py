@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpudoctor.model.cluster import Answers, JobPart, NodeView
-from gpudoctor.model.collectives import Call, Communicator, RasRank, RasReply
+from gpudoctor.model.collectives import Call, Communicator, RasRank, RasReply, TrackSample
 from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.stacks import Frame
 from gpudoctor.readers.saved import read_saved
@@ -44,7 +44,8 @@ def node_views(ranks, culprits=(), *, ras=True, port="29500"):
         if member.role == "rank":
             main = member.threads[0]
             main.frames[-1:-1] = _TRAINER
-            main.earlier = [main.frames]
+            main.earlier, main.seen_at = [], [recording.taken_at - sample / 2 for sample in range(5)]
+        member.other_threads = member.threads[0].counters
     nodes = ranks // PER_NODE
     reply = _ras_reply(ranks, culprits)
     for node in range(nodes):
@@ -65,11 +66,23 @@ def _add_rank(evidence: Evidence, recording: Evidence, rank, model):
     pids = {one.pid: pid_of(rank) + position for position, one in enumerate(family)}
     evidence.members += (_moved(one, rank, pids) for one in family)
     [track] = [one for one in recording.tracks if one.rank == model]
-    evidence.tracks.append(replace(track, rank=rank))
+    history = [(seq, recording.taken_at - 60 + seq) for seq in range(13)]
+    track = replace(
+        track, rank=rank, history=history, earlier=[TrackSample(0.0, track.enqueued, track.calls)]
+    )
+    evidence.tracks.append(track)
     for group in (1 + rank % PER_NODE, 1 + PER_NODE + rank // PER_NODE):
         done = [Call(40, "all_gather", done=True, age=7.0, timeout=600.0)]
         evidence.tracks.append(
-            replace(track, rank=rank, group=str(group), description=None, enqueued=40, calls=done)
+            replace(
+                track,
+                rank=rank,
+                group=str(group),
+                description=None,
+                enqueued=40,
+                calls=done,
+                earlier=[TrackSample(0.0, 40, done)],
+            )
         )
 
 

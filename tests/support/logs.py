@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from gpudoctor.collect.files.attempts import read_inputs
-from gpudoctor.diagnose.verdict.judge import judge_attempts
+from gpudoctor.diagnose.verdict.attempts import judge_attempts
 from tests.support.cli import DATA
 
 

@@ -5,23 +5,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpudoctor.collect.live.members import activities
-from gpudoctor.collect.live.observe import _marked
+from gpudoctor.collect.live.sampler import add_first_reading
 from gpudoctor.diagnose.verdict.judge import judge
+from gpudoctor.diagnose.waits.activity import activity_of
 from gpudoctor.diagnose.waits.graph import dead_ends
 from gpudoctor.model.collectives import Call, Track
 from gpudoctor.model.evidence import Evidence, Member, Node
-from gpudoctor.model.stacks import Activity, Frame, Resource, Syscall, Thread
+from gpudoctor.model.stacks import CounterSample, Frame, Resource, Syscall, Thread
 from gpudoctor.model.wording import rank_list
-from gpudoctor.probes.proc.threads import Counters
 
 C10D = "/env/site-packages/torch/distributed/distributed_c10d.py"
+
+
+def counted(**rise):
+    return [CounterSample(0.0), CounterSample(2.0, **rise)]
 
 
 def rank(number, call="futex", op=None, resource=None, host="a", **facts):
     frames = [*([Frame(op, C10D, 1)] if op else []), Frame("main", "/job/train.py", 7)]
     thread = Thread(
-        main=True, frames=frames, syscall=Syscall(call), activity=Activity(), resource=resource, facts=facts
+        main=True, frames=frames, syscall=Syscall(call), counters=counted(), resource=resource, facts=facts
     )
     return Member(rank=number, pid=100 + number, host=host, state="S", threads=[thread])
 
@@ -114,7 +117,7 @@ def test_a_rank_that_never_joined():
 
 def test_ranks_that_poll_or_want_a_lock_are_not_blamed_beside_one_that_is_stuck():
     stuck, polling = rank(0, "recvfrom"), rank(1, "nanosleep")
-    polling.threads[0].activity.slices, polling.threads[0].syscall.timed = 20, True
+    polling.threads[0].counters, polling.threads[0].syscall.timed = counted(slices=20), True
     assert outcome(live([stuck, polling])) == ("hung", "network-io", [0])
     report = live([stuck, rank(1, "flock", resource=Resource(kind="lock", name="/cache/lock", pids=[100]))])
     assert outcome(report) == ("hung", "network-io", [0])
@@ -156,7 +159,7 @@ def test_a_pause_that_the_job_often_makes_is_not_a_hang():
     members = [rank(0, op="all_reduce"), rank(1, "nanosleep")]
     report = live(members, tracks)
     assert (report.verdict, report.stalled_seconds, report.watchdog_seconds) == ("hung", 3.0, 597.0)
-    tracks[0].usual_pause = 20.0
+    tracks[0].history = [(7, 100.0), (8, 120.0), (9, 140.0)]
     assert live(members, tracks).verdict == "unclear"
 
 
@@ -193,22 +196,20 @@ def test_rank_lists_stay_on_one_line():
 
 
 def test_a_quick_poll_that_queues_for_a_cpu_is_not_busy():
-    before = dict.fromkeys((1, 2), Counters())
-    poll, work = Counters(ran=0.01, queued=1.2, slices=600), Counters(ran=0.3, queued=1.7, slices=100)
-    shares = activities(before, {1: poll, 2: work}, seconds=2.0)
-    assert (shares[1].cpu, shares[2].cpu) == (0.005, 1.0)
+    poll, work = counted(ran=0.01, queued=1.2, slices=600), counted(ran=0.3, queued=1.7, slices=100)
+    assert (activity_of(poll).cpu_share, activity_of(work).cpu_share) == (0.005, 1.0)
 
 
 def test_a_group_with_two_backends_keeps_two_counts():
     def tracks(backend, counts):
         return [replace(at(n, seq, done=seq < 9), backend=backend) for n, seq in enumerate(counts)]
 
-    reading = tracks("gloo", (3, 3)) + tracks("nccl", (9, 8))
-    marked = [track for n in (0, 1) for track in _marked(reading[n::2], reading[n::2])]
-    assert outcome(live([rank(0, op="all_reduce"), rank(1, "nanosleep")], marked)) == ("hung", "sleep", [1])
+    first, second = (tracks("gloo", (3, 3)) + tracks("nccl", (9, 8)) for _ in range(2))
+    add_first_reading(second, first, 0.0)
+    assert outcome(live([rank(0, op="all_reduce"), rank(1, "nanosleep")], second)) == ("hung", "sleep", [1])
 
 
 def test_a_rank_whose_counters_were_not_read_is_not_called_still():
     unmeasured = rank(1, "nanosleep")
-    unmeasured.threads[0].activity = None
+    unmeasured.threads[0].counters = []
     assert live([rank(0, op="all_reduce"), unmeasured]).verdict == "unclear"

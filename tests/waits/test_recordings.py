@@ -3,12 +3,13 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
-from gpudoctor.collect.live.members import activities, build_member
+from gpudoctor.collect.live.members import build_member
 from gpudoctor.diagnose.processes.jobs import find_jobs
 from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.diagnose.waits.thread_wait import main_thread
-from gpudoctor.model.evidence import Evidence, Node
+from gpudoctor.model.evidence import Evidence, GpuSample, Node
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.proc.threads import read_counters, read_threads
 from gpudoctor.readers.collectives.ras import read_ras
@@ -38,7 +39,7 @@ def replay(tmp_path, monkeypatch):
             (folder / "schedstat").write_text(thread["schedstat"][moment])
             for name in ("wchan", "syscall"):
                 (folder / name).write_text(thread[name])
-        return read_counters(proc, pid)
+        return {tid: replace(one, at=float(moment)) for tid, one in read_counters(proc, pid).items()}
 
     def build(name, ras=None):
         recording = json.loads((DATA / "hangs" / f"{name}.json").read_text())
@@ -54,16 +55,16 @@ def replay(tmp_path, monkeypatch):
         [job] = find_jobs(table)
         members = []
         for pid, place in job.places.items():
-            activity = activities(lay_out(pid, recorded[pid], 0), lay_out(pid, recorded[pid], 1), 1.0)
+            counters = [lay_out(pid, recorded[pid], moment) for moment in (0, 1)]
             dump = recorded[pid]["py-spy"]
             dumps = [read_pyspy_json(json.dumps(dump).encode()).threads] if dump else []
             threads = [thread for thread, _ in read_threads(proc, pid)]
-            members.append(build_member(table[pid], place, threads, dumps, activity))
+            members.append(build_member(table[pid], place, threads, dumps, counters))
         return Evidence(
             window=1.0,
             world_size=job.world_size,
             members=members,
-            nodes=[Node(host="node", gpu_memory_busy=recording["memory_utilisation"] > 0)],
+            nodes=[Node(host="node", gpu_samples=[GpuSample(1.0, 0, recording["memory_utilisation"])])],
             ras=[read_ras(recording[ras])] if ras else [],
         )
 
@@ -98,7 +99,7 @@ def test_a_lone_kernel_is_hung_only_while_no_gpu_memory_moves(replay):
     main_thread(evidence.members[0]).source = "x.item()"
     report = judge(evidence)
     assert (report.verdict, report.cause, report.culprit_ranks) == ("hung", "gpu-sync-wait", [0])
-    evidence.nodes[0].gpu_memory_busy = True
+    evidence.nodes[0].gpu_samples.append(GpuSample(1.0, 0, 12))
     assert judge(evidence).verdict == "unclear"
 
 

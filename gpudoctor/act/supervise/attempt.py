@@ -10,8 +10,8 @@ from gpudoctor.act.supervise.relay import reader_has_gone
 from gpudoctor.act.supervise.running_job import RunningJob, Supervisor
 from gpudoctor.act.supervise.watcher import Observation
 from gpudoctor.collect.saved import encode_evidence
+from gpudoctor.diagnose.verdict.without_evidence import report_stop, report_success, report_unread_failure
 from gpudoctor.injob.children import describe_end, describe_signal, exit_status
-from gpudoctor.model.findings import Gap
 from gpudoctor.model.report import Report
 from gpudoctor.model.stall import StallState
 from gpudoctor.model.supervision import AttemptEnd, AttemptProgress, Notice, RunEvent
@@ -123,8 +123,10 @@ class SupervisedAttempt:
         kept = self._evidence.keep(f"{self._name}/output.log", log)
         if self._told and returncode == 0 and not stop:
             self._evidence.discard(f"{self._name}/evidence.json")
-        if stop or returncode == 0:
-            report = Report(verdict="unclear" if stop else "healthy", headline=f"the job {how}")
+        if stop:
+            report = report_stop(how)
+        elif returncode == 0:
+            report = report_success(how)
         else:
             report = self._diagnose(self._folder if kept else None, log, how)
         self._evidence.keep_json(f"{self._name}/report.json", report)
@@ -136,15 +138,14 @@ class SupervisedAttempt:
         def judge(_: None) -> Report:
             # Loaded here, so that the job's start does not wait for it.
             from gpudoctor.collect.files.attempts import read_inputs
-            from gpudoctor.diagnose.verdict.judge import judge_attempts
+            from gpudoctor.diagnose.verdict.attempts import judge_attempts
 
             return judge_attempts(read_inputs([folder or self._evidence.spill("output.log", log)]))
 
         [report] = map_in_children(judge, [None], _SECONDS_TO_DIAGNOSE)
         if isinstance(report, Report):
             return report
-        gap = Gap("the job's output", str(report), "run `gpudoctor explain` on the job's log")
-        return Report(verdict="failed", headline=f"the job {how}", gaps=[gap])
+        return report_unread_failure(how, str(report))
 
     def _stop_signal(self) -> str | None:
         """Dying of a signal that we passed on is obedience too."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gpudoctor.collect.cluster.fleet import Fleet
+from gpudoctor.collect.cluster.old_release import upgrade
 from gpudoctor.collect.live.observe import DEFAULT_WINDOW, Look
 from gpudoctor.diagnose.cluster.join_evidence import join_jobs
 from gpudoctor.diagnose.cluster.join_results import gaps_of
@@ -15,7 +16,7 @@ from gpudoctor.diagnose.verdict.live import seconds_worth_waiting, stalled_secon
 from gpudoctor.diagnose.waits.blame import find_blame
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.model.cluster import Answers, NodeView, Observe
-from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.evidence import VERSION, Evidence
 from gpudoctor.model.failures import Failures
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.stacks import Frame
@@ -40,12 +41,14 @@ class StackPool:
     def __init__(self) -> None:
         self._stacks: dict[tuple[Frame, ...], list[Frame]] = {}
 
-    def share(self, view: NodeView) -> None:
+    def take_in(self, view: NodeView) -> None:
+        """Bring a node's answer into the present format, and have it share the stacks that we already hold."""
+        upgrade(view)
         members = (member for part in view.parts for member in part.evidence.members)
         for thread in (thread for member in members for thread in member.threads if thread.frames):
-            latest = thread.frames
-            thread.frames = self._kept(latest)
-            thread.earlier = [thread.frames if one == latest else self._kept(one) for one in thread.earlier]
+            thread.frames = self._kept(thread.frames)
+            for sample in thread.earlier:
+                sample.frames = self._kept(sample.frames)
 
     def _kept(self, frames: list[Frame]) -> list[Frame]:
         return self._stacks.setdefault(tuple(frames), frames)
@@ -76,6 +79,7 @@ def observe_fleet(fleet: Fleet, pid: int | None, look: Look, supervisor: str | N
         slurm_job=None if pid else fleet.slurm_job,
         slurm_components=fleet.slurm_components,
         supervisor=supervisor,
+        evidence_format=VERSION,
         ask_ras_on=fleet.hosts if look.ras else [],
     )
     views = _look(fleet, task, fleet.hosts)
@@ -104,7 +108,7 @@ def _look(fleet: Fleet, task: Observe, hosts: list[str]) -> Answers[NodeView]:
     seconds = task.window + _SECONDS_TO_LOOK + _SECONDS_FOR_NATIVE_FRAMES * task.native
     if task.ask_ras_on:
         seconds += 2 * ras.SECONDS
-    return fleet.ask(task, NodeView, seconds, hosts=hosts, on_answer=StackPool().share).each_node_once()
+    return fleet.ask(task, NodeView, seconds, hosts=hosts, on_answer=StackPool().take_in).each_node_once()
 
 
 def _look_again(fleet: Fleet, task: Observe, before: Answers[NodeView]) -> Answers[NodeView]:

@@ -5,8 +5,8 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
-from gpudoctor.causes.waits_local import BUILD_LOCK
-from gpudoctor.collect.live.members import activities, build_member
+from gpudoctor.causes.wait_codes import IPC_WAIT
+from gpudoctor.collect.live.members import build_member
 from gpudoctor.collect.live.sampler import Sampler
 from gpudoctor.diagnose.waits.frames import is_helper, read_stack
 from gpudoctor.diagnose.waits.thread_wait import wait_of
@@ -52,7 +52,7 @@ def _waiting_threads(member: Member) -> list[Thread]:
 
 def _lock_path(thread: Thread) -> str | None:
     mechanism = read_stack(thread.frames).mechanism
-    if mechanism and mechanism.sign is BUILD_LOCK and "build_directory" in thread.facts:
+    if mechanism and mechanism.sign.tag == "build-lock" and "build_directory" in thread.facts:
         return os.path.join(thread.facts["build_directory"], "lock")
     return thread.facts.get("lock_filename")
 
@@ -60,7 +60,7 @@ def _lock_path(thread: Thread) -> str | None:
 def _wants_resource(thread: Thread, target: CallTarget | None) -> bool:
     """Searching every descriptor on the node is the costly step, and a polled queue is not worth it."""
     reading = read_stack(thread.frames)
-    polls_queue = reading.mechanism and reading.mechanism.cause.code == "ipc-wait" and reading.phase
+    polls_queue = reading.mechanism and reading.mechanism.cause.code == IPC_WAIT and reading.phase
     return bool(_lock_path(thread) or (target and any(target) and not polls_queue))
 
 
@@ -106,9 +106,9 @@ def _outsiders(sampler: Sampler, blocked: Sequence[Blocked], known: set[int | No
     def watch(pid: int) -> Member:
         before = read_counters(proc, pid)
         time.sleep(_SECONDS_ON_OUTSIDERS)
-        activity = activities(before, read_counters(proc, pid), _SECONDS_ON_OUTSIDERS)
+        counters = [before, read_counters(proc, pid)]
         threads = [thread for thread, _ in read_threads(proc, pid)]
-        member = build_member(by_pid[pid], Placement("other", None), threads, [], activity)
+        member = build_member(by_pid[pid], Placement("other", None), threads, [], counters)
         member.outsider = True
         return member
 

@@ -1,8 +1,10 @@
 """Whether a job's own GPUs read or write their memory, which a kernel that only waits does not."""
 
+import time
 from collections.abc import Sequence
 
 from gpudoctor.collect.live.sampler import Sampler
+from gpudoctor.model.evidence import GpuSample
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import Driver, Gpu
 from gpudoctor.model.job import Job
@@ -14,26 +16,32 @@ class GpuTraffic:
 
     def __init__(self, samplers: Sequence[Sampler]) -> None:
         self._samplers = samplers
-        self._readings: list[Driver] = []
+        self._readings: list[tuple[float, Driver]] = []
 
     @property
     def gaps(self) -> list[Gap]:
-        return self._readings[-1].gaps if self._readings else []
+        return self._readings[-1][1].gaps if self._readings else []
 
     def sample_if_useful(self) -> None:
         """Read NVML if some rank spins on one line, unless it has already failed us."""
-        if any(reading.state != "ok" or reading.gaps for reading in self._readings):
+        if any(reading.state != "ok" or reading.gaps for _, reading in self._readings):
             return
         if any(sampler.has_spinning_rank() for sampler in self._samplers):
-            self._readings.append(read_driver(SECONDS))
+            self._sample()
 
-    def seen_on_gpus_of(self, job: Job) -> bool | None:
-        """None where NVML gave no figure for any GPU of the job."""
+    def samples_for(self, job: Job) -> list[GpuSample]:
+        """The figures that NVML gave for the job's GPUs."""
         if not self._readings:
-            self._readings.append(read_driver(SECONDS))
-        gpus = [gpu for reading in self._readings for gpu in _gpus_of(job, reading)]
-        shares = [gpu.memory_utilisation for gpu in gpus if gpu.memory_utilisation is not None]
-        return any(shares) if shares else None
+            self._sample()
+        return [
+            GpuSample(at, gpu.index, gpu.memory_utilisation)
+            for at, driver in self._readings
+            for gpu in _gpus_of(job, driver)
+            if gpu.memory_utilisation is not None
+        ]
+
+    def _sample(self) -> None:
+        self._readings.append((time.time(), read_driver(SECONDS)))
 
 
 def _gpus_of(job: Job, driver: Driver) -> list[Gpu]:

@@ -9,14 +9,12 @@ from gpudoctor.diagnose.waits.motion import is_gloo
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.job import Placement
 from gpudoctor.model.process import Process
-from gpudoctor.model.stacks import Activity, Thread
-from gpudoctor.probes.proc.threads import ENDED, Counters
-from gpudoctor.readers.stacks.pyspy_json import CHECKSUM
+from gpudoctor.model.stacks import LOCALS, CounterSample, StackSample, Thread
 
 _LONGEST_COMMAND = 400
-_SHORTEST_BUSY_SLICE = 0.0002  # Seconds.
-_ROUNDING_SECONDS = 0.02  # A whole process's user and system times are each counted in hundredths.
 _CUDA_THREADS = ("cuda-EvtHandlr", "pt_nccl")
+
+CountersByThread = Mapping[int, CounterSample]
 
 
 def build_member(
@@ -24,32 +22,16 @@ def build_member(
     place: Placement,
     kernel_threads: Sequence[Thread],
     dumps: Sequence[Sequence[Thread]],
-    activities: Mapping[int, Activity],
+    counters: Sequence[CountersByThread],
 ) -> Member:
-    """The dumps are oldest first, and their thread ids are ours."""
-    by_tid = {thread.tid: thread for thread in kernel_threads}
-    for thread in kernel_threads:
-        thread.activity = activities.get(thread.tid or 0)
-    threads = [_with_history(thread, dumps[:-1]) for thread in dumps[-1]] if dumps else []
-    for thread in threads:
-        kernel = by_tid.pop(thread.tid if thread.tid in by_tid or not thread.main else process.pid, None)
-        changed = thread.earlier_facts.pop(CHECKSUM, None) != thread.facts.pop(CHECKSUM, None)
-        if kernel:
-            thread.tid, thread.state, thread.wchan = kernel.tid, kernel.state, kernel.wchan
-            thread.syscall, thread.activity, thread.active = (
-                kernel.syscall,
-                kernel.activity,
-                kernel.state == "R",
-            )
-        if thread.activity:
-            thread.activity.locals_changed = changed and bool(thread.earlier)
-    has_main = any(thread.main for thread in threads)
-    threads += (thread for thread in by_tid.values() if _tells_something(thread, has_main))
+    """The dumps and the readings of the counters are oldest first, and their thread ids are ours."""
+    threads = _listed_threads(process, kernel_threads, dumps)
     listed = {thread.tid for thread in threads}
-    others = _sum([one for tid, one in activities.items() if tid not in listed]) if activities else None
+    readings = [reading for reading in counters if reading]
+    others = [_sum_of_others(reading, listed) for reading in readings]
     for thread in threads:
-        if thread.tid is None and others:
-            thread.activity = replace(others)  # It is one of those, and all of their work may be its own.
+        # One whose id we do not know is among the others, and all of their work may be its own.
+        thread.counters = others if thread.tid is None else _samples_of(thread.tid, readings)
     return Member(
         role=place.role,
         rank=place.rank,
@@ -68,57 +50,37 @@ def build_member(
     )
 
 
-def activities(
-    before: Mapping[int, Counters], after: Mapping[int, Counters], seconds: float
-) -> dict[int, Activity]:
-    found = {}
-    for tid, now in after.items():
-        then = before.get(tid, Counters())
-        ran, slices = now.ran - then.ran, now.slices - then.slices
-        if tid == ENDED:
-            ran = max(0.0, ran - _ROUNDING_SECONDS)
-        # On a loaded node a quick poll queues for a CPU as long as real work does, but gives it back at once.
-        queued = now.queued - then.queued if ran >= _SHORTEST_BUSY_SLICE * slices else 0.0
-        found[tid] = Activity(
-            cpu=round(min(1.0, (ran + queued) / seconds), 3),
-            cpu_seconds=round(ran, 6),
-            slices=slices,
-            io_bytes=max(0, now.io_bytes - then.io_bytes),
-            total_io_bytes=now.io_bytes,
-            total_cpu_seconds=round(now.ran, 3),
-            total_slices=now.slices,
-            seconds=round(seconds, 3),
-            io_hidden=now.io_hidden,
-        )
-    return found
+def _listed_threads(
+    process: Process, kernel_threads: Sequence[Thread], dumps: Sequence[Sequence[Thread]]
+) -> list[Thread]:
+    """Python's threads, with the kernel's view of each, and those others that bear on a verdict."""
+    unmatched = {thread.tid: thread for thread in kernel_threads}
+    threads = [_with_history(thread, dumps) for thread in dumps[-1]] if dumps else []
+    for thread in threads:
+        if thread.main and thread.tid not in unmatched:
+            thread.tid = process.pid
+        if kernel := unmatched.pop(thread.tid, None):
+            thread.state, thread.wchan, thread.syscall = kernel.state, kernel.wchan, kernel.syscall
+            thread.active = kernel.state == "R"
+    has_main = any(thread.main for thread in threads)
+    return threads + [thread for thread in unmatched.values() if _tells_something(thread, has_main)]
 
 
-def _sum(activities: Sequence[Activity]) -> Activity:
-    return Activity(
-        cpu=max((one.cpu for one in activities), default=0.0),
-        cpu_seconds=round(sum(one.cpu_seconds for one in activities), 6),
-        slices=sum(one.slices for one in activities),
-        io_bytes=sum(one.io_bytes for one in activities),
-        total_io_bytes=sum(one.total_io_bytes for one in activities),
-        total_cpu_seconds=round(sum(one.total_cpu_seconds for one in activities), 3),
-        total_slices=sum(one.total_slices for one in activities),
-        seconds=max((one.seconds for one in activities), default=0.0),
-        io_hidden=any(one.io_hidden for one in activities),
-    )
-
-
-def _with_history(latest: Thread, earlier: Sequence[Sequence[Thread]]) -> Thread:
-    same = [one for dump in earlier for one in dump if _is_same_thread(one, latest)]
-    return Thread(
-        tid=latest.tid,
-        name=latest.name,
-        main=latest.main,
-        holds_gil=latest.holds_gil,
-        frames=list(own_frames(latest.frames)),
-        facts=dict(latest.facts),
-        # Of a thread that stands still, one earlier copy says so as well as five.
-        earlier=[list(frames) for frames in dict.fromkeys(tuple(own_frames(one.frames)) for one in same)],
-        earlier_facts=dict(same[0].facts) if same else {},
+def _with_history(latest: Thread, dumps: Sequence[Sequence[Thread]]) -> Thread:
+    """The thread with its samples from every dump. Alike samples in a row are kept once, with all their times."""
+    samples: list[StackSample] = []
+    versions: dict[str, str] = {}
+    for one in (one for dump in dumps for one in dump if one is latest or _is_same_thread(one, latest)):
+        frames, facts = list(own_frames(one.frames)), dict(one.facts)
+        if LOCALS in facts:  # A checksum of the variables could give away a short secret. A count cannot.
+            facts[LOCALS] = versions.setdefault(facts[LOCALS], str(len(versions)))
+        if samples and (samples[-1].frames, samples[-1].facts) == (frames, facts):
+            samples[-1].seen_at += one.seen_at
+        else:
+            samples.append(StackSample(frames, facts, list(one.seen_at)))
+    last = samples.pop()
+    return replace(
+        latest, frames=last.frames, facts=last.facts, seen_at=last.seen_at, earlier=samples, active=None
     )
 
 
@@ -131,7 +93,30 @@ def _is_same_thread(one: Thread, other: Thread) -> bool:
 
 
 def _tells_something(thread: Thread, has_main: bool) -> bool:
-    """A rank has hundreds of threads that Python does not know; only these bear on a verdict."""
+    """Whether to list a thread that Python does not know, of which a rank has hundreds."""
     if thread.main:
         return not has_main
     return is_gloo(thread) or (thread.name or "").startswith("pt_autograd")
+
+
+def _samples_of(tid: int, readings: Sequence[CountersByThread]) -> list[CounterSample]:
+    """A thread's samples. Before it was started, its counters stood at zero."""
+    if not readings or tid not in readings[-1]:
+        return []
+    return [reading.get(tid) or CounterSample(_time_of(reading)) for reading in readings]
+
+
+def _sum_of_others(reading: CountersByThread, listed: set[int | None]) -> CounterSample:
+    others = [sample for tid, sample in reading.items() if tid not in listed]
+    io_hidden = any(sample.io_bytes is None for sample in others)
+    return CounterSample(
+        at=_time_of(reading),
+        ran=round(sum(sample.ran for sample in others), 6),
+        queued=round(sum(sample.queued for sample in others), 6),
+        slices=sum(sample.slices for sample in others),
+        io_bytes=None if io_hidden else sum(sample.io_bytes or 0 for sample in others),
+    )
+
+
+def _time_of(reading: CountersByThread) -> float:
+    return next(iter(reading.values())).at

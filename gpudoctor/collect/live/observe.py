@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct, structs
 
+from gpudoctor.causes.wait_codes import GPU_SYNC_WAIT
 from gpudoctor.collect.live.follow import follow_waits
 from gpudoctor.collect.live.gpu_traffic import GpuTraffic
-from gpudoctor.collect.live.members import activities, build_member
+from gpudoctor.collect.live.members import build_member
 from gpudoctor.collect.live.sampler import Sampler, StackSource
 from gpudoctor.collect.live.targets import Targets, find_targets
 from gpudoctor.diagnose.processes.roles import role_of, slurm_job
@@ -20,7 +21,6 @@ from gpudoctor.diagnose.waits.frames import bare_name
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.diagnose.waits.spawned_ranks import number_spawned_ranks
 from gpudoctor.diagnose.waits.thread_wait import main_thread, wait_of
-from gpudoctor.model.collectives import Track
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.failures import Failures
 from gpudoctor.model.job import Placement
@@ -61,7 +61,7 @@ def observe_targets(
         sampler.begin()
     window = DEFAULT_WINDOW if look.window is None else look.window
     traffic = GpuTraffic(samplers)
-    jobs = _watch(samplers, traffic, samplers[-1].counters[0][0], window, look, on_progress)
+    jobs = _watch(samplers, traffic, samplers[-1].counted_at[0], window, look, on_progress)
     if look.window is None:
         if more := max(seconds_worth_waiting(job, find_blame(job, Failures())) for job in jobs):
             jobs = _watch(samplers, traffic, time.monotonic(), more, look, on_progress)
@@ -80,7 +80,8 @@ def _watch(
 ) -> list[Evidence]:
     """Stacks are taken within the window, so that they add little to the time that the user waits."""
     cost = 0.0
-    for sample in range(1, _SAMPLES + 1) if seconds else ():
+    samples = _SAMPLES if seconds else 0
+    for sample in range(1, samples + 1):
         due = start + seconds * sample / _SAMPLES - cost
         if sample < _SAMPLES and time.monotonic() > due:
             continue
@@ -123,7 +124,7 @@ def _adopt_newcomers(sampler: Sampler) -> None:
 
 
 def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
-    job, (started, _), (ended, _) = sampler.job, sampler.counters[0], sampler.counters[-1]
+    job = sampler.job
     # The kernel's view comes first: a signal, or pausing for native frames, interrupts system calls.
     kernel = sampler.ask("the threads", lambda pid: read_threads(sampler.proc, pid), list(job.places))
     sampler.add_stacks_by_signal()
@@ -139,23 +140,26 @@ def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
     for member in members:
         member.host = host
     node = Node(host=host, addresses=_addresses() if sampler.ras else [])
-    node.unmeasured = _unmeasured(sampler, members)
-    if any(member.uses_gpu and wait_of(member).mechanism == "gpu-sync-wait" for member in members):
-        node.gpu_memory_busy = traffic.seen_on_gpus_of(job)
+    node.unread = [pid for pid in job.places if pid not in kernel and sampler.lives(pid)]
+    if any(member.uses_gpu and wait_of(member).mechanism == GPU_SYNC_WAIT for member in members):
+        node.gpu_samples = traffic.samples_for(job)
         gaps += traffic.gaps
     # A spawned rank's command line does not name the script; its parent's does.
     commands = (sampler.table[pid].command for pid in (first.pid, first.parent) if pid in job.places)
+    program = next(filter(None, map(_program, commands)), first.name)
     evidence = Evidence(
-        job=f"{next(filter(None, map(_program, commands)), first.name)} (pid {first.pid})",
+        job=f"{program} (pid {first.pid})",
+        program=program,
+        job_id=f"{first.pid}@{first.start_ticks}",
         job_key=job.key,
         slurm_job=slurm_job(first),
         taken_at=time.time(),
-        window=round(max(ended - started, 0.001), 3),
+        window=round(max(sampler.counted_at[-1] - sampler.counted_at[0], 0.001), 3),
         world_size=job.world_size,
         gone_ranks=sorted({*job.gone_ranks, *(rank for rank in exited if rank is not None)} - present),
         nodes=[node],
         members=members,
-        tracks=[track for samples in sampler.tracks.values() for track in _marked(samples[0], samples[-1])],
+        tracks=[track for tracks in sampler.tracks.values() for track in tracks],
         ras=sampler.ras if len(sampler.ras) > 1 else [],  # One reply cannot show that the counts are frozen.
         output=list(sampler.output.values()),
         gaps=gaps + sampler.gaps(),
@@ -165,11 +169,6 @@ def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
     if not job.numbered_by_launcher and present:
         number_spawned_ranks(evidence)
     return evidence
-
-
-def _unmeasured(sampler: Sampler, members: Sequence[Member]) -> list[int]:
-    measured = {member.pid for member in members if member.other_threads}
-    return [pid for pid in sampler.job.places if pid not in measured and sampler.lives(pid)]
 
 
 def _add_ports(evidence: Evidence, sampler: Sampler, look: Look) -> None:
@@ -201,28 +200,13 @@ def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, CallTarg
         dumps = [
             [structs.replace(one, tid=ours.get(one.tid or 0, one.tid)) for one in dump] for dump in dumps
         ]
-    (started, before), (ended, after) = sampler.counters[0], sampler.counters[-1]
-    activity = activities(before.get(pid, {}), after.get(pid, {}), max(ended - started, 0.001))
-    for one in activity.values() if pid in sampler.signalled else ():
-        one.total_io_bytes = 0  # Our own dumps add to it between looks.
-    member = build_member(
-        process, sampler.job.places[pid], [thread for thread, _ in threads], dumps, activity
-    )
+    kernel_threads = [thread for thread, _ in threads]
+    member = build_member(process, sampler.job.places[pid], kernel_threads, dumps, sampler.counters[pid])
+    member.signalled = pid in sampler.signalled
     # Before 2.5, torch does not name its workers.
     if any(bare_name(frame) == "_worker_loop" for frame in main_thread(member).frames[-1:]):
         member.role = "dataloader-worker"
     return member
-
-
-def _marked(before: Sequence[Track], after: Sequence[Track]) -> list[Track]:
-    def position(track: Track) -> object:
-        return track.enqueued, [(call.seq, call.done) for call in track.calls]
-
-    earlier = {(track.group, track.backend): position(track) for track in before}
-    return [
-        structs.replace(track, advanced=earlier.get((track.group, track.backend)) != position(track))
-        for track in after
-    ]
 
 
 def _addresses() -> list[str]:

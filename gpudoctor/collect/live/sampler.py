@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 from gpudoctor.diagnose.processes.roles import role_of
+from gpudoctor.diagnose.waits.activity import Activity, activity_of
 from gpudoctor.diagnose.waits.frames import read_stack
-from gpudoctor.diagnose.waits.thread_wait import BUSY_SHARE
-from gpudoctor.model.collectives import RasReply, Track
+from gpudoctor.model.collectives import RasReply, Track, TrackSample
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.job import Job
 from gpudoctor.model.output import Output
 from gpudoctor.model.process import Process
-from gpudoctor.model.stacks import Thread
+from gpudoctor.model.stacks import CounterSample, Thread
 from gpudoctor.model.wording import listing
 from gpudoctor.probes.deadline import NoAnswer, NotTried, map_in_children
 from gpudoctor.probes.job import pyspy, ras
@@ -25,13 +25,14 @@ from gpudoctor.probes.job.signal_dump import NoDump, dump_by_signal
 from gpudoctor.probes.proc.permissions import ptrace_fix
 from gpudoctor.probes.proc.process_memory import SYMBOL_OFFSETS
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.probes.proc.threads import Counters, add_thread_ids, read_counters
+from gpudoctor.probes.proc.threads import ENDED, add_thread_ids, read_counters
 
 Answer = TypeVar("Answer")
 # Where stacks come from. `fallback` signals only the processes that py-spy may not read.
 StackSource = Literal["py-spy", "faulthandler", "fallback"]
 
 _WIDTH = max(2, min(8, os.cpu_count() or 1))
+_STACK = "the stack"
 _SECONDS_EACH = 2.0
 _SECONDS_LOST_A_PASS = 10.0  # On processes that do not answer. Those that do take as long as they need.
 _SECONDS_FOR_OUTPUT = 1.0
@@ -46,8 +47,10 @@ class Sampler:
         self.proc, self.job, self.table = proc, job, table
         self._source, self._with_ras = stacks, with_ras
         self.stacks: dict[int, list[list[Thread]]] = defaultdict(list)
-        self.counters: list[tuple[float, dict[int, dict[int, Counters]]]] = []
-        self.tracks: dict[int, list[list[Track]]] = defaultdict(list)
+        self.counters: dict[int, list[dict[int, CounterSample]]] = defaultdict(list)
+        self.counted_at: list[float] = []  # By the monotonic clock.
+        self.tracks: dict[int, list[Track]] = {}
+        self._first_tracks: dict[int, tuple[float, list[Track]]] = {}
         self.signalled: set[int] = set()
         self.ras: list[RasReply] = []
         self.output: dict[str, Output] = {}
@@ -79,18 +82,20 @@ class Sampler:
 
     def has_spinning_rank(self) -> bool:
         """Whether some rank has kept its CPU and its place in the code, as it does in a wait for its GPU."""
-        (started, first), (now, latest) = self.counters[0], self.counters[-1]
         for pid in self.job.ranks:
-            before, after = (counters.get(pid, {}).get(pid, Counters()) for counters in (first, latest))
-            busy_seconds = after.ran + after.queued - before.ran - before.queued
+            activity = self._main_activity(pid)
             places = {tuple(one.frames) for dump in self.stacks.get(pid, ()) for one in dump if one.main}
-            if busy_seconds >= BUSY_SHARE * (now - started) and len(places) <= 1:
+            if activity and activity.busy and len(places) <= 1:
                 return True
         return False
 
     def adopt(self, processes: Sequence[Process]) -> None:
-        """Take in processes that the job started during the window, or that it waits for."""
+        """Take in processes that the job started during the window."""
         self.table.update((process.pid, process) for process in processes)
+        for process in processes:  # When the window began, they had done nothing.
+            self.counters[process.pid] = [
+                {ENDED: CounterSample(time.time() - time.monotonic() + self.counted_at[0])}
+            ]
         self._dump([process.pid for process in processes if process.pid in self.job.places])
 
     def add_stacks_by_signal(self) -> None:
@@ -143,9 +148,9 @@ class Sampler:
         gaps = []
         for (what, why, fix), pids in self._failures.items():
             # One that has exited, or whose earlier stack we have, is no loss.
-            lost = [
-                pid for pid in pids if self.lives(pid) and not (what == "the stack" and self.stacks.get(pid))
-            ]
+            lost = [pid for pid in pids if self.lives(pid)]
+            if what == _STACK:
+                lost = [pid for pid in lost if not self.stacks.get(pid)]
             if lost:
                 gaps.append(Gap(f"{what} of pid {listing(lost, 4)}", why, fix))
         return gaps
@@ -180,8 +185,9 @@ class Sampler:
 
     def _count(self) -> None:
         counters = self.ask("the counters", lambda pid: read_counters(self.proc, pid), list(self.job.places))
-        self.counters[1:] = []
-        self.counters.append((time.monotonic(), counters))
+        for pid, reading in counters.items():
+            _keep_first_and_latest(self.counters[pid], reading)
+        _keep_first_and_latest(self.counted_at, time.monotonic())
 
     def _read_collectives(self) -> None:
         ranks = self._communicating()
@@ -191,8 +197,10 @@ class Sampler:
             ranks,
             4.0,
         ).items():
-            self.tracks[pid][1:] = []
-            self.tracks[pid].append(tracks)
+            self.tracks[pid] = tracks
+            read_at, first = self._first_tracks.setdefault(pid, (time.time(), tracks))
+            if first is not tracks:
+                add_first_reading(tracks, first, read_at)
         processes = [self.table[pid] for pid in self.job.ranks]
         replies = self.ask(
             "NCCL's RAS report",
@@ -201,8 +209,8 @@ class Sampler:
             ras.SECONDS,
         )
         for reply in replies.values():
-            self.ras[1:] = []
-            self.ras.append(reply)
+            reply.at = time.time()
+            _keep_first_and_latest(self.ras, reply)
 
     def _read_output(self) -> None:
         files = self._output_files
@@ -216,29 +224,37 @@ class Sampler:
             elif sample and not isinstance(sample, Exception):
                 self._output_files.append(file)
                 output = self.output.setdefault(file.path, Output(file.path))
-                output.samples[1:] = []
-                output.samples.append(sample)
+                _keep_first_and_latest(output.samples, sample)
 
     def _dump(self, pids: Sequence[int]) -> None:
         def dump(pid: int) -> list[Thread]:
             threads = pyspy.dump_stacks(self.proc.live_task(self.table[pid]))
             add_thread_ids(self.proc, pid, threads)
+            now = round(time.time(), 3)
+            for thread in threads:
+                thread.seen_at = [now]
             return threads
 
         python = [pid for pid in pids if self.table[pid].python and self._source != "faulthandler"]
         python.sort(key=lambda pid: self.job.places[pid].role != "rank")
-        for pid, threads in self.ask("the stack", dump, python, pyspy.SECONDS_PER_DUMP).items():
+        for pid, threads in self.ask(_STACK, dump, python, pyspy.SECONDS_PER_DUMP).items():
             self.stacks[pid].append(threads)
 
+    def _main_activity(self, pid: int) -> Activity | None:
+        return activity_of([reading[pid] for reading in self.counters[pid] if pid in reading])
+
     def _may_have_moved(self, pid: int) -> bool:
-        (_, first), (_, latest) = self.counters[0], self.counters[-1]
-        before, after = (counters.get(pid, {}).get(pid, Counters()) for counters in (first, latest))
+        """Whether another stack of it could differ. A rank is always sampled twice."""
+        is_rank = self.job.places[pid].role == "rank"
+        if is_rank and len(self.stacks[pid]) == 1:
+            return True
+        activity = self._main_activity(pid)
+        if activity is None or not (activity.slices or activity.cpu_seconds):
+            return False
+        if is_rank or activity.io_bytes:
+            return True
         main = next(thread for thread in self.stacks[pid][-1] if thread.main)
-        if self.job.places[pid].role == "rank":
-            return after.slices > before.slices or after.ran > before.ran or len(self.stacks[pid]) == 1
-        return after.io_bytes > before.io_bytes or (
-            after.ran > before.ran and not read_stack(main.frames).idle
-        )
+        return not read_stack(main.frames).idle
 
     def _can_pause(self, pid: int) -> bool:
         for tid in self.proc.numbers(pid, "task"):
@@ -246,3 +262,17 @@ class Sampler:
             if (thread and thread.state in "DTt") or self.proc.read(tid, "wchan") == b"request_wait_answer":
                 return False
         return not self.table[pid].tracer
+
+
+def add_first_reading(tracks: Sequence[Track], first: Sequence[Track], read_at: float) -> None:
+    """Give each track its earlier sample. A group that was not in use yet had no call."""
+    earlier = {
+        (one.rank, one.group, one.backend): TrackSample(read_at, one.enqueued, one.calls) for one in first
+    }
+    for track in tracks:
+        track.earlier = [earlier.get((track.rank, track.group, track.backend), TrackSample(read_at, 0))]
+
+
+def _keep_first_and_latest(samples: list[Answer], latest: Answer) -> None:
+    samples[1:] = []
+    samples.append(latest)

@@ -31,11 +31,11 @@ def watch(look: Callable[[list[WatchedJob]], list[Evidence]]) -> Iterator[list[W
     while True:
         jobs = look(latest)
         now = time.monotonic()
-        clocks = {job.job: clocks.get(job.job) or StallClock() for job in jobs}
+        clocks = {job.job_id: clocks.get(job.job_id) or StallClock() for job in jobs}
         latest = []
         for job in jobs:
             report = judge(job)
-            latest.append(WatchedJob(job, report, clocks[job.job].note(job, report, now)))
+            latest.append(WatchedJob(job, report, clocks[job.job_id].note(job, report, now)))
         yield latest
 
 

@@ -104,7 +104,7 @@ def _joined_by_elimination(jobs: list[_Job]) -> list[_Job]:
         evidence = job.first.evidence
         if evidence.job_key or job.first.master_port or job.whole:
             return None
-        return _program(evidence), evidence.slurm_job, job.world_size
+        return evidence.program, evidence.slurm_job, job.world_size
 
     claims: dict[Hashable, list[int | None]] = defaultdict(list)
     for job in jobs:
@@ -117,9 +117,11 @@ def _evidence(job: _Job, views: Answers[NodeView]) -> Evidence:
     hosts = [host for host in views.by_host if host in job.parts]
     parts = [job.parts[host] for host in hosts]
     first = parts[0]
-    where = f"{_program(first)} on {host_list(hosts)}" if len(hosts) > 1 else f"{first.job} on {hosts[0]}"
+    where = f"{first.program} on {host_list(hosts)}" if len(hosts) > 1 else f"{first.job} on {hosts[0]}"
     joined = Evidence(
         job=where + (f", Slurm job {first.slurm_job}" if first.slurm_job else ""),
+        program=first.program,
+        job_id=f"{hosts[0]}/{first.job_id}",
         job_key=first.job_key,
         slurm_job=first.slurm_job,
         taken_at=first.taken_at,
@@ -170,7 +172,3 @@ def _empty_nodes(views: Answers[NodeView]) -> list[Gap]:
     )
     empty = ((host, view) for host, view in views.by_host.items() if not view.parts)
     return fold_gaps((host, gap) for host, view in empty for gap in view.gaps or [nothing])
-
-
-def _program(evidence: Evidence) -> str:
-    return (evidence.job or "").partition(" (pid ")[0]

@@ -5,7 +5,7 @@ from gpudoctor.causes.deaths import EXPLAINS
 from gpudoctor.diagnose.deaths.ranks import same_failure
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.logs import Event, LogFacts
-from gpudoctor.model.wording import listing
+from gpudoctor.model.wording import Phrase, listing
 
 _PART_OF_ANY_DEATH = ("native-crash", "sigkill", "driver-shutdown")
 _MOST_NOTES = 5
@@ -63,7 +63,9 @@ def _other_failure(event: Event) -> Finding:
     return Finding(
         code=cause.code,
         severity="warning",
-        summary=cause.title if event.rank is None else f"Besides that, rank {event.rank} {cause.doing}",
+        summary=cause.title
+        if event.rank is None
+        else f"Besides that, rank {event.rank} {Phrase(cause.doing).of(1)}",
         evidence=[str(event.citation)],
         remedy=event.remedy or cause.remedies[0],
         restart_helps=cause.restart_helps,

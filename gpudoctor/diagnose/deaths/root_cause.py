@@ -10,7 +10,7 @@ from gpudoctor.diagnose.deaths.ranks import culprits, silent, victims
 from gpudoctor.model.failures import Death, Failures
 from gpudoctor.model.logs import Event, LogFacts
 from gpudoctor.model.stacks import Frame
-from gpudoctor.model.wording import duration
+from gpudoctor.model.wording import Phrase, duration
 
 # These are not waits for another rank.
 _OWN_WAITS = ("stdin-wait", "file-lock", "file-io", "stopped", "dataloader-wait")
@@ -179,7 +179,7 @@ def _death(event: Event) -> Death:
 def _doing(event: Event) -> str:
     """The line need not be the process's own: it may be its launcher's, or the kernel's."""
     if not event.detail:
-        return CATALOGUE[event.code or ""].doing
+        return Phrase(CATALOGUE[event.code or ""].doing).of(1)
     return f"{'raised' if event.raised else 'ended:' if event.status else 'ran into:'} {event.detail}"
 
 

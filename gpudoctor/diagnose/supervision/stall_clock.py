@@ -14,6 +14,7 @@ from gpudoctor.diagnose.waits.work import (
 from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.output import OutputLine, OutputSample
 from gpudoctor.model.report import Report
+from gpudoctor.model.stacks import Thread
 from gpudoctor.model.stall import Stall, StallState
 
 _LONGEST_REST = 90.0  # Between two looks. Beyond it we were suspended ourselves, and saw nothing.
@@ -32,7 +33,7 @@ class StallClock:
     def note(self, evidence: Evidence, report: Report, now: float) -> Stall:
         """Take in a look that ended at `now`. A hang's length is also noted in the evidence and the report."""
         window = evidence.window or 0.0
-        between = list(work_between(self._last, evidence, now - self._last_time)) if self._last else []
+        between = list(work_between(self._last, evidence)) if self._last else []
         elapsed = min(now - self._last_time, window + _LONGEST_REST) if self._last else window
         stepped = self._printed(evidence, new_step) is not None
         position, picture = _position(evidence), _picture(evidence, report)
@@ -128,8 +129,13 @@ def _picture(evidence: Evidence, report: Report) -> Hashable:
 
 def _thread_positions(members: Iterable[Member]) -> Hashable:
     return frozenset(
-        (member.host, thread.tid, thread.activity.total_io_bytes, *map(thread.facts.get, BATCH_FACTS))
+        (member.host, thread.tid, _bytes_moved(member, thread), *map(thread.facts.get, BATCH_FACTS))
         for member in members
         for thread in member.threads
-        if thread.activity and (thread.main or is_gloo(thread))
+        if thread.counters and (thread.main or is_gloo(thread))
     )
+
+
+def _bytes_moved(member: Member, thread: Thread) -> int | None:
+    """Over the thread's life. Of no use where our own requests for stacks add to it."""
+    return None if member.signalled else thread.counters[-1].io_bytes

@@ -3,149 +3,140 @@
 import shlex
 from collections import Counter
 
-from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.causes import wait_codes as codes
+from gpudoctor.causes.catalogue import CATALOGUE, traits_of
 from gpudoctor.diagnose.processes.roles import number
+from gpudoctor.diagnose.verdict.live import gpu_traffic
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Finding
+from gpudoctor.model.stacks import Resource
 from gpudoctor.model.wording import listing, rank_list
 
-_ONE_HAND = 2  # From this many culprits on, something that they share is worth pointing out.
+_SEVERAL = 2  # From this many culprits on, something that they share is worth pointing out.
+_BREAK_THE_CYCLE = "Post sends and receives together with batch_isend_irecv, or let one side receive first."
 
 
 def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
     """Add remedies, commands and inferences to the finding about a wait."""
     cause = CATALOGUE.get(finding.code)
     remedies = list(cause.remedies) if cause else []
-    local_chains = [
-        blame.local_chains[rank_id] for rank_id in blame.culprits if rank_id in blame.local_chains
-    ]
-    if local_chains:
-        if particular := _at_the_end(local_chains[0], finding, evidence, blame):
-            remedies = particular + remedies[:1]
-        finding.inferred += _shared_by(local_chains, evidence)
-    if (
-        blame.shape == "together"
-        and finding.code in ("collective-wait", "collective-timeout")
-        and blame.sync_points
-    ):
-        if evidence.window or any(
-            len(one.present) == blame.rank_table.world_size for one in blame.sync_points
-        ):
-            finding.inferred.append("every rank has entered it, so suspect a GPU or the fabric, not the code")
-            remedies = list(CATALOGUE["collective-wait"].remedies[1:])
-    if finding.code == "rendezvous-wait":
+    if chains := blame.culprit_chains:
+        finding.inferred += _inferred_at_the_end(chains[0])
+        finding.inferred += _shared_by(chains, evidence)
+        finding.commands += _commands(chains[0], evidence, blame)
+        if particular := _remedy_at_the_end(chains[0], finding.code):
+            remedies = [particular, *remedies[:1]]
+    if _all_have_entered(finding.code, blame):
+        finding.inferred.append("every rank has entered it, so suspect a GPU or the fabric, not the code")
+        remedies = list(CATALOGUE[codes.COLLECTIVE_WAIT].remedies[1:])
+    if finding.code == codes.RENDEZVOUS_WAIT:
         finding.inferred += _never_joined(blame)
-    if finding.code == "gpu-sync-wait" and blame.rank_table.world_size != 1:
-        finding.inferred.append("a collective that waits for another rank may be behind this GPU sync")
-    if finding.code == "gpu-sync-wait" and _saw_no_gpu_traffic(evidence):
-        finding.inferred.append(
-            "NVML showed no traffic to the memory of the job's GPUs; that is weak evidence, since small kernels "
-            "show none either"
-        )
-    if blame.shape == "ring" and not blame.culprits:
-        finding.inferred.append("no side is a clear minority, so no rank is blamed")
-    if any(sync_point.kind == "exchange" for sync_point in blame.sync_points) and blame.shape == "ring":
-        remedies[:1] = [
-            "Post sends and receives together with batch_isend_irecv, or let one side receive first."
-        ]
+    if finding.code == codes.GPU_SYNC_WAIT:
+        finding.inferred += _inferred_about_gpu_wait(evidence, blame)
+    if blame.shape == "ring":
+        if not blame.culprits:
+            finding.inferred.append("no side is a clear minority, so no rank is blamed")
+        if any(point.kind == "exchange" for point in blame.sync_points):
+            remedies[:1] = [_BREAK_THE_CYCLE]
     finding.remedy = " ".join(remedies)
 
 
-def offer_ras(finding: Finding, evidence: Evidence, blame: Blame) -> None:
-    """Suggest --ras, with its risk, where the ranks' launch counts would show who is behind."""
-    if evidence.unasked_ras is None or not blame.sync_points:
-        return
-    counted = len({track.rank for track in evidence.tracks}) == blame.rank_table.world_size
-    if counted or (blame.culprits and set(blame.culprits) <= set(blame.local_chains)):
-        return
-    finding.remedy += (
-        " With --ras, NCCL itself would be asked which rank is behind. "
-        f"{_risk_of_ras(evidence.unasked_ras.nccl_version)}"
-    )
+def _all_have_entered(code: str, blame: Blame) -> bool:
+    if blame.shape != "together" or not blame.sync_points:
+        return False
+    if code not in (codes.COLLECTIVE_WAIT, "collective-timeout"):
+        return False
+    if blame.coverage.ranks_sought:
+        return True
+    return any(len(point.present) == blame.rank_table.world_size for point in blame.sync_points)
 
 
-def _risk_of_ras(version: tuple[int, int, int] | None) -> str:
-    """From NVIDIA/nccl issues 1669 and 2346 (a communicator being set up) and 1762 (a missing rank)."""
-    save_first = "so use it only on a job that you would otherwise cancel."
-    if version is None:
-        return f"This job's NCCL version is unknown, and from 2.26 on asking can crash the job, {save_first}"
-    ours = "This job's NCCL " + ".".join(map(str, version))
-    if version < (2, 26, 0):
-        return f"{ours} is not known to crash when asked, as later ones can."
-    if version < (2, 29, 2):
-        return (
-            f"{ours} can crash the job when asked while a rank does not answer or a communicator is being set up, "
-            f"{save_first}"
+def _inferred_about_gpu_wait(evidence: Evidence, blame: Blame) -> list[str]:
+    notes = []
+    if blame.rank_table.world_size != 1:
+        notes.append("a collective that waits for another rank may be behind this GPU sync")
+    if gpu_traffic(evidence) is False:
+        notes.append(
+            "NVML showed no traffic to the memory of the job's GPUs; that is weak evidence, since small kernels "
+            "show none either"
         )
-    return f"{ours} can crash the job when asked while a communicator is being set up, {save_first}"
+    return notes
 
 
-def _saw_no_gpu_traffic(evidence: Evidence) -> bool:
-    traffic = {node.gpu_memory_busy for node in evidence.nodes}
-    return False in traffic and True not in traffic
-
-
-def _command(words: list[str], host: str | None) -> str:
-    return shlex.join(["ssh", "--", host, shlex.join(words)] if host else words)
-
-
-def _at_the_end(local_chain: LocalChain, finding: Finding, evidence: Evidence, blame: Blame) -> list[str]:
-    last = local_chain.last
-    host = last.member.host if len(evidence.nodes) > 1 else None
+def _inferred_at_the_end(chain: LocalChain) -> list[str]:
+    """What we conclude, without having seen it, about the place where a culprit's wait ends."""
+    last, notes = chain.last, []
     if last.guessed and last.mechanism:
-        finding.inferred.append(
-            f"no frame shows what it waits for; {last.mechanism} is the likeliest reading"
-        )
-    if last.mechanism == "stopped" and last.member.pid and not last.member.tracer:
-        finding.commands.append(_command(["kill", "-CONT", str(last.member.pid)], host))
-    raw_locks = [
-        wait
-        for wait in local_chain.waits
-        if wait.mechanism == "lock-wait" and not (wait.sign and wait.sign.generic)
-    ]
-    if len(raw_locks) > 1 and raw_locks[-2].member is raw_locks[-1].member:
-        names = listing(wait.thread.name or wait.thread.tid or "one thread" for wait in raw_locks[-2:])
-        finding.inferred.append(f"{names} each hold a lock that the other wants (locks record no owner)")
-    elif raw_locks[-1:] == [last] and last.member.forked:
-        finding.inferred.append(
-            "no thread here can release the lock, so it was held when the process was forked"
-        )
-    for wait in reversed(local_chain.waits):
-        resource = wait.thread.resource
-        if resource and resource.kind == "lock" and resource.idle_seconds is not None and not resource.pids:
-            finding.inferred.append("no process on this node has the lock file open, so it is probably stale")
-            if not blame.rank_table.unseen():
-                finding.commands.append(_command(["rm", "--", resource.name], host))
-        if resource and wait.mechanism == "file-io" and not wait.member.outsider:
-            if resource.kind == "fifo":
-                return [f"Start whatever should be at the other end of {resource.name}."]
-            return [f"Check the storage behind {resource.mount or resource.name}."]
-    if last.code not in (finding.code, None, "sleep", "busy-loop", "ipc-wait") and not last.member.outsider:
-        return list(CATALOGUE[last.code or ""].remedies[:1])
-    return []
+        notes.append(f"no frame shows what it waits for; {last.mechanism} is the likeliest reading")
+    locks = [wait for wait in chain.waits if wait.mechanism == codes.LOCK_WAIT and not wait.in_plumbing]
+    if len(locks) > 1 and locks[-2].member is locks[-1].member:
+        names = listing(wait.thread.name or wait.thread.tid or "one thread" for wait in locks[-2:])
+        notes.append(f"{names} each hold a lock that the other wants (locks record no owner)")
+    elif locks and locks[-1] is last and last.member.forked:
+        notes.append("no thread here can release the lock, so it was held when the process was forked")
+    if _stale_lock(chain):
+        notes.append("no process on this node has the lock file open, so it is probably stale")
+    return notes
 
 
-def _shared_by(local_chains: list[LocalChain], evidence: Evidence) -> list[str]:
-    if len(local_chains) < _ONE_HAND:
+def _commands(chain: LocalChain, evidence: Evidence, blame: Blame) -> list[str]:
+    member, commands = chain.last.member, []
+    if chain.last.mechanism == codes.STOPPED and member.pid and not member.tracer:
+        commands.append(["kill", "-CONT", str(member.pid)])
+    # A rank that we cannot see may hold the lock.
+    if (lock := _stale_lock(chain)) and not blame.rank_table.unseen():
+        commands.append(["rm", "--", lock.name])
+    if member.host and len(evidence.nodes) > 1:
+        commands = [["ssh", "--", member.host, shlex.join(words)] for words in commands]
+    return [shlex.join(words) for words in commands]
+
+
+def _stale_lock(chain: LocalChain) -> Resource | None:
+    for wait in reversed(chain.waits):
+        lock = wait.thread.resource
+        if lock and lock.kind == "lock" and lock.idle_seconds is not None and not lock.pids:
+            return lock
+    return None
+
+
+def _remedy_at_the_end(chain: LocalChain, cause: str) -> str | None:
+    """A remedy for where the wait ends, if that says more than the remedies of the cause."""
+    for wait in reversed(chain.waits):
+        file = wait.thread.resource
+        if file is None or wait.mechanism != codes.FILE_IO or wait.member.outsider:
+            continue
+        if file.kind == "fifo":
+            return f"Start whatever should be at the other end of {file.name}."
+        return f"Check the storage behind {file.mount or file.name}."
+    last = chain.last
+    if last.member.outsider or last.code in (cause, codes.BUSY_LOOP, codes.IPC_WAIT):
+        return None
+    traits = traits_of(last.code)
+    return None if traits.waits_for == "unknown" else traits.remedies[0]
+
+
+def _shared_by(chains: list[LocalChain], evidence: Evidence) -> list[str]:
+    """The node or the storage that several culprits have in common."""
+    if len(chains) < _SEVERAL:
         return []
     notes = []
-    hosts = {local_chain.last.member.host for local_chain in local_chains}
+    hosts = {chain.last.member.host for chain in chains}
     if len(hosts) == 1 and len(evidence.nodes) > 1:
-        notes.append(f"all {len(local_chains):,} culprits are on {hosts.pop()}, so suspect that node")
-    mounts = Counter(one.last.thread.resource.mount for one in local_chains if one.last.thread.resource)
+        notes.append(f"all {len(chains):,} culprits are on {hosts.pop()}, so suspect that node")
+    mounts = Counter(one.last.thread.resource.mount for one in chains if one.last.thread.resource)
     for mount, share in mounts.most_common(1):
-        if mount and share >= _ONE_HAND:
+        if mount and share >= _SEVERAL:
             notes.append(
-                f"{share:,} of the {len(local_chains):,} culprits wait on {mount}, so suspect that storage"
+                f"{share:,} of the {len(chains):,} culprits wait on {mount}, so suspect that storage"
             )
     return notes
 
 
 def _never_joined(blame: Blame) -> list[str]:
     launched = blame.rank_table.world_size
-    facts = (local_chain.waits[0].thread.facts for local_chain in blame.local_chains.values())
+    facts = (chain.first.thread.facts for chain in blame.local_chains.values())
     wanted = max((number(one, "world_size") or 0 for one in facts), default=0)
     if not launched or wanted <= launched:
         return []

@@ -3,61 +3,44 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gpudoctor.causes.catalogue import CATALOGUE
-from gpudoctor.diagnose.verdict.phrases import agree, blocked_on, doing, subject_of, sync_point_phrase, who
+from gpudoctor.causes import wait_codes as codes
+from gpudoctor.causes.catalogue import traits_of
+from gpudoctor.diagnose.verdict.phrases import blocked_on, doing, subject_of, sync_point_phrase, who
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.frames import bare_name
-from gpudoctor.diagnose.waits.from_counters import SyncPoint
+from gpudoctor.diagnose.waits.from_counters import SyncKind, SyncPoint
 from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.diagnose.waits.rank_table import named
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.model.failures import Death
 from gpudoctor.model.report import Link
 from gpudoctor.model.stacks import Frame
-from gpudoctor.model.wording import rank_list
+from gpudoctor.model.wording import Phrase, rank_list
 
 _MOST_SYNC_POINTS = 4
 _MOST_LOCAL_CHAINS = 3
-_SYNC_POINT_CODES = {"rendezvous": "rendezvous-wait", "teardown": "shutdown-wait"}
+_CODES: dict[SyncKind, str] = {"rendezvous": codes.RENDEZVOUS_WAIT, "teardown": codes.SHUTDOWN_WAIT}
 
 
 def build_chain(blame: Blame, silent_hosts: Sequence[str]) -> list[Link]:
-    chain = _sync_point_links(blame)
-    if blame.shape == "ring" and blame.cause == "collective-mismatch":
-        for position, link in enumerate(chain):
-            ours = set(link.ranks)
-            awaited = {
-                rank_id
-                for one in blame.sync_points
-                if ours.intersection(one.waiters)
-                for rank_id in one.awaited
-            }
-            link.waits_for = [n for n, other in enumerate(chain) if awaited.intersection(other.ranks)] or [
-                position
-            ]
-        return chain
+    links = _sync_point_links(blame)
+    if blame.shape == "ring" and blame.cause == codes.COLLECTIVE_MISMATCH:
+        _close_ring(links, blame)
+        return links
     if locked_out := blame.locked_out:
         link = _end_links(blame, locked_out)[0]
-        link.victim, link.source, link.depth = True, None, chain[-1].depth + 1 if chain else 0
-        chain.append(link)
-    depth = chain[-1].depth + 1 if chain else 0
-    ends = blame.culprits or ([] if chain else list(blame.local_chains)[:1] if blame.cause else [])
+        link.victim, link.source, link.depth = True, None, _next_depth(links)
+        links.append(link)
+    depth = _next_depth(links)
     heads = []
-    for rank_ids in _alike(blame, ends)[:_MOST_LOCAL_CHAINS]:
-        heads.append(len(chain))
-        links = _end_links(blame, rank_ids)
-        for offset, link in enumerate(links):
-            link.depth = depth + offset
-            link.waits_for = [len(chain) + offset + 1] if offset + 1 < len(links) else []
-        chain += links
+    for ranks in _alike(blame, _ranks_at_the_end(blame, has_links=bool(links)))[:_MOST_LOCAL_CHAINS]:
+        heads.append(len(links))
+        _append_in_line(links, _end_links(blame, ranks), depth)
     if blame.shape == "unseen":
-        heads.append(len(chain))
-        chain.append(_unseen_link(blame, silent_hosts, depth))
-    for link in chain:
-        if link.victim:
-            deeper = [n for n, other in enumerate(chain) if other.victim and other.depth == link.depth + 1]
-            link.waits_for = deeper or heads
-    return chain
+        heads.append(len(links))
+        links.append(_unseen_link(blame, silent_hosts, depth))
+    _point_victims_onward(links, heads)
+    return links
 
 
 def death_chain(death: Death, victims: Sequence[int], fate: str) -> list[Link]:
@@ -66,6 +49,7 @@ def death_chain(death: Death, victims: Sequence[int], fate: str) -> list[Link]:
     link = Link(
         ranks=death.ranks, pid=death.pid, host=death.host, code=death.code, who=subject, doing=death.doing
     )
+    link.pid_implied = not death.ranks
     _place(link, death.frame)
     if not victims:
         return [link]
@@ -73,115 +57,171 @@ def death_chain(death: Death, victims: Sequence[int], fate: str) -> list[Link]:
     return [Link(ranks=list(victims), who=rank_list(victims), doing=fate, victim=True, waits_for=[1]), link]
 
 
+def _next_depth(links: list[Link]) -> int:
+    return links[-1].depth + 1 if links else 0
+
+
+def _ranks_at_the_end(blame: Blame, has_links: bool) -> list[int]:
+    """The culprits. Where nobody is blamed and nothing else is shown, one rank stands for all."""
+    if blame.culprits or has_links or not blame.cause:
+        return blame.culprits
+    return list(blame.local_chains)[:1]
+
+
+def _close_ring(links: list[Link], blame: Blame) -> None:
+    for position, link in enumerate(links):
+        ours = set(link.ranks)
+        awaited = {
+            rank for one in blame.sync_points if ours.intersection(one.waiters) for rank in one.awaited
+        }
+        others = [number for number, other in enumerate(links) if awaited.intersection(other.ranks)]
+        link.waits_for = others or [position]
+
+
+def _append_in_line(links: list[Link], more: list[Link], depth: int) -> None:
+    """Add links of which each waits for the next."""
+    for offset, link in enumerate(more):
+        link.depth = depth + offset
+        links.append(link)
+        if link is not more[-1]:
+            link.waits_for = [len(links)]
+
+
+def _point_victims_onward(links: list[Link], heads: list[int]) -> None:
+    victims = [(number, link) for number, link in enumerate(links) if link.victim]
+    for _, link in victims:
+        deeper = [number for number, other in victims if other.depth == link.depth + 1]
+        link.waits_for = deeper or heads
+
+
 def _sync_point_links(blame: Blame) -> list[Link]:
     """One link for all the groups that are the same distance from the end and in the same call."""
-    merged: dict[tuple[object, ...], list[SyncPoint]] = defaultdict(list)
-    for sync_point in blame.sync_points:
-        apart = blame.shape == "ring" and len(blame.sync_points) <= _MOST_SYNC_POINTS
-        merged[blame.depths[sync_point], sync_point.kind, sync_point.op, apart and id(sync_point)].append(
-            sync_point
-        )
+    keep_apart = blame.shape == "ring" and len(blame.sync_points) <= _MOST_SYNC_POINTS
+    merged: dict[object, list[SyncPoint]] = defaultdict(list)
+    for point in blame.sync_points:
+        merged[point if keep_apart else (blame.depths[point], point.kind, point.op)].append(point)
     groups = list(merged.values())
     if len(groups) > _MOST_SYNC_POINTS:
-        farthest = [sync_point for group in groups[: 1 - _MOST_SYNC_POINTS] for sync_point in group]
+        farthest = [point for group in groups[: 1 - _MOST_SYNC_POINTS] for point in group]
         groups = [farthest, *groups[1 - _MOST_SYNC_POINTS :]]
     levels = sorted({blame.depths[group[0]] for group in groups}, reverse=True)
     links = (_sync_point_link(blame, group, levels.index(blame.depths[group[0]])) for group in groups)
     return [link for link in links if link]
 
 
-def _sync_point_link(blame: Blame, sync_points: list[SyncPoint], depth: int) -> Link | None:
-    first = sync_points[0]
-    waiters = {rank_id for sync_point in sync_points for rank_id in sync_point.waiters}
-    rank_ids = sorted(waiters if blame.cause == "collective-mismatch" else waiters.difference(blame.culprits))
-    if not rank_ids:
-        return None
+def _sync_point_link(blame: Blame, points: list[SyncPoint], depth: int) -> Link | None:
+    first = points[0]
+    waiters = {rank for point in points for rank in point.waiters}
     guilty = waiters <= set(blame.culprits)
+    if blame.cause != codes.COLLECTIVE_MISMATCH:
+        waiters.difference_update(blame.culprits)  # They get links of their own.
+    if not waiters:
+        return None
+    ranks = sorted(waiters)
+    someone_is_awaited = bool(blame.culprits) or blame.shape == "unseen"
     link = Link(
-        ranks=named(rank_ids),
-        code=blame.cause if guilty else _SYNC_POINT_CODES.get(first.kind, "collective-wait"),
-        who=who(blame, rank_ids),
-        doing=agree(sync_point_phrase(sync_points), len(rank_ids) > 1),
-        victim=bool(blame.culprits or blame.shape == "unseen") and not guilty,
+        ranks=named(ranks),
+        code=blame.cause if guilty else _CODES.get(first.kind, codes.COLLECTIVE_WAIT),
+        who=who(blame, ranks),
+        doing=sync_point_phrase(points).of(len(ranks)),
+        victim=someone_is_awaited and not guilty,
         depth=depth,
+        pid_implied=not named(ranks),
     )
-    local_chain = next(
-        (blame.local_chains[rank_id] for rank_id in rank_ids if rank_id in blame.local_chains), None
-    )
-    _place(link, (local_chain and local_chain.last.frame) or (first.call.frame if first.call else None))
-    if local_chain and len(rank_ids) == 1:
-        link.pid, link.host = local_chain.last.member.pid, local_chain.last.member.host
-    link.source = local_chain.last.thread.source if local_chain and not link.victim else None
+    if first.call:
+        _place(link, first.call.frame)
+    if seen := next((blame.local_chains[rank].last for rank in ranks if rank in blame.local_chains), None):
+        _place(link, seen.frame)
+        if len(ranks) == 1:
+            link.pid, link.host = seen.member.pid, seen.member.host
+        if not link.victim:
+            link.source = seen.thread.source
     return link
 
 
-def _alike(blame: Blame, rank_ids: Sequence[int]) -> list[list[int]]:
+def _alike(blame: Blame, ranks: Sequence[int]) -> list[list[int]]:
+    """Group ranks by how and where their waits end, the largest group first."""
     groups: dict[object, list[int]] = defaultdict(list)
-    for rank_id in rank_ids:
-        local_chain = blame.local_chains.get(rank_id)
-        groups[local_chain and (local_chain.code, local_chain.last.code, local_chain.last.frame)].append(
-            rank_id
-        )
+    for rank in ranks:
+        chain = blame.local_chains.get(rank)
+        groups[(chain.code, chain.last.code, chain.last.frame) if chain else None].append(rank)
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def _end_links(blame: Blame, rank_ids: list[int]) -> list[Link]:
-    local_chain = blame.local_chains.get(rank_ids[0])
-    if local_chain is None:
-        remote = blame.rank_table.known_from_ras.get(rank_ids[0])
-        link = Link(
-            ranks=named(rank_ids), who=who(blame, rank_ids), doing=agree("has not arrived", len(rank_ids) > 1)
-        )
-        if remote:
-            link.pid, link.host = remote.pid, remote.address
-            link.doing = (
-                link.doing if remote.responsive else agree("is not answering NCCL", len(rank_ids) > 1)
-            )
-        return [link]
-    links = [
-        link
-        for number, wait in enumerate(local_chain.waits)
-        for link in _wait_links(local_chain, wait, number)
-    ]
-    links[0].ranks, links[0].who = named(rank_ids), who(blame, rank_ids)
-    links[0].doing = agree(links[0].doing, len(rank_ids) > 1)
-    if local_chain.holder:
-        holder = blame.rank_table.id_of(local_chain.holder)
-        subject = who(blame, [holder]) if holder is not None else "another rank"
-        links.append(
-            Link(who=subject, doing="holds it", pid=local_chain.holder.pid, host=local_chain.holder.host)
-        )
+def _end_links(blame: Blame, ranks: list[int]) -> list[Link]:
+    """The links of the first of some ranks that are alike, in the name of them all."""
+    chain = blame.local_chains.get(ranks[0])
+    if chain is None:
+        return [_absent_link(blame, ranks)]
+    links = [link for position in range(len(chain.waits)) for link in _wait_links(chain, position)]
+    head = links[0]
+    head.ranks, head.who, head.doing = named(ranks), who(blame, ranks), doing(chain.first).of(len(ranks))
+    head.pid_implied = len(ranks) == 1 and not head.ranks
+    if chain.holder:
+        holder = blame.rank_table.id_of(chain.holder)
+        subject = "another rank" if holder is None else who(blame, [holder])
+        links.append(Link(who=subject, doing="holds it", pid=chain.holder.pid, host=chain.holder.host))
     return links
 
 
-def _wait_links(local_chain: LocalChain, wait: Wait, number: int) -> list[Link]:
+def _absent_link(blame: Blame, ranks: list[int]) -> Link:
+    link = Link(ranks=named(ranks), who=who(blame, ranks), doing=Phrase("{has} not arrived").of(len(ranks)))
+    if remote := blame.rank_table.known_from_ras.get(ranks[0]):
+        link.pid, link.host = remote.pid, remote.address
+        link.pid_implied = len(ranks) == 1 and not link.ranks
+        if not remote.responsive:
+            link.doing = Phrase("{is} not answering NCCL").of(len(ranks))
+    return link
+
+
+def _wait_links(chain: LocalChain, position: int) -> list[Link]:
+    """One link for a wait, and for a phase a second that says what it is blocked on underneath."""
+    wait = chain.waits[position]
     member, resource = wait.member, wait.thread.resource
-    link = Link(
-        ranks=[] if member.outsider or member.rank is None else [member.rank],
-        pid=member.pid,
-        host=member.host,
-        code=wait.code,
-        who=subject_of(wait, local_chain.waits[number - 1]) if number else "",
-        doing=doing(wait),
-    )
-    _place(link, wait.frame)
-    last = wait is local_chain.last or (
-        local_chain.waits[number + 1].frame is None and wait.frame is not None
-    )
-    link.source = wait.thread.source if last or wait.code == "lock-wait" else None
-    exact = blocked_on(wait)
-    if wait.code == wait.mechanism or not (
-        exact or (wait is local_chain.last and wait.mechanism and not wait.guessed)
-    ):
-        link.resource = resource.name if resource else None
-        return [link]
-    # A phase: say what it is blocked on underneath.
-    beneath = Link(pid=member.pid, host=member.host, code=wait.mechanism, who="it", doing=exact or "")
-    beneath.doing = exact or (wait.sign and wait.sign.doing) or CATALOGUE[wait.mechanism or ""].doing
-    beneath.resource = resource.name if resource else None
-    beneath.file, beneath.line, beneath.function = link.file, link.line, link.function
-    beneath.source, link.source = link.source, None
-    return [link, beneath]
+    link = Link(pid=member.pid, host=member.host, code=wait.code, who="", doing=doing(wait).of(1))
+    if member.rank is not None and not member.outsider:
+        link.ranks = [member.rank]
+    if position:
+        waiter = chain.waits[position - 1]
+        link.who, link.pid_implied = subject_of(wait, waiter), member is waiter.member
+    links = [link]
+    if beneath := _beneath_the_phase(wait, is_last=wait is chain.last):
+        links.append(
+            Link(
+                pid=member.pid,
+                host=member.host,
+                code=wait.mechanism,
+                who="it",
+                doing=beneath.of(1),
+                pid_implied=True,
+            )
+        )
+    for one in links:
+        _place(one, wait.frame)
+    links[-1].resource = resource.name if resource else None
+    if _source_matters(chain, position):
+        links[-1].source = wait.thread.source
+    return links
+
+
+def _beneath_the_phase(wait: Wait, is_last: bool) -> Phrase | None:
+    if wait.code == wait.mechanism:
+        return None
+    if exact := blocked_on(wait):
+        return exact
+    if not is_last or wait.mechanism is None or wait.guessed:
+        return None
+    if wait.sign and wait.sign.doing:
+        return Phrase(wait.sign.doing)
+    return Phrase(traits_of(wait.mechanism).doing)
+
+
+def _source_matters(chain: LocalChain, position: int) -> bool:
+    """Whether to quote a wait's line: that of a lock, or the last line of code on the chain."""
+    wait = chain.waits[position]
+    if wait is chain.last or wait.code == codes.LOCK_WAIT:
+        return True
+    return wait.frame is not None and chain.waits[position + 1].frame is None
 
 
 def _unseen_link(blame: Blame, silent: Sequence[str], depth: int) -> Link:

@@ -2,117 +2,150 @@
 
 from collections.abc import Sequence
 
-from gpudoctor.causes.catalogue import CATALOGUE
-from gpudoctor.causes.waits_local import BUILD_LOCK
+from gpudoctor.causes import wait_codes as codes
+from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.waits.blame import Blame
+from gpudoctor.diagnose.waits.collective_rates import age_of
 from gpudoctor.diagnose.waits.from_counters import SyncPoint
 from gpudoctor.diagnose.waits.rank_table import named
 from gpudoctor.diagnose.waits.thread_wait import Wait
-from gpudoctor.model.stacks import Resource
-from gpudoctor.model.wording import count, duration, listing, rank_list
+from gpudoctor.model.collectives import Call, Track
+from gpudoctor.model.evidence import Member
+from gpudoctor.model.stacks import Resource, Syscall
+from gpudoctor.model.wording import Phrase, count, duration, listing, rank_list
 
-_FILE_VERBS = {"open": "opens", "read": "reads", "pread": "reads", "write": "writes", "pwrite": "writes"}
+# By how the system call's name starts.
+_FILE_VERBS = {
+    "open": "open{s}",
+    "read": "read{s}",
+    "pread": "read{s}",
+    "write": "write{s}",
+    "pwrite": "write{s}",
+}
 
 
 def who(blame: Blame, rank_ids: Sequence[int]) -> str:
+    """Name processes by rank, or failing that by pid."""
     if ranks := named(rank_ids):
         return rank_list(ranks)
-    known = (
-        blame.rank_table.members.get(rank_id) or blame.rank_table.known_from_ras.get(rank_id)
-        for rank_id in rank_ids
-    )
-    if pids := sorted(one.pid for one in known if one and one.pid):
-        return f"pid{'s' if len(pids) > 1 else ''} {listing(pids, 4)}"
-    return (
-        "the process"
-        if len(blame.rank_table.members) == len(rank_ids) == 1
-        else count(len(rank_ids), "process", "processes")
-    )
+    table = blame.rank_table
+    known = (table.members.get(one) or table.known_from_ras.get(one) for one in rank_ids)
+    pids = sorted(one.pid for one in known if one and one.pid)
+    if len(pids) > 1:
+        return f"pids {listing(pids, 4)}"
+    if pids:
+        return f"pid {pids[0]}"
+    if len(table.members) == len(rank_ids) == 1:
+        return "the process"
+    return count(len(rank_ids), "process", "processes")
 
 
-def agree(phrase: str, several: bool) -> str:
-    """Turn `waits for its DataLoader` into `wait for their DataLoader`."""
-    if not several:
-        return phrase
-    verb, space, rest = phrase.partition(" ")
-    verb = {"is": "are", "has": "have", "was": "were"}.get(verb) or verb.removesuffix("s")
-    return verb + space + f" {rest} ".replace(" its ", " their ").strip()
-
-
-def doing(wait: Wait) -> str:
+def doing(wait: Wait) -> Phrase:
+    """The most exact words that we have for a wait."""
     if wait.idle:
-        return "is idle, waiting for work"
-    if wait.code == "stopped" and wait.mechanism == "stopped" and wait.member.tracer:
-        return f"is held by a debugger, pid {wait.member.tracer}"
+        return Phrase("{is} idle, waiting for work")
+    if wait.mechanism == codes.STOPPED and wait.member.tracer:
+        return Phrase("{is} held by a debugger, pid {pid}", pid=wait.member.tracer)
     if wait.code == wait.mechanism and (exact := blocked_on(wait)):
         return exact
-    if wait.sign is BUILD_LOCK:
-        return BUILD_LOCK.doing or ""
-    if wait.doing or wait.code:
-        return wait.doing or CATALOGUE[wait.code or ""].doing
-    return "stands at this line" if wait.frame else "stands still"
+    if wait.sign and wait.sign.doing and wait.shows("build-lock"):
+        return Phrase(wait.sign.doing)
+    if template := wait.doing or traits_of(wait.code).doing:
+        return Phrase(template)
+    return Phrase("stand{s} at this line" if wait.frame else "stand{s} still")
 
 
-def sync_point_phrase(sync_points: list[SyncPoint]) -> str:
-    first = sync_points[0]
-    if first.kind in ("rendezvous", "teardown"):
-        return (
-            "waits for the others to join" if first.kind == "rendezvous" else "waits in destroy_process_group"
-        )
-    phrase = (
-        f"waits in {first.op if len({one.op for one in sync_points}) == 1 and first.op else 'a collective'}"
-    )
-    if len(sync_points) > 1:
-        return phrase if first.kind == "exchange" else f"{phrase}, in {len(sync_points):,} groups"
-    if first.kind == "exchange" and len(first.awaited) == 1:
-        phrase += f" {'to' if first.op == 'send' else 'from'} rank {first.awaited[0]}"
-    call, track = first.call, first.track
-    if call and track and track.source != "ras" and first.kind == "collective":
-        phrase += f" #{call.seq}"
-        if first.disputed and call.shape:
-            phrase += f" of {call.shape}"
-        if track.description and track.description != "undefined":
-            phrase += f" ({track.description})"
-        elif track.group.isdigit():
-            phrase += f" (group {track.group})"
-    return f"{phrase} for {duration(call.age)}" if call and call.age else phrase
+def sync_point_phrase(points: list[SyncPoint]) -> Phrase:
+    """Words for waiting at one sync point, or at several of one kind."""
+    first = points[0]
+    if first.kind == "rendezvous":
+        return Phrase("wait{s} for the others to join")
+    if first.kind == "teardown":
+        return Phrase("wait{s} in destroy_process_group")
+    same_op = all(point.op == first.op for point in points)
+    call = first.op if first.op and same_op else "a collective"
+    if len(points) == 1:
+        call += _details(first)
+    elif first.kind != "exchange":
+        call += f", in {len(points):,} groups"
+    return Phrase("wait{s} in {call}", call=call)
 
 
 def subject_of(wait: Wait, waiter: Wait) -> str:
+    """What to call the thread or process of `wait`, as seen from the one that waits for it."""
     member = wait.member
     if member is waiter.member:
         return f"thread {wait.thread.name or wait.thread.tid or ''}".strip()
     if member.role in ("dataloader-worker", "compile-worker"):
         return "worker"
-    relation = {"file-lock": "holder", "stdout-blocked": "reader", "network-io": "server"}
-    script = next((word for word in (member.command or "").split()[1:3] if word.endswith(".py")), "")
-    name = script.rpartition("/")[2] if (member.name or "").startswith("python") else ""
-    noun = relation.get(waiter.mechanism or "", "process" if member.outsider else "child")
-    return f"{noun} {name or member.name or ''}".strip()
+    relation = traits_of(waiter.mechanism).other_end
+    if relation is None:
+        relation = "process" if member.outsider else "child"
+    return f"{relation} {_program(member)}".strip()
 
 
-def blocked_on(wait: Wait) -> str | None:
-    resource, call = wait.thread.resource, wait.thread.syscall
-    if not resource or resource.kind == "child" or wait.mechanism in ("stopped", "stdin-wait"):
+def blocked_on(wait: Wait) -> Phrase | None:
+    """Words that name the file, lock, pipe or server itself."""
+    resource = wait.thread.resource
+    if resource is None or wait.mechanism in (codes.STOPPED, codes.STDIN_WAIT):
         return None
-    if wait.mechanism == "stdout-blocked":
-        return (
-            f"is blocked writing to {'a full pipe' if resource.name.startswith('pipe:') else resource.name}"
+    if wait.mechanism == codes.STDOUT_BLOCKED:
+        return Phrase(
+            "{is} blocked writing to {it}", it="a full pipe" if resource.kind == "pipe" else resource.name
         )
     if resource.kind == "lock":
-        age = (
-            f", {duration(resource.idle_seconds)} old" if resource.idle_seconds and not resource.pids else ""
-        )
-        return f"waits for the lock {resource.name}{age}"
+        is_stale = resource.idle_seconds and not resource.pids
+        age = f", {duration(resource.idle_seconds or 0)} old" if is_stale else ""
+        return Phrase("wait{s} for the lock {path}{age}", path=resource.name, age=age)
     if resource.kind == "socket":
         silence = f", silent for {duration(resource.idle_seconds)}" if resource.idle_seconds else ""
-        return f"waits for {resource.name}{silence}"
+        return Phrase("wait{s} for {address}{silence}", address=resource.name, silence=silence)
     if resource.kind in ("file", "fifo"):
-        verb = next(
-            (verb for start, verb in _FILE_VERBS.items() if call and call.name.startswith(start)), "waits on"
-        )
-        return f"{verb} {resource.name}{_whereabouts(resource)}"
+        template = _file_verb(wait.thread.syscall) + " {path}{where}"
+        return Phrase(template, path=resource.name, where=_whereabouts(resource))
     return None
+
+
+def _details(point: SyncPoint) -> str:
+    """Such as " #6 (group 2) for 12 s"."""
+    words = ""
+    if point.kind == "exchange" and len(point.awaited) == 1:
+        words += f" {'to' if point.op == 'send' else 'from'} rank {point.awaited[0]}"
+    if point.call is None or point.track is None:
+        return words
+    if point.kind == "collective" and point.track.source != "ras":
+        words += _place_in_group(point.call, point.track, with_shape=point.disputed)
+    if age := age_of(point.call, point.track):
+        words += f" for {duration(age)}"
+    return words
+
+
+def _place_in_group(call: Call, track: Track, with_shape: bool) -> str:
+    words = f" #{call.seq}"
+    if with_shape and call.shape:
+        words += f" of {call.shape}"
+    if track.description and track.description != "undefined":
+        return f"{words} ({track.description})"
+    if track.group.isdigit():
+        return f"{words} (group {track.group})"
+    return words
+
+
+def _program(member: Member) -> str:
+    """A Python's script, or else the process's name."""
+    name = member.name or ""
+    if name.startswith("python"):
+        for word in (member.command or "").split()[1:3]:
+            if word.endswith(".py"):
+                return word.rpartition("/")[2]
+    return name
+
+
+def _file_verb(call: Syscall | None) -> str:
+    for start, verb in _FILE_VERBS.items():
+        if call and call.name.startswith(start):
+            return verb
+    return "wait{s} on"
 
 
 def _whereabouts(resource: Resource) -> str:

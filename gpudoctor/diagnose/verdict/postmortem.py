@@ -1,6 +1,7 @@
 """What logs and dumps can and cannot show about a job that we did not watch."""
 
-from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.causes.catalogue import CATALOGUE, traits_of
+from gpudoctor.causes.wait_codes import BUSY_LOOP
 from gpudoctor.diagnose.verdict.chain import death_chain
 from gpudoctor.diagnose.verdict.live import ReasonedVerdict
 from gpudoctor.diagnose.waits.blame import Blame
@@ -12,8 +13,6 @@ from gpudoctor.model.report import Report
 from gpudoctor.model.wording import rank_list
 
 _MOST_CITATIONS = 4
-# One dump is proof enough of these, since they never end by themselves.
-_LASTING = ("collective-mismatch", "stopped", "stdin-wait", "stdout-blocked")
 # These causes' titles describe the victims, and would mislead after a culprit's name.
 _AWAITED = {
     "collective-wait": "did not arrive at a collective, and the others wait",
@@ -48,19 +47,17 @@ def judge_files(evidence: Evidence, blame: Blame, log_failures: Failures) -> Rea
 
 
 def _judge_dumps(blame: Blame, log_failures: Failures) -> ReasonedVerdict:
-    ends = [
-        blame.local_chains[rank_id]
-        for rank_id in blame.culprits or blame.local_chains
-        if rank_id in blame.local_chains
-    ]
-    if any(local_chain.motion for local_chain in ends):
+    ends = blame.end_chains
+    if any(chain.motion for chain in ends):
         return ReasonedVerdict(
             "unclear", "the stack changes from one dump to the next, so the job may be moving"
         )
-    if ends and all(local_chain.waits[0].idle for local_chain in ends):
+    if ends and all(chain.first.idle for chain in ends):
         return ReasonedVerdict("unclear", "an idle server looks the same")
-    repeated = bool(ends) and all(local_chain.last.thread.earlier for local_chain in ends)
-    if blame.cause in _LASTING or log_failures.failed or (repeated and blame.cause != "busy-loop"):
+    if traits_of(blame.cause).lasting or log_failures.failed:
+        return ReasonedVerdict("hung", "")
+    repeated = bool(ends) and all(chain.last.thread.sampled_twice for chain in ends)
+    if repeated and blame.cause != BUSY_LOOP:
         return ReasonedVerdict("hung", "")
     return ReasonedVerdict("unclear", "one dump shows a wait, but cannot show that it lasts")
 

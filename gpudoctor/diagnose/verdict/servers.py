@@ -1,5 +1,6 @@
 """Tell a server that has no requests from a job that is hung. Both wait, and nothing in either moves."""
 
+from gpudoctor.causes import wait_codes as codes
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.frames import is_helper, is_training
 from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of
@@ -10,20 +11,15 @@ _QUEUE_READS = ("get", "recv")
 
 def may_be_idle_server(evidence: Evidence, blame: Blame) -> bool:
     """Whether the job accepts connections, and waits for nothing but what a request would bring."""
-    local_chains = [
-        blame.local_chains[rank_id] for rank_id in blame.culprits if rank_id in blame.local_chains
-    ]
-    if not local_chains or blame.shape != "ranks" or any(map(_trains, evidence.members)):
+    chains = blame.culprit_chains
+    if not chains or blame.shape != "ranks" or any(map(_trains, evidence.members)):
         return False
     if not any(_accepts_requests(member, alone=len(blame.local_chains) == 1) for member in evidence.members):
         return False
     # A hung training job may serve metrics, so ranks that wait in a collective need the stronger sign.
     if blame.victims:
-        return all(_awaits_a_message(local_chain.waits[0]) for local_chain in local_chains)
-    return all(
-        _awaits_a_message(local_chain.waits[0]) or _is_parked(local_chain.waits[0])
-        for local_chain in local_chains
-    )
+        return all(_awaits_a_message(chain.first) for chain in chains)
+    return all(_awaits_a_message(chain.first) or _is_parked(chain.first) for chain in chains)
 
 
 def _trains(member: Member) -> bool:
@@ -48,15 +44,15 @@ def _awaits_a_message(wait: Wait) -> bool:
     """Whether it reads from a queue, or from a socket that leads to no other machine."""
     if wait.idle or _is_accepting(wait):
         return True
-    if wait.code == "network-io":
+    if wait.code == codes.NETWORK_IO:
         return wait.thread.resource is None or wait.thread.resource.idle_seconds is None
-    if wait.code == "lock-wait":
+    if wait.code == codes.LOCK_WAIT:
         return any(frame.function in _QUEUE_READS for frame in wait.thread.frames)
-    return wait.code == "ipc-wait"
+    return wait.code == codes.IPC_WAIT
 
 
 def _is_parked(wait: Wait) -> bool:
     """Whether it sleeps, or waits for an event, a thread or a child, as a server's main thread may."""
-    if wait.code == "lock-wait":
-        return wait.sign is not None and wait.sign.generic
-    return wait.code in ("sleep", "child-wait")
+    if wait.code == codes.LOCK_WAIT:
+        return wait.in_plumbing
+    return wait.code in (codes.SLEEP, codes.CHILD_WAIT)

@@ -1,10 +1,16 @@
-"""The one engine for blame: join every source into a graph of waits, and see where they end."""
+"""Pick the culprit of a standstill: join every source into one graph of waits, and see where they end.
+
+Ranks point at the sync points that they wait in, and sync points at the ranks that have not arrived. Whatever
+the graph cannot leave is where the waits end. `_WaitGraph.blame` has the rule.
+"""
 
 from collections import Counter, defaultdict
 from typing import Literal
 
 from msgspec import Struct
 
+from gpudoctor.causes import wait_codes as codes
+from gpudoctor.diagnose.waits.coverage import Coverage, coverage_of
 from gpudoctor.diagnose.waits.from_counters import SyncPoint, sync_points_from_tracks
 from gpudoctor.diagnose.waits.from_stacks import StackInference
 from gpudoctor.diagnose.waits.graph import dead_ends, distances_to
@@ -13,9 +19,14 @@ from gpudoctor.diagnose.waits.rank_table import RankTable
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.failures import Failures
 
-Vertex = int | SyncPoint
-# How the waits end: at some ranks, in a ring, in one call that everybody has entered, or out of sight.
-Shape = Literal["ranks", "ring", "together", "unseen", "nothing"]
+Vertex = int | SyncPoint  # An int is an id in the rank table.
+Shape = Literal[
+    "ranks",  # The waits end at some ranks, the culprits.
+    "ring",  # They go round in a cycle.
+    "together",  # They end in one call that everybody has entered.
+    "unseen",  # They end at ranks that we could not reach.
+    "nothing",  # Nobody waits.
+]
 
 
 class Blame(Struct, kw_only=True):
@@ -23,202 +34,201 @@ class Blame(Struct, kw_only=True):
     cause: str | None = None
     culprits: list[int] = []  # Ids in the rank table.
     sync_points: list[SyncPoint] = []  # Those that lead to the end, the farthest first.
-    depths: dict[Vertex, int] = {}
+    depths: dict[Vertex, int] = {}  # How far each vertex is from the end.
     rank_table: RankTable
     local_chains: dict[int, LocalChain]
+    coverage: Coverage
     inferred: list[str] = []
 
     @property
     def locked_out(self) -> list[int]:
         """Victims of another rank that holds what they want."""
         culprits = set(self.culprits)
-        return [
-            rank_id
-            for rank_id, local_chain in self.local_chains.items()
-            if local_chain.holder and rank_id not in culprits
-        ]
+        return [rank for rank, chain in self.local_chains.items() if chain.holder and rank not in culprits]
 
     @property
     def victims(self) -> set[int]:
-        waiters = {rank_id for sync_point in self.sync_points for rank_id in sync_point.waiters}
+        waiters = {rank for point in self.sync_points for rank in point.waiters}
         return waiters.union(self.locked_out).difference(self.culprits)
 
+    @property
+    def culprit_chains(self) -> list[LocalChain]:
+        """The waits of those culprits that we saw."""
+        return [self.local_chains[rank] for rank in self.culprits if rank in self.local_chains]
 
-def find_blame(evidence: Evidence, log_failures: Failures) -> Blame:
-    return _Graph(evidence, log_failures).blame()
-
-
-def _may_await_a_peer(local_chain: LocalChain | None) -> bool:
-    """An idle server, or a rank that polls, is probably behind any other rank that is stuck."""
-    if local_chain is None:
-        return False
-    first = local_chain.waits[0]
-    return first.idle or (
-        first.code == "sleep" and bool(first.thread.activity and first.thread.activity.slices)
-    )
+    @property
+    def end_chains(self) -> list[LocalChain]:
+        """The waits that decide whether the job moves: the culprits', or with no culprit everybody's."""
+        return self.culprit_chains if self.culprits else list(self.local_chains.values())
 
 
-class _Graph:
-    def __init__(self, evidence: Evidence, log_failures: Failures) -> None:
-        self._evidence = evidence
-        self._rank_table = RankTable(evidence)
-        follow = ChainFollower(evidence).follow
-        self._local_chains = {rank_id: follow(member) for rank_id, member in self._rank_table.members.items()}
-        elimination = StackInference(evidence, self._rank_table, self._local_chains, log_failures)
-        self._sync_points = elimination.complete(sync_points_from_tracks(self._rank_table.tracks))
-        self._dead = log_failures.root.ranks if log_failures.root else []
-        self._edges = self._join()
+def find_blame(evidence: Evidence, failures: Failures) -> Blame:
+    return _WaitGraph(evidence, failures).blame()
 
-    def _join(self) -> dict[Vertex, list[Vertex]]:
-        """Victims that nobody waits for need no vertex, which keeps the graph small in a large job."""
-        edges: dict[Vertex, list[Vertex]] = {
-            sync_point: list(sync_point.awaited) for sync_point in self._sync_points
-        }
-        wanted = {rank_id for sync_point in self._sync_points for rank_id in sync_point.awaited}
-        for rank_id, local_chain in self._local_chains.items():
-            if local_chain.holder and (holder := self._rank_table.id_of(local_chain.holder)) is not None:
-                edges[rank_id] = [holder]
-                wanted.add(holder)
-        wanted.difference_update(self._dead)  # A dead rank ends a wait.
-        for sync_point in self._sync_points:
-            if sync_point.awaited or sync_point.kind != "teardown":
-                for rank_id in wanted.intersection(sync_point.waiters):
-                    edges.setdefault(rank_id, []).append(sync_point)
-        return edges
+
+class _WaitGraph:
+    def __init__(self, evidence: Evidence, failures: Failures) -> None:
+        self._coverage = coverage_of(evidence)
+        self._table = RankTable(evidence)
+        self._gone = set(evidence.gone_ranks)
+        follower = ChainFollower(evidence)
+        self._chains = {rank: follower.follow(member) for rank, member in self._table.members.items()}
+        stacks = StackInference(self._table, self._chains, self._coverage, evidence.groups, failures.silent)
+        self._points = stacks.complete(sync_points_from_tracks(self._table.tracks))
+        # Ranks that tear down and wait for nobody hold others up, and are not victims themselves.
+        self._starts = [point for point in self._points if point.awaited or point.kind != "teardown"]
+        # Ranks that sequence numbers or a named peer show to be due somewhere.
+        self._due = {rank for point in self._points if not point.by_elimination for rank in point.awaited}
+        self._edges = self._join(dead=failures.root.ranks if failures.root else [])
 
     def blame(self) -> Blame:
-        blame = Blame(shape="nothing", rank_table=self._rank_table, local_chains=self._local_chains)
-        starts: list[Vertex] = [one for one in self._sync_points if one.awaited or one.kind != "teardown"]
-        ends = dead_ends(self._edges, starts or self._stuck_alone())
+        """Blame the ranks at which waits provably end; failing that, a cycle's minority; failing that, nobody."""
+        blame = Blame(
+            shape="nothing", rank_table=self._table, local_chains=self._chains, coverage=self._coverage
+        )
+        ends = dead_ends(self._edges, [*self._starts] or self._stuck_alone())
         rings = [end for end in ends if len(end) > 1]
         lone = [end[0] for end in ends if len(end) == 1]
-        rank_ids = [vertex for vertex in lone if isinstance(vertex, int)]
-        full = [vertex for vertex in lone if isinstance(vertex, SyncPoint)]
+        lone_ranks = [vertex for vertex in lone if isinstance(vertex, int)]
         reached: list[Vertex] = []
-        if culprits := self._provable(rank_ids + self._alone_in(full)):
+        if culprits := self._provable(lone_ranks + self._behind_in_gpu_wait(lone)):
             reached += culprits
             self._blame_ranks(blame, culprits)
         elif rings:
             reached = max(rings, key=len)
             self._blame_ring(blame, reached)
-        elif starts:
+        elif self._starts:
             reached = lone
-            blame.shape = "unseen" if rank_ids and self._evidence.window else "together"
-            blame.cause = self._shared_cause(starts)
-        elif rank_ids:
-            blame.shape, blame.cause = "together", self._local_chains[rank_ids[0]].code
+            blame.shape = "unseen" if lone_ranks and self._coverage.ranks_sought else "together"
+            blame.cause = self._shared_cause()
+        elif lone_ranks:
+            blame.shape, blame.cause = "together", self._chains[lone_ranks[0]].code
         blame.depths = distances_to(reached, self._edges)
-        leading = (sync_point for sync_point in self._sync_points if sync_point in blame.depths)
-        blame.sync_points = sorted(
-            leading, key=lambda sync_point: (-blame.depths[sync_point], -len(sync_point.waiters))
-        )
+        leading = (point for point in self._points if point in blame.depths)
+        blame.sync_points = sorted(leading, key=lambda point: (-blame.depths[point], -len(point.waiters)))
         return blame
 
+    def _join(self, dead: list[int]) -> dict[Vertex, list[Vertex]]:
+        """The graph's edges. Victims that nobody waits for get no vertex, which keeps a large job's graph small."""
+        edges: dict[Vertex, list[Vertex]] = {point: list(point.awaited) for point in self._points}
+        awaited = {rank for point in self._points for rank in point.awaited}
+        for rank, chain in self._chains.items():
+            holder = self._table.id_of(chain.holder) if chain.holder else None
+            if holder is not None:
+                edges[rank] = [holder]
+                awaited.add(holder)
+        awaited.difference_update(dead)  # A dead rank ends a wait.
+        for point in self._starts:
+            for rank in awaited.intersection(point.waiters):
+                edges.setdefault(rank, []).append(point)
+        return edges
+
     def _stuck_alone(self) -> list[Vertex]:
-        """With nobody waiting in a collective, each rank that is stuck answers for itself."""
-        return [
-            rank_id
-            for rank_id, local_chain in self._local_chains.items()
-            if local_chain.code or self._evidence.window
-        ]
+        """Where to start when nobody waits for a peer: each rank that is stuck answers for itself."""
+        if self._coverage.motion_measured:
+            return list(self._chains)
+        return [rank for rank, chain in self._chains.items() if chain.code]
 
-    def _alone_in(self, full: list[SyncPoint]) -> list[int]:
-        """Ranks that are provably behind, and whose stack shows a GPU wait that nobody else can explain."""
-        due = self._due()
-        return [rank_id for one in full if not one.track for rank_id in one.waiters if rank_id in due]
+    def _behind_in_gpu_wait(self, ends: list[Vertex]) -> list[int]:
+        """Ranks that are provably behind, and whose stack shows a wait that no other rank can explain."""
+        uncounted = [end for end in ends if isinstance(end, SyncPoint) and not end.track]
+        return [rank for point in uncounted for rank in point.waiters if rank in self._due]
 
-    def _due(self) -> set[int]:
-        return {rank_id for one in self._sync_points if not one.by_elimination for rank_id in one.awaited}
+    def _provable(self, suspects: list[int]) -> list[int]:
+        """Leave out each suspect that may be a victim too: a wrong accusation is worse than none."""
+        if firm := [rank for rank in suspects if self._is_firm(rank)]:
+            return firm
+        doubtful = [rank for rank in suspects if self._is_doubtful(rank)]
+        waiters = {rank for point in self._points for rank in point.waiters}
+        return doubtful if len(doubtful) <= len(waiters) else []
 
-    def _provable(self, rank_ids: list[int]) -> list[int]:
-        """A wrong accusation is worse than none, so leave out each rank that may be a victim too."""
-        due, gone = self._due(), set(self._evidence.gone_ranks)
-        firm, doubtful = [], []
-        for rank_id in rank_ids:
-            local_chain = self._local_chains.get(rank_id)
-            if rank_id in due or rank_id in gone:
-                firm.append(rank_id)
-            elif local_chain is None:
-                if not self._evidence.window:
-                    doubtful.append(rank_id)
-            elif local_chain.with_peers or local_chain.code == "rendezvous-wait":
-                if self._rank_table.world_size == 1 and local_chain.code != "rendezvous-wait":
-                    firm.append(rank_id)
-            elif local_chain.code or self._evidence.window or local_chain.last.thread.active is False:
-                firm.append(rank_id)
-            else:
-                doubtful.append(rank_id)  # A line of the user's in a dump: it may be a GPU sync.
-        waiting = len({rank_id for sync_point in self._sync_points for rank_id in sync_point.waiters})
-        return firm or (doubtful if len(doubtful) <= waiting else [])
+    def _is_firm(self, rank: int) -> bool:
+        """Whether there is positive evidence against it: it is behind, gone, or in a local wait that was seen."""
+        if rank in self._due or rank in self._gone:
+            return True
+        chain = self._chains.get(rank)
+        if chain is None or chain.code == codes.RENDEZVOUS_WAIT:
+            return False
+        if chain.with_peers:
+            return self._table.world_size == 1
+        if chain.code or self._coverage.motion_measured:
+            return True
+        return chain.last.thread.active is False
+
+    def _is_doubtful(self, rank: int) -> bool:
+        """Whether files show it to be elsewhere without showing what it does."""
+        chain = self._chains.get(rank)
+        if chain is None:
+            return not self._coverage.ranks_sought
+        # A line of the user's in a dump: it may be a GPU sync.
+        return not chain.with_peers and chain.code != codes.RENDEZVOUS_WAIT
 
     def _blame_ranks(self, blame: Blame, culprits: list[int]) -> None:
-        seen = [rank_id for rank_id in culprits if rank_id in self._local_chains]
-        if self._evidence.window and seen:
+        seen = [rank for rank in culprits if rank in self._chains]
+        if seen and self._coverage.motion_measured:
             # One that is still at work may be merely late; one that stands still is not.
-            stillest = min(self._local_chains[rank_id].motion for rank_id in seen)
-            culprits = [
-                one
-                for one in culprits
-                if one not in self._local_chains or self._local_chains[one].motion == stillest
-            ]
-        elif not seen and (twins := self._unnumbered_stuck()) and len(twins) <= len(culprits):
-            self._local_chains.update(
-                zip(culprits, (self._local_chains.pop(twin) for twin in twins), strict=False)
-            )
+            stillest = min(self._chains[rank].motion for rank in seen)
+            moving = {rank for rank in seen if self._chains[rank].motion > stillest}
+            culprits = [rank for rank in culprits if rank not in moving]
+        elif not seen and (paired := self._with_unnumbered_stacks(culprits)):
+            blame.local_chains = paired
             blame.inferred.append("the stack that waits in no collective is that of the rank that is behind")
-        culprits = [one for one in culprits if not _may_await_a_peer(self._local_chains.get(one))] or culprits
-        codes = Counter(
-            self._local_chains[rank_id].code for rank_id in culprits if rank_id in self._local_chains
-        )
+        chains = blame.local_chains
+        culprits = [rank for rank in culprits if not _may_await_a_peer(chains.get(rank))] or culprits
+        counts = Counter(chains[rank].code for rank in culprits if rank in chains)
         blame.shape, blame.culprits = "ranks", sorted(culprits)
-        blame.cause = next((code for code, _ in codes.most_common() if code), None)
+        blame.cause = next((code for code, _ in counts.most_common() if code), None)
 
-    def _unnumbered_stuck(self) -> list[int]:
-        local_chains = self._local_chains.items()
-        return [
-            rank_id
-            for rank_id, local_chain in local_chains
-            if rank_id < 0 and local_chain.code and not local_chain.with_peers
+    def _with_unnumbered_stacks(self, culprits: list[int]) -> dict[int, LocalChain] | None:
+        """The local chains, with stuck stacks that name no rank given to culprits that have no stack."""
+        stuck = [
+            rank for rank, chain in self._chains.items() if rank < 0 and chain.code and not chain.with_peers
         ]
+        if not 0 < len(stuck) <= len(culprits):
+            return None
+        others = {rank: chain for rank, chain in self._chains.items() if rank not in stuck}
+        return others | {culprit: self._chains[rank] for culprit, rank in zip(culprits, stuck, strict=False)}
 
     def _blame_ring(self, blame: Blame, ring: list[Vertex]) -> None:
-        blame.shape, blame.cause = "ring", "collective-mismatch"
+        blame.shape, blame.cause = "ring", codes.COLLECTIVE_MISMATCH
         sides = [vertex for vertex in ring if isinstance(vertex, SyncPoint)]
-        if locked_out := [
-            one
-            for one in ring
-            if isinstance(one, int) and one in self._local_chains and self._local_chains[one].holder
-        ]:
-            blame.culprits, blame.cause = sorted(locked_out), self._local_chains[locked_out[0]].code
+        seen = [vertex for vertex in ring if isinstance(vertex, int) and vertex in self._chains]
+        if locked_out := [rank for rank in seen if self._chains[rank].holder]:
+            blame.culprits, blame.cause = sorted(locked_out), self._chains[locked_out[0]].code
         elif all(side.kind == "exchange" for side in sides):
-            blame.culprits = sorted({rank_id for side in sides for rank_id in side.waiters})
+            blame.culprits = sorted({rank for side in sides for rank in side.waiters})
         else:
             blame.culprits = self._minority(sides)
-            if {self._local_chains[one].code for one in blame.culprits if one in self._local_chains} == {
-                "rendezvous-wait"
-            }:
-                blame.cause = "rendezvous-wait"
+            if {chain.code for chain in blame.culprit_chains} == {codes.RENDEZVOUS_WAIT}:
+                blame.cause = codes.RENDEZVOUS_WAIT
 
     def _minority(self, sides: list[SyncPoint]) -> list[int]:
+        """The ranks on the smaller sides, even if all that we cannot see were on their side."""
         by_size: dict[int, set[int]] = defaultdict(set)
         for side in sides:
             by_size[len(side.waiters)].update(side.waiters)
         largest = max(by_size)
-        # The ranks that we cannot see might all be on the smaller side.
-        counted = {rank_id for side in sides for rank_id in side.waiters}
-        unknown = set(self._rank_table.unseen() if self._evidence.window else ()) - counted
-        losers = (rank_ids for size, rank_ids in by_size.items() if size + len(unknown) < largest)
-        return sorted({rank_id for rank_ids in losers for rank_id in rank_ids} - by_size[largest])
+        unseen = set(self._table.unseen()) if self._coverage.ranks_sought else set()
+        unknown = unseen.difference(*by_size.values())
+        smaller = (ranks for size, ranks in by_size.items() if size + len(unknown) < largest)
+        return sorted({rank for ranks in smaller for rank in ranks} - by_size[largest])
 
-    def _shared_cause(self, starts: list[Vertex]) -> str:
-        sync_points = [vertex for vertex in starts if isinstance(vertex, SyncPoint)]
-        if all(sync_point.kind == "rendezvous" for sync_point in sync_points):
-            return "rendezvous-wait"
-        waits = {
-            self._local_chains[one].last.mechanism
-            for m in sync_points
-            for one in m.waiters
-            if one in self._local_chains
-        }
-        counted = any(sync_point.track for sync_point in sync_points)
-        return "gpu-sync-wait" if waits == {"gpu-sync-wait"} and not counted else "collective-wait"
+    def _shared_cause(self) -> str:
+        """The name for a standstill in which everybody waits, and nobody can be blamed."""
+        if all(point.kind == "rendezvous" for point in self._starts):
+            return codes.RENDEZVOUS_WAIT
+        if any(point.track for point in self._starts):
+            return codes.COLLECTIVE_WAIT
+        waiters = (rank for point in self._starts for rank in point.waiters)
+        mechanisms = {self._chains[rank].last.mechanism for rank in waiters if rank in self._chains}
+        return codes.GPU_SYNC_WAIT if mechanisms == {codes.GPU_SYNC_WAIT} else codes.COLLECTIVE_WAIT
+
+
+def _may_await_a_peer(chain: LocalChain | None) -> bool:
+    """Whether it is idle or polls, and so is probably behind any other rank that is stuck."""
+    if chain is None:
+        return False
+    if chain.first.idle:
+        return True
+    activity = chain.first.activity
+    return chain.code == codes.SLEEP and activity is not None and activity.slices > 0

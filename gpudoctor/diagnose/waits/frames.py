@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpudoctor.causes import waits
 from gpudoctor.causes.entry import Cause, FrameSign
 from gpudoctor.causes.libraries import is_users
+from gpudoctor.causes.wait_codes import COLLECTIVE_WAIT
 from gpudoctor.causes.waits_peers import OPERATIONS
 from gpudoctor.model.stacks import Frame, Thread
 
@@ -47,7 +48,7 @@ def bare_name(frame: Frame) -> str:
 
 
 def own_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """A forked child's stack runs on into its parent's, as that stood at the fork."""
+    """The frames that belong to this process. A forked child's stack runs on into its parent's."""
     for depth, frame in enumerate(frames):
         if frame.function.endswith("_worker_loop") or (
             frame.function.endswith("_bootstrap") and frame.file.endswith("process.py")
@@ -57,6 +58,7 @@ def own_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
 
 
 def is_helper(thread: Thread) -> bool:
+    """Whether it is a thread that a library keeps in the background, or that Python does not know."""
     if thread.main:
         return False
     entry = [frame for frame in thread.frames if not frame.native and not frame.file.endswith("threading.py")]
@@ -73,37 +75,61 @@ def read_stack(frames: Sequence[Frame]) -> StackReading:
 
 @functools.lru_cache(maxsize=1024)  # Thousands of ranks share a handful of stacks.
 def _read_stack(whole: tuple[Frame, ...]) -> StackReading:
-    phase = mechanism = operation = user_frame = None
-    idle, on_top, library_calls = False, True, 0
     frames = own_frames(whole)
+    matches = [_match(frame) for frame in frames]
+    phases = [match for match in matches if match and match.cause.phase]
+    user_frame = next((frame for frame in frames if _is_users_own(frame)), None)
+    innermost = next((frame for frame in frames if not frame.native), None)
+    mechanism, idle, operation = _read_top(frames)
+    return StackReading(
+        phase=phases[-1] if phases else None,
+        mechanism=mechanism,
+        idle=idle,
+        operation=operation,
+        user_frame=user_frame,
+        user_on_top=innermost is not None and innermost is user_frame,
+    )
+
+
+def _read_top(frames: Sequence[Frame]) -> tuple[SignMatch | None, bool, str | None]:
+    """The mechanism, idleness and operation that show from the innermost frame to the first of the user's."""
+    mechanism = operation = None
+    library_calls = 0
     for frame in frames:
-        signal = _signal(frame)
-        if signal and signal.cause.phase:
-            phase = signal
-        elif signal and on_top and signal.sign.idle:
-            # A worker's loop is idle only while it waits for work, not while it does some.
-            idle = idle or bool(mechanism and mechanism.sign.generic) or library_calls <= 1
-            on_top = False
-        elif signal and on_top and (mechanism is None or _says_more(signal, mechanism)):
-            mechanism = signal
-        if on_top and mechanism and mechanism.cause.code == "collective-wait":
+        match = _match(frame)
+        if match and not match.cause.phase:
+            if match.sign.idle:
+                # A worker's loop is idle only while it waits for work, not while it does some.
+                in_plumbing = mechanism is not None and mechanism.sign.generic
+                return mechanism, in_plumbing or library_calls <= 1, operation
+            if mechanism is None or _says_more(match, mechanism):
+                mechanism = match
+        if mechanism and mechanism.cause.code == COLLECTIVE_WAIT:
             operation = operation or OPERATIONS.get(bare_name(frame))
-        if is_users(frame) and not (signal and signal.sign.path):
-            user_frame, on_top = user_frame or frame, False
+        if _is_users_own(frame):
+            break
         library_calls += not frame.native
-    top = next((frame for frame in frames if not frame.native), None)
-    return StackReading(phase, mechanism, idle, operation, user_frame, top is not None and top is user_frame)
+    return mechanism, False, operation
+
+
+def _is_users_own(frame: Frame) -> bool:
+    """Whether it is the user's code. A library that runs from a checkout is known by its signs."""
+    match = _match(frame)
+    return is_users(frame) and not (match and match.sign.path)
 
 
 def _says_more(outer: SignMatch, inner: SignMatch) -> bool:
-    if inner.cause.code == "gpu-sync-wait":
-        return outer.cause.code == "collective-wait"
+    """Whether a caller's sign names the wait better than that of the function it called."""
+    if inner.cause.waits_for == "gpu":
+        return outer.cause.waits_for == "peers"
+    if not inner.sign.generic:
+        return False
     # Logging and file helpers call each other freely; only a queue renames the plumbing beneath it.
-    return inner.sign.generic and (not outer.sign.generic or outer.cause.code in ("lock-wait", "ipc-wait"))
+    return not outer.sign.generic or outer.cause.waits_for == "signal"
 
 
 @functools.lru_cache(maxsize=8192)
-def _signal(frame: Frame) -> SignMatch | None:
+def _match(frame: Frame) -> SignMatch | None:
     name = bare_name(frame)
     for cause, sign, path, functions in _SIGNS:
         if (name in functions or not functions) and path.search(frame.file):

@@ -10,6 +10,7 @@ from gpudoctor.causes.waits_peers import POINT_TO_POINT
 from gpudoctor.model.collectives import Call, Track
 
 SyncKind = Literal["collective", "exchange", "rendezvous", "teardown"]
+_Sides = dict[tuple[str, str | None], list[tuple[Track, Call]]]  # By operation and shape.
 _SOURCES = ("recorder", "log", "ras")  # The most exact first.
 
 
@@ -28,26 +29,30 @@ class SyncPoint(Struct, kw_only=True, eq=False):
 
 
 def sync_points_from_tracks(tracks: Iterable[Track]) -> list[SyncPoint]:
+    """The places where ranks wait. A rank that a more exact source explains is not placed again."""
+    groups = _by_group(tracks)
+    for group in groups:
+        if disputes := _disputes(group):
+            return disputes  # Nothing that happens later can undo a mismatch.
+    points: list[SyncPoint] = []
+    explained_by: dict[int, str] = {}
+    for group in groups:
+        source = group[0].source
+        for point in (*_collective(group), *_exchanges(group)):
+            point.waiters = [rank for rank in point.waiters if explained_by.get(rank, source) == source]
+            if point.waiters:
+                points.append(point)
+            if point.awaited:
+                explained_by.update(dict.fromkeys(point.waiters, source))
+    return points
+
+
+def _by_group(tracks: Iterable[Track]) -> list[list[Track]]:
+    """Tracks whose numbers compare with each other, from the most exact source first."""
     groups: dict[tuple[int, str, str], list[Track]] = defaultdict(list)
     for track in tracks:
         groups[_SOURCES.index(track.source), track.group, track.backend or ""].append(track)
-    in_order = [groups[key] for key in sorted(groups)]
-    for group in in_order:
-        if disputes := _disputes(group):
-            return disputes  # Nothing that happens later can undo a mismatch.
-    sync_points: list[SyncPoint] = []
-    explained: dict[int, str] = {}
-    for group in in_order:
-        for sync_point in (*_collective(group), *_exchanges(group)):
-            source = group[0].source
-            sync_point.waiters = [
-                rank for rank in sync_point.waiters if explained.get(rank, source) == source
-            ]
-            if sync_point.waiters:
-                sync_points.append(sync_point)
-            if sync_point.awaited:
-                explained.update(dict.fromkeys(sync_point.waiters, source))
-    return sync_points
+    return [groups[key] for key in sorted(groups)]
 
 
 def _open_collective(track: Track) -> Call | None:
@@ -58,7 +63,10 @@ def _open_collective(track: Track) -> Call | None:
 
 
 def _collective(group: list[Track]) -> list[SyncPoint]:
-    """NCCL lets a rank enqueue ahead, so it waits in its first open call, for those who have not entered that."""
+    """The collective that a group waits in, if any.
+
+    NCCL lets a rank enqueue ahead, so a rank waits in its first open call, for those who have not entered that.
+    """
     waiting = [(track, call) for track in group if (call := _open_collective(track))]
     if not waiting:
         return []
@@ -90,31 +98,33 @@ def _exchanges(group: list[Track]) -> list[SyncPoint]:
 
 def _disputes(group: list[Track]) -> list[SyncPoint]:
     """The first place in the group's sequence where its members issued different calls."""
-    places: dict[int, dict[tuple[str, str | None], list[tuple[Track, Call]]]] = defaultdict(dict)
+    places: dict[int, _Sides] = defaultdict(dict)
     for track in group:
         for call in track.calls:
             if call.op and call.op not in POINT_TO_POINT:
                 places[call.seq].setdefault((call.op, call.shape), []).append((track, call))
     for seq in sorted(places):
         sides = places[seq]
-        # A call whose shape we do not know sides with any that has the same operation.
-        for op, shape in list(sides):
-            if shape is None and (alike := [key for key in sides if key[0] == op and key[1]]):
-                sides[max(alike, key=lambda key: len(sides[key]))] += sides.pop((op, shape))
+        _merge_unknown_shapes(sides)
         if len(sides) > 1:
-            sync_points = [
-                SyncPoint(
-                    op=op,
-                    waiters=[one.rank for one, _ in side],
-                    call=side[0][1],
-                    track=side[0][0],
-                    disputed=True,
-                )
-                for (op, _), side in sides.items()
-            ]
-            await_each_other(sync_points)
-            return sync_points
+            points = [_side_of_dispute(side) for side in sides.values()]
+            await_each_other(points)
+            return points
     return []
+
+
+def _merge_unknown_shapes(sides: _Sides) -> None:
+    """Let calls whose shape we do not know side with the most who have the same operation."""
+    for op, shape in list(sides):
+        alike = [key for key in sides if key[0] == op and key[1]]
+        if shape is None and alike:
+            largest = max(alike, key=lambda key: len(sides[key]))
+            sides[largest] += sides.pop((op, shape))
+
+
+def _side_of_dispute(side: list[tuple[Track, Call]]) -> SyncPoint:
+    track, call = side[0]
+    return SyncPoint(op=call.op, waiters=[one.rank for one, _ in side], call=call, track=track, disputed=True)
 
 
 def await_each_other(sync_points: list[SyncPoint]) -> None:

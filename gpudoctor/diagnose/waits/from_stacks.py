@@ -1,16 +1,16 @@
 """Who waits for whom where no sequence number says: a waiting rank waits for those that are elsewhere."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from gpudoctor.causes.waits_peers import BACKWARD, POINT_TO_POINT
-from gpudoctor.causes.waits_phases import TEARDOWN
+from gpudoctor.causes import wait_codes as codes
+from gpudoctor.causes.waits_peers import POINT_TO_POINT
 from gpudoctor.diagnose.processes.roles import number
+from gpudoctor.diagnose.waits.coverage import Coverage
 from gpudoctor.diagnose.waits.from_counters import SyncKind, SyncPoint, await_each_other
 from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.diagnose.waits.rank_table import RankTable
-from gpudoctor.model.evidence import Evidence
-from gpudoctor.model.failures import Failures
+from gpudoctor.diagnose.waits.thread_wait import Wait
 
 _DEFAULT_GROUP = "0"
 
@@ -18,149 +18,168 @@ _DEFAULT_GROUP = "0"
 class StackInference:
     def __init__(
         self,
-        evidence: Evidence,
         rank_table: RankTable,
         local_chains: Mapping[int, LocalChain],
-        log_failures: Failures,
+        coverage: Coverage,
+        groups: Mapping[str, list[int]],
+        silent: list[int],
     ) -> None:
-        self._evidence = evidence
+        """`groups` has each group's members where they are known, and `silent` the ranks that logged nothing."""
         self._rank_table = rank_table
-        self._local_chains = local_chains
-        self._silent = log_failures.silent
-        self._unseen = rank_table.unseen() if evidence.window else []
+        self._chains = local_chains
+        self._coverage = coverage
+        self._groups = groups
+        self._silent = silent
+        self._unseen = rank_table.unseen() if coverage.ranks_sought else []
 
     def complete(self, counted: list[SyncPoint]) -> list[SyncPoint]:
         """Add what stacks say to the sync points that sequence numbers showed."""
-        if any(sync_point.disputed for sync_point in counted):
+        if any(point.disputed for point in counted):
             return counted
-        stopped = {
-            rank_id for rank_id, local_chain in self._local_chains.items() if local_chain.code == "stopped"
-        }
-        for sync_point in counted:
-            sync_point.waiters = [rank_id for rank_id in sync_point.waiters if rank_id not in stopped]
-        sync_points = [sync_point for sync_point in counted if sync_point.awaited and sync_point.waiters]
-        explained = {rank_id for sync_point in sync_points for rank_id in sync_point.waiters}
-        free = {
-            rank_id
-            for rank_id, local_chain in self._local_chains.items()
-            if rank_id not in explained and _on_its_own(local_chain)
-        }
-        busy_elsewhere = {rank_id for rank_id in free if self._local_chains[rank_id].code}
-        for sync_point in counted:
-            if not sync_point.awaited:
-                sync_point.waiters = [
-                    one for one in sync_point.waiters if one not in explained and one not in busy_elsewhere
-                ]
-        full = [sync_point for sync_point in counted if sync_point.waiters and not sync_point.awaited]
-        waiting = explained | {rank_id for sync_point in full for rank_id in sync_point.waiters}
+        # A stopped rank holds the others up, even from inside their collective.
+        _leave_out(counted, {rank for rank, chain in self._chains.items() if chain.code == codes.STOPPED})
+        explained = [point for point in counted if point.awaited and point.waiters]
+        free = {rank for rank, chain in self._chains.items() if _on_its_own(chain)} - _waiters(explained)
+
+        # At these nobody is behind by the numbers. A rank whose stack is elsewhere only enqueued the call.
+        full = [point for point in counted if not point.awaited]
+        _leave_out(full, _waiters(explained) | {rank for rank in free if self._chains[rank].code})
+        full = [point for point in full if point.waiters]
+
+        waiting = _waiters(explained + full)
         free -= waiting
         from_stacks = self._from_stacks(waiting)
-        for sync_point in full:
-            sync_point.awaited, sync_point.by_elimination = (
-                self._missing_from(sync_point, free, waiting),
-                True,
-            )
-        self._fill(from_stacks, sorted(free), sync_points + full)
-        return sync_points + full + from_stacks
+        for point in full:
+            point.awaited = self._missing_from(point, free, waiting)
+            point.by_elimination = True
+        self._fill_in_awaited(from_stacks, sorted(free), explained + full)
+        return explained + full + from_stacks
 
-    def _missing_from(self, sync_point: SyncPoint, free: set[int], waiting: set[int]) -> list[int]:
-        """Nobody whose numbers we have is behind, so look among the members that we have none for."""
-        track = sync_point.track
-        members = self._members(track.group) if track and sync_point.kind == "collective" else None
-        if here := sorted(free.intersection(members or sync_point.present or free)):
+    def _missing_from(self, point: SyncPoint, free: set[int], waiting: set[int]) -> list[int]:
+        """Whom a sync point waits for, when nobody whose numbers we have is behind."""
+        members = self._members(point)
+        if here := sorted(free.intersection(members or point.present or free)):
             return here
-        unlisted = [rank for rank in members or () if rank not in sync_point.present]
-        # Its recorder may simply be unreadable, and then its stack says that it waits too.
-        unlisted = [rank for rank in unlisted if rank not in self._local_chains]
-        if self._evidence.window:
-            if members is None and sync_point.call and sync_point.call.seq == 1:
-                # Nobody else has used this group yet, so anybody may belong to it.
-                return sorted(free or waiting - sync_point.present) or self._unseen
-            return unlisted if members else self._unseen
-        if track and track.source == "recorder" and 0 < len(unlisted) <= len(sync_point.present):
-            return unlisted  # With most dumps missing, they were just not collected.
-        quiet = [rank for rank in self._silent if rank not in waiting and (not members or rank in members)]
-        return quiet or sorted(free)
+        # A rank with a stack and no numbers may just have an unreadable recorder, and then it waits too.
+        unlisted = [rank for rank in members or () if rank not in point.present and rank not in self._chains]
+        if not self._coverage.ranks_sought:
+            return self._missing_from_files(point, unlisted, waiting) or sorted(free)
+        if members is not None:
+            return unlisted
+        if point.call and point.call.seq == 1:
+            # Nobody else has used this group yet, so anybody may belong to it.
+            return sorted(free or waiting - point.present) or self._unseen
+        return self._unseen
 
-    def _members(self, group: str) -> set[int] | None:
-        if listed := self._evidence.groups.get(group):
+    def _missing_from_files(self, point: SyncPoint, unlisted: list[int], waiting: set[int]) -> list[int]:
+        """Those that left no dump, or else no log line. With most dumps missing, they were just not collected."""
+        from_dumps = point.track is not None and point.track.source == "recorder"
+        if from_dumps and 0 < len(unlisted) <= len(point.present):
+            return unlisted
+        members = self._members(point)
+        return [rank for rank in self._silent if rank not in waiting and (not members or rank in members)]
+
+    def _members(self, point: SyncPoint) -> set[int] | None:
+        """The members of a collective's group, where they are known."""
+        if point.track is None or point.kind != "collective":
+            return None
+        if listed := self._groups.get(point.track.group):
             return set(listed)
-        size = self._rank_table.world_size
-        return set(range(size)) if group == _DEFAULT_GROUP and size else None
+        if point.track.group == _DEFAULT_GROUP and self._rank_table.world_size:
+            return set(range(self._rank_table.world_size))
+        return None
 
-    def _from_stacks(self, waiting: set[int]) -> list[SyncPoint]:
-        if len(self._local_chains) < 2 and not (self._unseen or waiting):
+    def _from_stacks(self, placed: set[int]) -> list[SyncPoint]:
+        """Sync points for the ranks whose stacks alone show that they wait for others."""
+        if len(self._chains) < 2 and not (self._unseen or placed):
             return []
         places: dict[tuple[SyncKind, str | None], list[int]] = defaultdict(list)
-        sync_points = []
-        for rank_id, local_chain in self._local_chains.items():
-            if rank_id in waiting or _on_its_own(local_chain):
+        points = []
+        for rank, chain in self._chains.items():
+            if rank in placed or _on_its_own(chain):
                 continue
-            wait = local_chain.last
-            if local_chain.code == "rendezvous-wait":
-                places["rendezvous", None].append(rank_id)
-            elif wait.operation in POINT_TO_POINT and (peer := _peer(local_chain)) is not None:
-                sync_points.append(
-                    SyncPoint(kind="exchange", op=wait.operation, waiters=[rank_id], awaited=[peer])
+            peer = _peer(chain.last)
+            if peer is None or chain.code == codes.RENDEZVOUS_WAIT:
+                places[_place(chain)].append(rank)
+            else:
+                points.append(
+                    SyncPoint(kind="exchange", op=chain.last.operation, waiters=[rank], awaited=[peer])
                 )
-            elif local_chain.with_peers:
-                places["collective", "backward" if wait.sign is BACKWARD else wait.operation].append(rank_id)
-            else:
-                places["teardown", None].append(rank_id)
         for (kind, op), waiters in places.items():
-            sync_points.append(SyncPoint(kind=kind, op=op, waiters=waiters, by_elimination=True))
-        return sync_points
+            points.append(SyncPoint(kind=kind, op=op, waiters=waiters, by_elimination=True))
+        return points
 
-    def _fill(self, from_stacks: list[SyncPoint], free: list[int], counted: list[SyncPoint]) -> None:
-        vague = [sync_point for sync_point in from_stacks if sync_point.by_elimination]
-        leaving = [
-            rank_id for sync_point in vague if sync_point.kind == "teardown" for rank_id in sync_point.waiters
-        ]
-        elsewhere = free or self._unseen
-        for sync_point in vague:
-            if sync_point.kind == "teardown":
-                sync_point.awaited = [
-                    rank_id for rank_id in free if self._local_chains[rank_id].code != "shutdown-wait"
-                ]
+    def _fill_in_awaited(
+        self, from_stacks: list[SyncPoint], free: list[int], counted: list[SyncPoint]
+    ) -> None:
+        """Have each sync point that names nobody wait for the ranks that are elsewhere."""
+        vague = [point for point in from_stacks if point.by_elimination]
+        leaving = [rank for point in vague if point.kind == "teardown" for rank in point.waiters]
+        for point in vague:
+            if point.kind == "teardown":
+                point.awaited = [rank for rank in free if self._chains[rank].code != codes.SHUTDOWN_WAIT]
             else:
-                sync_point.awaited = free + leaving or self._unseen
-        for sync_point in counted:
-            if not sync_point.awaited:
-                # Those that only a stack places, in a send or in another rendezvous, are not here either.
-                apart = (one for one in from_stacks if one.kind != "collective")
-                sync_point.awaited = [rank_id for one in apart for rank_id in one.waiters]
-        if not (elsewhere or leaving):
+                point.awaited = (free + leaving) or self._unseen
+        # Those that only a stack places, in a send or in another rendezvous, are not in a counted call either.
+        apart = [rank for point in from_stacks if point.kind != "collective" for rank in point.waiters]
+        for point in counted:
+            point.awaited = point.awaited or apart
+        if not (free or leaving or self._unseen):
             _set_against_each_other(from_stacks, counted)
 
 
 def _set_against_each_other(from_stacks: list[SyncPoint], counted: list[SyncPoint]) -> None:
-    """Every rank waits for another. Different calls then wait for each other, and so do sends alone."""
-    exchanges = [
-        rank_id for one in from_stacks + counted if one.kind == "exchange" for rank_id in one.waiters
+    """Join sync points where every rank waits for another: different calls then wait for each other."""
+    exchanging = [
+        rank for point in from_stacks + counted if point.kind == "exchange" for rank in point.waiters
     ]
-    vague = [sync_point for sync_point in from_stacks if sync_point.by_elimination]
-    for sync_point in vague:
-        joining = sync_point.kind == "rendezvous"
-        sync_point.awaited = exchanges or [rank_id for one in counted if joining for rank_id in one.waiters]
-    if exchanges or counted:
+    vague = [point for point in from_stacks if point.by_elimination]
+    for point in vague:
+        point.awaited = exchanging
+        if not exchanging and point.kind == "rendezvous":
+            point.awaited = [rank for one in counted for rank in one.waiters]
+    if exchanging or counted:
         return
-    ops = {sync_point.op for sync_point in vague}
     if len(vague) == 1 and vague[0].op in POINT_TO_POINT:
         vague[0].kind, vague[0].awaited = "exchange", vague[0].waiters
-    elif len(vague) > 1 and not any(one.kind == "collective" and one.op is None for one in vague):
-        # DDP all-reduces in backward, and a pipeline's stages send and receive side by side.
-        if ops != {"backward", "all_reduce"} and ops.isdisjoint(POINT_TO_POINT):
-            await_each_other(vague)
+    elif _are_different_calls(vague):
+        await_each_other(vague)
 
 
-def _on_its_own(local_chain: LocalChain) -> bool:
-    """It waits for no other rank, as far as its stack shows."""
-    return not (
-        local_chain.with_peers
-        or local_chain.code == "rendezvous-wait"
-        or local_chain.waits[0].phase is TEARDOWN
-    )
+def _are_different_calls(points: list[SyncPoint]) -> bool:
+    if len(points) < 2 or any(point.kind == "collective" and point.op is None for point in points):
+        return False
+    ops = {point.op for point in points}
+    # DDP all-reduces in backward, and a pipeline's stages send and receive side by side.
+    return ops != {"backward", "all_reduce"} and ops.isdisjoint(POINT_TO_POINT)
 
 
-def _peer(local_chain: LocalChain) -> int | None:
-    return number(local_chain.last.thread.facts, "dst" if local_chain.last.operation == "send" else "src")
+def _on_its_own(chain: LocalChain) -> bool:
+    """Whether it waits for no other rank, as far as its stack shows."""
+    return not (chain.with_peers or chain.code == codes.RENDEZVOUS_WAIT or chain.first.shows("teardown"))
+
+
+def _place(chain: LocalChain) -> tuple[SyncKind, str | None]:
+    if chain.code == codes.RENDEZVOUS_WAIT:
+        return "rendezvous", None
+    if not chain.with_peers:
+        return "teardown", None
+    if chain.last.shows("backward"):
+        return "collective", "backward"
+    return "collective", chain.last.operation
+
+
+def _peer(wait: Wait) -> int | None:
+    """The rank at the other end of a send or receive, where a local variable says."""
+    if wait.operation not in POINT_TO_POINT:
+        return None
+    return number(wait.thread.facts, "dst" if wait.operation == "send" else "src")
+
+
+def _waiters(points: Iterable[SyncPoint]) -> set[int]:
+    return {rank for point in points for rank in point.waiters}
+
+
+def _leave_out(points: Iterable[SyncPoint], ranks: set[int]) -> None:
+    for point in points:
+        point.waiters = [rank for rank in point.waiters if rank not in ranks]

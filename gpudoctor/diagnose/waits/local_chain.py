@@ -1,142 +1,149 @@
 """Follow a wait on one node: from a rank to its worker, thread or child, and to a lock's holder."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
-from gpudoctor.causes.waits_local import BUILD_LOCK
+from gpudoctor.causes import wait_codes as codes
+from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.waits.frames import is_helper
 from gpudoctor.diagnose.waits.motion import Motion, motion_of, motion_of_bystander
 from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of
 from gpudoctor.model.evidence import Evidence, Member
 
 _LONGEST_CHAIN = 6
-_WITH_PEERS = ("collective-wait", "gpu-sync-wait")
 
 
 class LocalChain(Struct):
-    waits: list[Wait]  # From the rank to where its wait ends on this node.
-    motion: Motion
+    """The waits that lead from a rank to where its wait ends on its own node."""
+
+    waits: list[Wait]
+    motion: Motion  # The most that moved, among those whose work would be the rank's progress.
     holder: Member | None = None  # Another rank, which has what the last wait wants.
 
     @property
-    def code(self) -> str | None:
-        return self.waits[0].code
+    def first(self) -> Wait:
+        return self.waits[0]
 
     @property
     def last(self) -> Wait:
         return self.waits[-1]
 
     @property
+    def code(self) -> str | None:
+        return self.first.code
+
+    @property
     def with_peers(self) -> bool:
-        """It ends in a collective, or in a GPU sync that may hide one."""
-        return self.last.mechanism in _WITH_PEERS and self.last.member is self.waits[0].member
+        """Whether it ends in the rank's own collective, or in a GPU sync that may hide one."""
+        return self.last.spins and self.last.member is self.first.member
+
+
+class _Awaited(NamedTuple):
+    waits: list[Wait]
+    works_for_waiter: bool = True  # Their work would be the waiter's progress.
 
 
 class ChainFollower:
     def __init__(self, evidence: Evidence) -> None:
         self._members = evidence.members
-        self._window = evidence.window
-        self._by_host: dict[str | None, list[Member]] = defaultdict(list)
-        self._builders: list[Member] | None = None
 
     def follow(self, member: Member) -> LocalChain:
         wait = wait_of(member)
-        if wait.mechanism in _WITH_PEERS or wait.mechanism == "stopped":
-            return LocalChain([wait], motion_of(wait, self._window))
-        local_chain = self._follow(wait, {id(wait.thread)})
-        local_chain.waits[0] = self._renamed(local_chain)
-        return local_chain
+        if wait.spins or wait.mechanism == codes.STOPPED:
+            return LocalChain([wait], motion_of(wait))
+        found = self._follow(wait, {id(wait.thread)})
+        return replace(found, waits=[self._name_by_chain(found), *found.waits[1:]])
 
     def _follow(self, wait: Wait, visited: set[int], depth: int = 1, bystander: bool = False) -> LocalChain:
-        own = motion_of_bystander(wait) if bystander else motion_of(wait, self._window)
-        others, responsible = self._awaited(wait) if depth < _LONGEST_CHAIN else ([], False)
+        own = motion_of_bystander(wait) if bystander else motion_of(wait)
+        awaited = self._awaited(wait) if depth < _LONGEST_CHAIN else _Awaited([])
         onward = []
-        for other in others:
-            if other.member.role == "rank" and other.member is not wait.member:
-                return LocalChain([wait], own, other.member)
+        for other in awaited.waits:
+            same_process = other.member is wait.member
+            if other.member.role == "rank" and not same_process:
+                return LocalChain([wait], own, holder=other.member)
             if id(other.thread) not in visited:
                 visited.add(id(other.thread))
-                aside = bystander or other.member.outsider or other.member is wait.member
+                aside = bystander or same_process or other.member.outsider
                 onward.append(self._follow(other, visited, depth + 1, aside))
         if not onward:
             return LocalChain([wait], own)
-        motion = max(own, *(local_chain.motion for local_chain in onward)) if responsible else own
-        likeliest = min(onward, key=lambda local_chain: _unlikeliness(wait, local_chain))
+        motion = max(own, *(one.motion for one in onward)) if awaited.works_for_waiter else own
+        likeliest = min(onward, key=lambda one: _unlikeliness(wait, one))
         return LocalChain([wait, *likeliest.waits], motion, likeliest.holder)
 
-    def _awaited(self, wait: Wait) -> tuple[list[Wait], bool]:
-        """Whom it waits for, and whether their work would be its progress."""
-        resource = wait.thread.resource
-        if wait.mechanism == "stopped" or wait.idle:
-            return [], False
-        if wait.mechanism in ("ipc-wait", "lock-wait", None) and (workers := self._workers(wait)):
-            return _with_work(map(wait_of, workers)), True
-        if wait.sign is BUILD_LOCK and not (resource and resource.pids):
-            return [wait_of(builder) for builder in self._compiling_ranks()[:1]], True
-        if wait.mechanism == "child-wait":
-            return _with_work(map(wait_of, self._children(wait))), True
-        if resource and resource.pids:
-            holders = [one for one in self._neighbours(wait.member) if one.pid in resource.pids]
-            reader = wait.mechanism in ("stdout-blocked", "network-io")
-            return [wait_of(one) for one in holders if not (reader and one.role == "rank")], not reader
-        if wait.mechanism == "lock-wait" or (wait.code == "shutdown-wait" and wait.mechanism is None):
-            threads = (one for one in wait.member.threads if one is not wait.thread and not is_helper(one))
-            if found := _with_work(wait_of(wait.member, thread) for thread in threads):
-                return found, True
-        if wait.sign and wait.mechanism in ("lock-wait", "ipc-wait"):
-            return _with_work(wait_of(child) for child in self._children(wait) if child.threads), True
-        return [], False
+    def _awaited(self, wait: Wait) -> _Awaited:
+        """The threads and processes that a wait may be for."""
+        if wait.mechanism == codes.STOPPED or wait.idle:
+            return _Awaited([])
+        waits_for = traits_of(wait.mechanism).waits_for
+        holder_pids = wait.thread.resource.pids if wait.thread.resource else []
+        if workers := self._data_workers(wait):
+            return _Awaited(_not_idle(map(wait_of, workers)))
+        if wait.shows("build-lock") and not holder_pids:
+            return _Awaited([wait_of(builder) for builder in self._compiling_ranks[:1]])
+        if waits_for == "child":
+            return _Awaited(_not_idle(map(wait_of, self._children(wait))))
+        if holder_pids:
+            return self._other_end(wait, holder_pids)
+        if threads := _awaited_threads(wait):
+            return _Awaited(threads)
+        if wait.sign and waits_for == "signal":
+            return _Awaited(_not_idle(wait_of(child) for child in self._children(wait) if child.threads))
+        return _Awaited([])
 
-    def _renamed(self, local_chain: LocalChain) -> Wait:
-        """The first wait, under the code that the rest of the local chain shows to be the true one."""
-        first, second = local_chain.waits[0], local_chain.waits[1:2]
-        code = first.code
-        if first.sign is BUILD_LOCK and not (second or local_chain.holder):
-            code = "file-lock"
-        elif second and second[0].member.role == "dataloader-worker":
-            code = "stopped" if second[0].code == "stopped" else "dataloader-wait"
-            return structs.replace(first, code=code, doing="waits for its DataLoader")
-        elif code == "lock-wait" and second and first.sign and first.sign.generic:
-            if second[0].member is not first.member:
-                code = "child-wait"
-            elif second[0].code not in (None, "sleep", "busy-loop"):
-                code = second[0].code  # It handed the work to a thread, and that is stuck.
-        elif (
-            code == "network-io" and (first.sign is None or first.sign.generic) and self._talks_to_job(first)
-        ):
-            code = "ipc-wait"
-        if code == first.code:
+    def _other_end(self, wait: Wait, pids: list[int]) -> _Awaited:
+        processes = [one for one in self._neighbours(wait.member) if one.pid in pids]
+        if traits_of(wait.mechanism).waits_for == "server":
+            return _Awaited([wait_of(one) for one in processes if one.role != "rank"], works_for_waiter=False)
+        return _Awaited([wait_of(one) for one in processes])
+
+    def _name_by_chain(self, chain: LocalChain) -> Wait:
+        """The rank's own wait, named for what it leads to. A queue alone could be there for anything."""
+        first = chain.first
+        second = chain.waits[1] if len(chain.waits) > 1 else None
+        if second and second.member.role == "dataloader-worker":
+            code = codes.STOPPED if second.code == codes.STOPPED else codes.DATALOADER_WAIT
+            return replace(first, code=code, doing=traits_of(codes.DATALOADER_WAIT).doing)
+        better = self._code_by_chain(first, second, chain.holder)
+        if better is None or better == first.code:
             return first
-        return structs.replace(first, code=code, doing=first.sign.doing if first.sign else None)
+        return replace(first, code=better, doing=first.sign.doing if first.sign else None)
+
+    def _code_by_chain(self, first: Wait, second: Wait | None, holder: Member | None) -> str | None:
+        if first.shows("build-lock") and second is None and holder is None:
+            return codes.FILE_LOCK  # No compiler is at work.
+        if first.code == codes.LOCK_WAIT and first.in_plumbing and second:
+            if second.member is not first.member:
+                return codes.CHILD_WAIT
+            if second.code != codes.BUSY_LOOP and traits_of(second.code).waits_for != "unknown":
+                return second.code  # It handed the work to a thread, and that is stuck.
+        if first.code == codes.NETWORK_IO and self._talks_to_job(first):
+            return codes.IPC_WAIT
+        return None
 
     def _talks_to_job(self, wait: Wait) -> bool:
-        pids = wait.thread.resource.pids if wait.thread.resource else []
-        return any(
-            one.pid in pids and one.role in ("rank", "launcher") for one in self._neighbours(wait.member)
-        )
+        """Whether a plain socket leads to a rank or launcher of the same job."""
+        if wait.thread.resource is None or (wait.sign and not wait.in_plumbing):
+            return False
+        peers = (one for one in self._neighbours(wait.member) if one.pid in wait.thread.resource.pids)
+        return any(one.role in ("rank", "launcher") for one in peers)
 
-    def _neighbours(self, member: Member) -> list[Member]:
-        if not self._by_host:
-            for one in self._members:
-                self._by_host[one.host].append(one)
-        return [one for one in self._by_host[member.host] if one is not member]
-
-    def _workers(self, wait: Wait) -> list[Member]:
+    def _data_workers(self, wait: Wait) -> list[Member]:
+        """The rank's DataLoader workers, if it may be waiting for them."""
         rank = wait.member
-        unseen_poll = wait.guessed and wait.mechanism == "ipc-wait" and not wait.thread.frames
-        if rank.role != "rank" or not (wait.code == "dataloader-wait" or unseen_poll):
+        if rank.role != "rank" or not _may_await_a_batch(wait):
             return []
         workers = [one for one in self._neighbours(rank) if one.role == "dataloader-worker"]
-        ours = [
-            worker
-            for worker in workers
-            if (rank.rank is not None and worker.rank == rank.rank)
-            or (rank.pid and worker.parent == rank.pid)
-        ]
+        if ours := [worker for worker in workers if _works_for(worker, rank)]:
+            return ours
         # Dumps seldom say whose worker a process is.
-        return ours or [worker for worker in workers if worker.rank is None and worker.parent is None]
+        return [worker for worker in workers if worker.rank is None and worker.parent is None]
 
     def _children(self, wait: Wait) -> list[Member]:
         resource = wait.thread.resource
@@ -146,28 +153,57 @@ class ChainFollower:
         children = (one for one in neighbours if one.parent is not None and one.parent == wait.member.pid)
         return [child for child in children if child.role != "dataloader-worker"]
 
+    def _neighbours(self, member: Member) -> list[Member]:
+        return [one for one in self._by_host[member.host] if one is not member]
+
+    @functools.cached_property
+    def _by_host(self) -> dict[str | None, list[Member]]:
+        members = defaultdict(list)
+        for member in self._members:
+            members[member.host].append(member)
+        return members
+
+    @functools.cached_property
     def _compiling_ranks(self) -> list[Member]:
-        """The builder can be on another node, since the cache folder is often shared."""
-        if self._builders is None:
-            waits = (wait_of(member) for member in self._members if member.role == "rank")
-            self._builders = [
-                one.member for one in waits if one.code == "compile-wait" and one.sign is not BUILD_LOCK
-            ]
-        return self._builders
+        """Those that run a compiler, on any node: the cache folder is often shared."""
+        waits = (wait_of(member) for member in self._members if member.role == "rank")
+        return [one.member for one in waits if one.code == codes.COMPILE_WAIT and not one.shows("build-lock")]
 
 
-def _with_work(waits: Iterable[Wait]) -> list[Wait]:
+def _may_await_a_batch(wait: Wait) -> bool:
+    if wait.code == codes.DATALOADER_WAIT:
+        return wait.mechanism is None or traits_of(wait.mechanism).waits_for == "signal"
+    # Without a stack, a poll is all that shows of it.
+    return wait.guessed and wait.mechanism == codes.IPC_WAIT and not wait.thread.frames
+
+
+def _works_for(worker: Member, rank: Member) -> bool:
+    if rank.rank is not None and worker.rank == rank.rank:
+        return True
+    return rank.pid is not None and worker.parent == rank.pid
+
+
+def _awaited_threads(wait: Wait) -> list[Wait]:
+    """The process's other threads, for a wait that only one of them could end."""
+    exiting = wait.code == codes.SHUTDOWN_WAIT and wait.mechanism is None
+    if wait.mechanism != codes.LOCK_WAIT and not exiting:
+        return []
+    threads = (one for one in wait.member.threads if one is not wait.thread and not is_helper(one))
+    return _not_idle(wait_of(wait.member, thread) for thread in threads)
+
+
+def _not_idle(waits: Iterable[Wait]) -> list[Wait]:
     """Leave out those that wait for work, unless they have just done some."""
-    return [wait for wait in waits if not wait.idle or motion_of(wait, None) is Motion.WORKING]
+    return [wait for wait in waits if not wait.idle or motion_of(wait) is Motion.WORKING]
 
 
-def _unlikeliness(waiter: Wait, local_chain: LocalChain) -> tuple[object, ...]:
-    """Of several that a wait may be for, a stuck one is likelier than a sleeper in a loop."""
-    first = local_chain.waits[0]
+def _unlikeliness(waiter: Wait, onward: LocalChain) -> tuple[object, ...]:
+    """Sort key for those that a wait may be for: a stuck one is likelier than a sleeper in a loop."""
     wanted = waiter.thread.facts.get("worker_id")
+    is_wanted = wanted is not None and onward.first.thread.facts.get("worker_id") == wanted
     return (
-        first.code != "stopped",
-        local_chain.motion,
-        first.code in (None, "sleep"),
-        wanted is None or first.thread.facts.get("worker_id") != wanted,
+        onward.code != codes.STOPPED,
+        onward.motion,
+        traits_of(onward.code).waits_for == "unknown",
+        not is_wanted,
     )

@@ -13,6 +13,7 @@ _THREAD_NUMBER = re.compile(r"(?<=[-_])\d+")
 
 
 def merge_stacks(evidence: Evidence) -> MergedStacks:
+    """Count once the threads that stand in the same place; the odd ones come first."""
     alike: dict[object, list[tuple[Member, Thread]]] = defaultdict(list)
     for member in evidence.members:
         for thread in member.threads:

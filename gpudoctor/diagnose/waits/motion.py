@@ -3,23 +3,23 @@
 from enum import IntEnum
 from typing import Final
 
+from gpudoctor.causes import wait_codes as codes
+from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.causes.waits_peers import POINT_TO_POINT
+from gpudoctor.diagnose.waits.activity import Activity, activity_of
+from gpudoctor.diagnose.waits.collective_rates import has_advanced, launches_advanced
 from gpudoctor.diagnose.waits.frames import is_training, read_stack
-from gpudoctor.diagnose.waits.thread_wait import BUSY_SHARE, Wait
+from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.model.evidence import Evidence, Member
-from gpudoctor.model.stacks import Activity, Thread
+from gpudoctor.model.stacks import LOCALS, Thread
 from gpudoctor.model.wording import rank_list
 
 STEP_FACTS: Final = ("step", "global_step", "iteration", "batch_idx")
 BATCH_FACTS: Final = ("sample", "idx")
-_BULK_BYTES = 64 * 1024  # More than a heartbeat or a polled status file moves in a window.
-_BULK_SECONDS = 2.0  # Over a longer time, the same rate is asked for.
-_WORKING_SHARE = 0.02  # Of one CPU. Telemetry that samples once a second takes less.
-_WAKE_SECONDS = 0.0002  # What it costs a thread to wake, see that nothing has changed, and sleep again.
 _LOG_LINE_BYTES = 200
 _POLL_CPU_SECONDS = 0.0005  # A loop that only checks and sleeps again costs less than this a round.
 _STRAY_SLICES = 2  # A signal, or the kernel moving a thread, wakes it this often by chance.
-_KNOWN_POLLS = ("file-lock", "collective-wait", "stdin-wait")
+_SPINNING_SHARE = 0.9
 
 
 class Motion(IntEnum):
@@ -30,18 +30,11 @@ class Motion(IntEnum):
 
 def collective_progress(evidence: Evidence) -> str | None:
     """What shows that the ranks are still exchanging data, if anything does."""
-    if advanced := {track.rank for track in evidence.tracks if track.advanced}:
+    if advanced := {track.rank for track in evidence.tracks if has_advanced(track)}:
         return f"collectives advanced on {rank_list(advanced)}"
-    counts: dict[tuple[str, int], dict[str, int]] = {}
-    for reply in evidence.ras:
-        for communicator in reply.communicators:
-            for rank in communicator.ranks:
-                if (
-                    rank.counts
-                    and counts.setdefault((communicator.hash, rank.rank), rank.counts) != rank.counts
-                ):
-                    return "NCCL's collective counts advanced"
-    if evidence.window and any(member.communicates and _gloo_sent(member) for member in evidence.members):
+    if launches_advanced(evidence.ras):
+        return "NCCL's collective counts advanced"
+    if any(member.communicates and _gloo_sent(member) for member in evidence.members):
         return "data moved between the ranks"
     return None
 
@@ -50,51 +43,35 @@ def is_gloo(thread: Thread) -> bool:
     return thread.name in ("pt_gloo_runloop", "gloo_tcp_loop")
 
 
-def motion_of(wait: Wait, window: float | None) -> Motion:
-    """Of a thread that does the job's own work."""
-    thread, activity = wait.thread, wait.thread.activity
+def motion_of(wait: Wait) -> Motion:
+    """How much a thread that does the job's own work has moved."""
+    thread, activity = wait.thread, wait.activity
     if activity is None:
         return Motion.STIRRING if _changed_place(thread) else Motion.STILL
-    if wait.code == "stopped":
+    if wait.code == codes.STOPPED:
         return Motion.STILL
-    if moves_data(activity) or _changed(thread, BATCH_FACTS) or _is_receiving(thread, window):
+    if _is_working(wait, activity):
         return Motion.WORKING
-    if wait.operation in POINT_TO_POINT and activity.io_bytes and activity.slices > _STRAY_SLICES:
-        return Motion.WORKING  # gloo records no send or receive, but the caller writes each one's header.
     if wait.idle:
-        return Motion.WORKING if activity.io_bytes else Motion.STILL
-    if wait.mechanism == "gpu-sync-wait" or (wait.mechanism == "collective-wait" and wait.member.uses_gpu):
-        return _motion_on_gpu(wait)
-    if wait.mechanism == "busy-loop" or _changed_place(thread):
+        return Motion.STILL
+    if _spins_on_gpu(wait):
+        return _motion_on_gpu(wait, activity)
+    if wait.mechanism == codes.BUSY_LOOP or _changed_place(thread):
         return Motion.STIRRING
-    return (
-        Motion.STIRRING
-        if wait.mechanism not in _KNOWN_POLLS and _did_more_than_poll(thread, activity)
-        else Motion.STILL
-    )
+    if not traits_of(wait.mechanism).polls and _did_more_than_poll(thread, activity):
+        return Motion.STIRRING
+    return Motion.STILL
 
 
 def motion_of_bystander(wait: Wait) -> Motion:
-    """Of another thread or an outsider. These log and poll all day, so only real work counts."""
-    activity = wait.thread.activity
-    if activity is None or wait.mechanism in ("stopped", "collective-wait", "gpu-sync-wait"):
+    """How much another thread or an outsider has moved. These log and poll all day, so only real work counts."""
+    if wait.activity is None or wait.spins or wait.mechanism == codes.STOPPED:
         return Motion.STILL
-    if moves_data(activity):
+    if wait.activity.moves_data:
         return Motion.WORKING
-    return Motion.STIRRING if uses_cpu(activity) or has_stepped(wait.thread) else Motion.STILL
-
-
-def moves_data(activity: Activity) -> bool:
-    """Whether it reads or writes more than logging and polling do."""
-    return activity.io_bytes >= _BULK_BYTES * max(1.0, activity.seconds / _BULK_SECONDS)
-
-
-def uses_cpu(activity: Activity) -> bool:
-    """Whether it computes, beyond what its wake-ups alone would cost."""
-    if activity.cpu >= BUSY_SHARE:
-        return True
-    computing = activity.cpu_seconds - activity.slices * _WAKE_SECONDS
-    return activity.seconds > 0 and computing >= _WORKING_SHARE * activity.seconds
+    if wait.activity.computes or has_stepped(wait.thread):
+        return Motion.STIRRING
+    return Motion.STILL
 
 
 def has_stepped(thread: Thread) -> bool:
@@ -103,57 +80,88 @@ def has_stepped(thread: Thread) -> bool:
 
 
 def is_stepping(wait: Wait) -> bool:
-    """Whether a rank that stirs is going round a training loop. Sound only if nobody waits for it."""
+    """Whether a rank goes round a training loop. That is progress only if no other rank waits for it."""
     thread = wait.thread
-    samples = [*thread.earlier, thread.frames]
-    varied = any(sample != thread.frames for sample in samples)
-    return _changed(thread, STEP_FACTS) or (varied and any(map(is_training, samples)))
+    if _changed(thread, STEP_FACTS):
+        return True
+    earlier = [sample.frames for sample in thread.earlier if sample.frames != thread.frames]
+    return bool(earlier) and any(map(is_training, [*earlier, thread.frames]))
 
 
-def _motion_on_gpu(wait: Wait) -> Motion:
-    """A spinning wait keeps its CPU. A rank that trains wakes its autograd thread at every step."""
-    for other in wait.member.threads:
-        if (other.name or "").startswith("pt_autograd") and other.activity:
-            if other.activity.slices > _STRAY_SLICES and other.activity.cpu < 0.9:
-                return Motion.WORKING
-    activity = wait.thread.activity
-    if activity and (activity.locals_changed or activity.io_bytes):  # A thread that spins writes nothing.
+def locals_changed(thread: Thread) -> bool:
+    """Whether some variable of the user's code has another value than in the first sample."""
+    return bool(thread.earlier) and thread.earlier[0].facts.get(LOCALS) != thread.facts.get(LOCALS)
+
+
+def _is_working(wait: Wait, activity: Activity) -> bool:
+    """Whether it did something that no endless wait would do."""
+    if activity.moves_data or _changed(wait.thread, BATCH_FACTS):
+        return True
+    if _is_receiving(wait.thread, activity):
+        return True
+    if not activity.io_bytes:
+        return False
+    # gloo records no send or receive, but the caller writes each one's header.
+    exchanges = wait.operation in POINT_TO_POINT and activity.slices > _STRAY_SLICES
+    return exchanges or wait.idle
+
+
+def _spins_on_gpu(wait: Wait) -> bool:
+    return wait.mechanism == codes.GPU_SYNC_WAIT or (wait.spins and wait.member.uses_gpu)
+
+
+def _motion_on_gpu(wait: Wait, activity: Activity) -> Motion:
+    """The motion of a thread that waits by spinning, whose CPU time therefore tells nothing."""
+    if any(map(_ran_backward, wait.member.threads)):
+        return Motion.WORKING
+    # A thread that only spins writes nothing.
+    if activity.io_bytes or locals_changed(wait.thread) or _changed_place(wait.thread):
         return Motion.STIRRING
-    return Motion.STIRRING if _changed_place(wait.thread) else Motion.STILL
+    return Motion.STILL
+
+
+def _ran_backward(thread: Thread) -> bool:
+    """Whether it is the autograd thread, woken again and again, as it is at every training step."""
+    if not (thread.name or "").startswith("pt_autograd"):
+        return False
+    activity = activity_of(thread.counters)
+    return activity is not None and activity.slices > _STRAY_SLICES and activity.cpu_share < _SPINNING_SHARE
 
 
 def _did_more_than_poll(thread: Thread, activity: Activity) -> bool:
+    if locals_changed(thread):
+        return True
     # A loop that retries one sample may log each try.
     retrying = "sample" in thread.facts and activity.io_bytes <= _LOG_LINE_BYTES * activity.slices
-    if (activity.io_bytes and not retrying) or activity.locals_changed:
+    if activity.io_bytes and not retrying:
         return True
-    if not activity.slices:
-        return False
     if thread.syscall and thread.syscall.timed:
-        return activity.cpu_seconds / activity.slices > _POLL_CPU_SECONDS and activity.slices > 1
+        return activity.slices > 1 and activity.cpu_seconds > _POLL_CPU_SECONDS * activity.slices
     return activity.slices > _STRAY_SLICES  # Only what it waits for wakes a call with no timeout.
 
 
-def _is_receiving(thread: Thread, window: float | None) -> bool:
+def _is_receiving(thread: Thread, activity: Activity) -> bool:
+    """Whether data came on its socket while we watched, and woke it."""
     socket = thread.resource
-    if not (window and socket and socket.received and socket.idle_seconds is not None):
+    if socket is None or socket.idle_seconds is None or not socket.received:
         return False
-    return socket.idle_seconds < window and bool(thread.activity and thread.activity.slices)
+    return socket.idle_seconds < activity.seconds and activity.slices > 0
 
 
-def _changed(thread: Thread, facts: tuple[str, ...]) -> bool:
-    before, after = thread.earlier_facts, thread.facts
-    return bool(before) and any(
-        name in before and name in after and before[name] != after[name] for name in facts
-    )
+def _changed(thread: Thread, names: tuple[str, ...]) -> bool:
+    """Whether one of these facts is in the first sample and the last, with different values."""
+    if not thread.earlier:
+        return False
+    before, after = thread.earlier[0].facts, thread.facts
+    return any(before[name] != after[name] for name in names if name in before and name in after)
 
 
 def _changed_place(thread: Thread) -> bool:
-    if not thread.earlier:
-        return False
-    here = read_stack(thread.frames).user_frame
-    return any(read_stack(sample).user_frame != here for sample in thread.earlier if sample != thread.frames)
+    """Whether it was at another line of the user's code in some earlier sample."""
+    others = [sample.frames for sample in thread.earlier if sample.frames != thread.frames]
+    return any(read_stack(frames).user_frame != read_stack(thread.frames).user_frame for frames in others)
 
 
 def _gloo_sent(member: Member) -> bool:
-    return any(thread.activity and thread.activity.io_bytes and is_gloo(thread) for thread in member.threads)
+    activities = (activity_of(thread.counters) for thread in member.threads if is_gloo(thread))
+    return any(activity and activity.io_bytes for activity in activities)

@@ -4,26 +4,18 @@ import re
 
 from msgspec import Struct
 
-from gpudoctor.causes.entry import FrameSign
+from gpudoctor.causes import wait_codes as codes
+from gpudoctor.causes.catalogue import traits_of
+from gpudoctor.causes.entry import FrameSign, FrameTag
 from gpudoctor.causes.waits import CAUSES
-from gpudoctor.causes.waits_peers import BACKWARD
+from gpudoctor.diagnose.waits.activity import Activity, activity_of
 from gpudoctor.diagnose.waits.frames import StackReading, read_stack
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.stacks import Frame, Thread
 
-BUSY_SHARE = 0.25
 _BY_SYSCALL = {name: cause.code for cause in CAUSES for name in cause.syscalls.split()}
+_BY_RESOURCE = {kind: cause.code for cause in CAUSES for kind in cause.resources.split()}
 _BY_SOURCE = [(re.compile(cause.source), cause.code) for cause in CAUSES if cause.source]
-_BY_RESOURCE = {
-    "file": "file-io",
-    "fifo": "file-io",
-    "lock": "file-lock",
-    "pipe": "ipc-wait",
-    "unix-socket": "ipc-wait",
-    "socket": "network-io",
-    "terminal": "stdin-wait",
-    "child": "child-wait",
-}
 _WRITES = ("write", "writev")
 _POLLS = ("poll", "ppoll", "select", "pselect6")
 # A FUSE waiter shows state S, so the state alone does not tell.
@@ -36,15 +28,29 @@ _WORK_WAIT = re.compile(r"\.wait\(\)")
 class Wait(Struct, kw_only=True):
     member: Member
     thread: Thread
+    activity: Activity | None  # None where the thread was not measured.
     code: str | None  # The phase if there is one, else the mechanism. None: the stack does not say.
     mechanism: str | None
     sign: FrameSign | None = None  # Of the mechanism, where a frame showed it.
     phase: FrameSign | None = None
-    doing: str | None = None
+    doing: str | None = None  # A `Phrase` template, where a sign has better words than its cause.
     frame: Frame | None = None  # The user's line, or failing that the innermost.
     operation: str | None = None
     idle: bool = False
     guessed: bool = False  # The mechanism is the likeliest reading rather than something seen.
+
+    @property
+    def spins(self) -> bool:
+        """Whether it is in a collective, or in a GPU sync that may hide one."""
+        return traits_of(self.mechanism).spins
+
+    @property
+    def in_plumbing(self) -> bool:
+        """Whether its frames show a queue, an event or the like, which could be there for anything."""
+        return self.sign is not None and self.sign.generic
+
+    def shows(self, tag: FrameTag) -> bool:
+        return any(sign is not None and sign.tag == tag for sign in (self.sign, self.phase))
 
 
 def main_thread(member: Member) -> Thread:
@@ -54,113 +60,138 @@ def main_thread(member: Member) -> Thread:
     return member.threads[0] if member.threads else Thread(main=True)
 
 
-def is_stopped(member: Member) -> bool:
-    return member.state in ("T", "t")
-
-
 def wait_of(member: Member, thread: Thread | None = None) -> Wait:
+    """Classify one thread of a process; by default the main one."""
     thread = thread or main_thread(member)
     reading = read_stack(thread.frames)
-    frame = reading.user_frame or next((frame for frame in thread.frames if not frame.native), None)
-    if is_stopped(member):
-        return Wait(member=member, thread=thread, code="stopped", mechanism="stopped", frame=frame)
-    seen = _mechanism(member, thread, reading)
-    mechanism = seen or _guess(member, thread, reading)
-    sign = reading.mechanism.sign if reading.mechanism and reading.mechanism.cause.code == mechanism else None
-    phase = None if mechanism == "stdin-wait" else reading.phase
-    polling_worker = member.role == "dataloader-worker" and not thread.frames and mechanism == "ipc-wait"
-    return Wait(
+    wait = Wait(
         member=member,
         thread=thread,
-        code=phase.cause.code if phase else mechanism,
-        mechanism=mechanism,
-        sign=sign,
-        phase=phase.sign if phase else None,
-        doing=phase.sign.doing if phase else sign.doing if sign else None,
-        frame=frame,
-        operation=reading.operation,
-        idle=(reading.idle and mechanism != "network-io") or polling_worker,
-        guessed=seen is None,
+        activity=activity_of(thread.counters),
+        code=None,
+        mechanism=None,
+        frame=reading.user_frame or next((frame for frame in thread.frames if not frame.native), None),
     )
+    if member.state in ("T", "t"):
+        wait.code = wait.mechanism = codes.STOPPED
+        return wait
+    seen = _seen_mechanism(wait, reading)
+    wait.code = wait.mechanism = seen or _guessed_mechanism(wait, reading)
+    wait.guessed = seen is None
+    wait.operation = reading.operation
+    wait.idle = _is_idle(wait, reading)
+    if reading.mechanism and reading.mechanism.cause.code == wait.mechanism:
+        wait.sign = reading.mechanism.sign
+        wait.doing = wait.sign.doing
+    if reading.phase and wait.mechanism != codes.STDIN_WAIT:  # A prompt matters more than where it is.
+        wait.code, wait.phase = reading.phase.cause.code, reading.phase.sign
+        wait.doing = wait.phase.doing
+    return wait
 
 
-def _mechanism(member: Member, thread: Thread, reading: StackReading) -> str | None:
-    framed = reading.mechanism
-    if thread.activity and thread.activity.cpu >= BUSY_SHARE:
+def _is_idle(wait: Wait, reading: StackReading) -> bool:
+    """Whether it waits for work. An event loop that waits for a server's answer does not."""
+    if reading.idle:
+        return wait.mechanism != codes.NETWORK_IO
+    unseen_worker = wait.member.role == "dataloader-worker" and not wait.thread.frames
+    return unseen_worker and wait.mechanism == codes.IPC_WAIT
+
+
+def _seen_mechanism(wait: Wait, reading: StackReading) -> str | None:
+    """What the frames, the kernel or the source line show, in that order."""
+    member, thread, framed = wait.member, wait.thread, reading.mechanism
+    if wait.activity and wait.activity.busy:
         return _while_running(member, thread, reading)
     if framed and not framed.sign.generic:
         return framed.cause.code
     blocked = _by_kernel(thread)
-    if blocked == "network-io" and _by_source(thread, reading) == "rendezvous-wait":
-        return "rendezvous-wait"  # A key in the store is for another rank to set.
-    if blocked == "lock-wait" and not framed and _in_collective(member, thread):
-        return "collective-wait"
-    if blocked == "lock-wait" and member.communicates and not thread.frames:
-        return None
-    if framed and (blocked is None or framed.cause.code in ("lock-wait", "ipc-wait")):
+    if blocked == codes.NETWORK_IO and _by_source(thread, reading) == codes.RENDEZVOUS_WAIT:
+        return codes.RENDEZVOUS_WAIT  # A key in the store is for another rank to set.
+    if blocked == codes.LOCK_WAIT and member.communicates:
+        if not framed and _in_collective(member, thread):
+            return codes.COLLECTIVE_WAIT
+        if not thread.frames:
+            return None
+    if framed and (blocked is None or framed.cause.waits_for == "signal"):
         return framed.cause.code
     return blocked or _by_source(thread, reading)
 
 
 def _while_running(member: Member, thread: Thread, reading: StackReading) -> str | None:
-    """CUDA, NCCL and MPI wait by spinning, so a running thread may well be waiting."""
-    if thread.holds_gil or any(sample[:1] != thread.frames[:1] for sample in thread.earlier):
-        return "busy-loop"
+    """Classify a busy thread. CUDA, NCCL and MPI wait by spinning, so it may well be waiting."""
+    moved = any(sample.frames[:1] != thread.frames[:1] for sample in thread.earlier)
+    if thread.holds_gil or moved:
+        return codes.BUSY_LOOP
     framed = reading.mechanism
-    if framed and framed.cause.code in ("collective-wait", "gpu-sync-wait"):
-        if member.uses_gpu or framed.sign is not BACKWARD:
+    if framed and framed.cause.spins:
+        if member.uses_gpu or framed.sign.tag != "backward":
             return framed.cause.code
     if not member.uses_gpu:
-        return "busy-loop"
-    return "gpu-sync-wait" if _by_source(thread, reading) == "gpu-sync-wait" else None
+        return codes.BUSY_LOOP
+    if _by_source(thread, reading) == codes.GPU_SYNC_WAIT:
+        return codes.GPU_SYNC_WAIT
+    return None
 
 
 def _by_kernel(thread: Thread) -> str | None:
     call, resource = thread.syscall, thread.resource
     if thread.wchan and _STORAGE_WCHAN.search(thread.wchan):
-        return "file-io"
+        return codes.FILE_IO
     if call is None:
         return None
-    if call.fd in (1, 2) and call.name in _WRITES and not (resource and resource.kind == "file"):
-        return "stdout-blocked"
-    if resource and resource.kind == "terminal" and call.name in _WRITES:
-        return "stdout-blocked"
-    if call.fd == 0 and not (resource and resource.kind == "file"):
-        return "stdin-wait"
-    if resource:
-        return _BY_RESOURCE[resource.kind]
-    return _BY_SYSCALL.get(call.name) or ("file-io" if thread.state == "D" else None)
+    kind = resource.kind if resource else None
+    standard_stream = call.fd if kind != "file" else None
+    if call.name in _WRITES and (standard_stream in (1, 2) or kind == "terminal"):
+        return codes.STDOUT_BLOCKED
+    if standard_stream == 0:
+        return codes.STDIN_WAIT
+    if kind:
+        return _BY_RESOURCE[kind]
+    if call.name in _BY_SYSCALL:
+        return _BY_SYSCALL[call.name]
+    return codes.FILE_IO if thread.state == "D" else None
 
 
 def _by_source(thread: Thread, reading: StackReading) -> str | None:
+    """What the user's line calls. A call into C leaves no frame of its own."""
     if not (reading.user_on_top and thread.source):
         return None
     return next((code for pattern, code in _BY_SOURCE if pattern.search(thread.source)), None)
 
 
 def _in_collective(member: Member, thread: Thread) -> bool:
-    """`work.wait()` is a call into C, so it looks like any lock."""
-    if not (thread.main and member.communicates):
+    """Whether what looks like a lock is `work.wait()`, which is a call into C."""
+    if not thread.main:
         return False
     if thread.source and _WORK_WAIT.search(thread.source):
         return True
     # gloo's threads wait with a timeout inside a collective, and without one when idle.
-    return any(
-        other.name == "pt_gloo_runloop" and other.syscall and other.syscall.timed for other in member.threads
-    )
+    calls = (other.syscall for other in member.threads if other.name == "pt_gloo_runloop")
+    return any(call and call.timed for call in calls)
 
 
-def _guess(member: Member, thread: Thread, reading: StackReading) -> str | None:
-    call = thread.syscall
-    if thread.activity:
-        if thread.activity.cpu >= BUSY_SHARE:
-            return "gpu-sync-wait"
-        if call and call.name == "futex":
-            return "collective-wait"
-        if call and call.name in _POLLS:
-            return "ipc-wait"
+def _guessed_mechanism(wait: Wait, reading: StackReading) -> str | None:
+    """The likeliest reading of a thread whose wait nothing names."""
+    thread = wait.thread
+    if wait.activity is None:
+        return _guess_from_dump(thread, reading)
+    if wait.activity.busy:
+        return codes.GPU_SYNC_WAIT
+    if thread.syscall is None:
         return None
-    # In a dump, only C code runs without the GIL, and in a GPU job that is mostly CUDA waiting.
-    if thread.active and thread.holds_gil:
-        return "busy-loop"
-    return "gpu-sync-wait" if thread.active and thread.frames and not reading.phase else None
+    if thread.syscall.name == "futex":
+        return codes.COLLECTIVE_WAIT
+    if thread.syscall.name in _POLLS:
+        return codes.IPC_WAIT
+    return None
+
+
+def _guess_from_dump(thread: Thread, reading: StackReading) -> str | None:
+    if not thread.active:
+        return None
+    if thread.holds_gil:
+        return codes.BUSY_LOOP
+    # Only C code runs without the GIL, and in a GPU job that is mostly CUDA waiting.
+    if thread.frames and not reading.phase:
+        return codes.GPU_SYNC_WAIT
+    return None

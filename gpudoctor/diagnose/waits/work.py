@@ -7,15 +7,23 @@ and poll. Work is what goes beyond that.
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpudoctor.diagnose.waits.motion import has_stepped, moves_data, uses_cpu
-from gpudoctor.diagnose.waits.thread_wait import wait_of
+from gpudoctor.diagnose.waits.activity import Activity, activity_of
+from gpudoctor.diagnose.waits.motion import has_stepped
+from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of
 from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.output import Output, OutputLine, OutputSample
-from gpudoctor.model.stacks import Activity, Thread
+from gpudoctor.model.stacks import CounterSample, Thread
 from gpudoctor.model.wording import listing
 
-_SPINNING_WAITS = ("collective-wait", "gpu-sync-wait")
 _IDLE_WAKES_A_SECOND = 2
+
+
+class _Worker(NamedTuple):
+    """A thread, or with None all those that are not listed."""
+
+    thread: Thread | None
+    counters: list[CounterSample]
+    may_spin: bool  # Its CPU time may be only the spinning of a wait.
 
 
 class Work(NamedTuple):
@@ -34,14 +42,14 @@ def work_in_window(evidence: Evidence, members: Iterable[Member]) -> Iterator[Wo
     """What these members did while we watched."""
     in_a_call = _ranks_in_a_call(evidence)
     for member in members:
-        for thread, activity, may_spin in _activities(member, in_a_call):
-            if thread and has_stepped(thread):
-                yield Work(member, thread, "runs steps")
-            elif doing := _doing(activity, may_spin):
-                yield Work(member, thread, doing)
+        for worker in _workers(member, in_a_call):
+            if worker.thread and has_stepped(worker.thread):
+                yield Work(member, worker.thread, "runs steps")
+            elif doing := _doing(worker, worker.counters):
+                yield Work(member, worker.thread, doing)
 
 
-def work_between(before: Evidence, after: Evidence, seconds: float) -> Iterator[Work]:
+def work_between(before: Evidence, after: Evidence) -> Iterator[Work]:
     """What the job did from the end of one look to the end of the next."""
     earlier = {(member.host, member.pid): member for member in before.members}
     in_a_call = _ranks_in_a_call(after)
@@ -49,22 +57,25 @@ def work_between(before: Evidence, after: Evidence, seconds: float) -> Iterator[
         known = earlier.get((member.host, member.pid))
         if known is None or member.outsider:
             continue
-        totals = {thread.tid: thread.activity for thread in known.threads if thread.tid}
-        for thread, activity, may_spin in _activities(member, in_a_call):
-            then = totals.get(thread.tid or 0) if thread else known.other_threads
-            if then and (doing := _doing(_since(then, activity, seconds), may_spin)):
-                yield Work(member, thread, doing)
+        counters = {thread.tid: thread.counters for thread in known.threads if thread.tid}
+        for worker in _workers(member, in_a_call):
+            then = counters.get(worker.thread.tid or 0, []) if worker.thread else known.other_threads
+            if doing := _doing(worker, then[-1:] + worker.counters[-1:], with_io=not known.signalled):
+                yield Work(member, worker.thread, doing)
 
 
 def unmeasured(evidence: Evidence) -> str | None:
     """What we could not measure, and so may be at work."""
     if hosts := evidence.silent_hosts:
         return f"{listing(hosts)} did not answer"
-    if pids := [pid for node in evidence.nodes for pid in node.unmeasured]:
-        return f"pid {listing(pids)} could not be measured"
-    for member in evidence.members:
-        activities = filter(None, [member.other_threads, *(thread.activity for thread in member.threads)])
-        if not member.outsider and any(map(_may_hide_io, activities)):
+    members = [member for member in evidence.members if not member.outsider]
+    pids: list[int | None] = [pid for node in evidence.nodes for pid in node.unread]
+    pids += (member.pid for member in members if not member.other_threads)
+    if pids:
+        return f"pid {listing(pids)} could not be measured in full"
+    for member in members:
+        every = (member.other_threads, *(thread.counters for thread in member.threads))
+        if any(_may_hide_io(activity_of(counters)) for counters in every):
             return f"pid {member.pid} runs, and its reads and writes are hidden from us"
     return None
 
@@ -97,41 +108,34 @@ def _ranks_in_a_call(evidence: Evidence) -> set[int]:
     return {track.rank for track in evidence.tracks if any(not call.done for call in track.calls)}
 
 
-def _activities(member: Member, in_a_call: set[int]) -> Iterator[tuple[Thread | None, Activity, bool]]:
-    """Each thread with its activity, and whether its CPU time may be only the spinning of a wait."""
+def _workers(member: Member, in_a_call: set[int]) -> Iterator[_Worker]:
     waits = [wait_of(member, thread) for thread in member.threads]
-    spinning = [wait for wait in waits if wait.mechanism in _SPINNING_WAITS]
+    has_open_call = member.role == "rank" and member.rank in in_a_call
     # While a rank waits, NCCL's proxy, autograd's thread and MPI's progress thread spin with it.
-    process_waits = any(wait.thread.main or not wait.guessed for wait in spinning if _is_python(wait.thread))
-    process_waits |= member.role == "rank" and member.rank in in_a_call
+    process_waits = has_open_call or any(map(_surely_spins, waits))
     for wait in waits:
-        if wait.thread.activity:
-            waits_itself = wait.mechanism in _SPINNING_WAITS or not _is_python(wait.thread)
-            yield wait.thread, wait.thread.activity, process_waits and waits_itself
-    if member.other_threads:
-        yield None, member.other_threads, process_waits
+        is_native = not (wait.thread.main or wait.thread.frames)
+        yield _Worker(wait.thread, wait.thread.counters, process_waits and (wait.spins or is_native))
+    yield _Worker(None, member.other_threads, process_waits)
 
 
-def _is_python(thread: Thread) -> bool:
-    return thread.main or bool(thread.frames)
+def _surely_spins(wait: Wait) -> bool:
+    """Whether it waits for peers or the GPU. Another thread that is merely busy in C code may be computing."""
+    return wait.spins and (wait.thread.main or not wait.guessed)
 
 
-def _doing(activity: Activity, may_spin: bool) -> str | None:
-    if moves_data(activity):
+def _doing(worker: _Worker, counters: list[CounterSample], with_io: bool = True) -> str | None:
+    activity = activity_of(counters, whole_process=worker.thread is None or worker.thread.tid is None)
+    if activity is None:
+        return None
+    if with_io and activity.moves_data:
         return "reads or writes data"
-    if uses_cpu(activity) and not may_spin:
+    if activity.computes and not worker.may_spin:
         return "uses the CPU"
     return None
 
 
-def _since(then: Activity, now: Activity, seconds: float) -> Activity:
-    return Activity(
-        cpu_seconds=now.total_cpu_seconds - then.total_cpu_seconds,
-        slices=max(0, now.total_slices - then.total_slices),
-        io_bytes=now.total_io_bytes - then.total_io_bytes,
-        seconds=seconds,
-    )
-
-
-def _may_hide_io(activity: Activity) -> bool:
-    return activity.io_hidden and activity.slices > _IDLE_WAKES_A_SECOND * max(1.0, activity.seconds)
+def _may_hide_io(activity: Activity | None) -> bool:
+    if activity is None or not activity.io_hidden:
+        return False
+    return activity.slices > _IDLE_WAKES_A_SECOND * max(1.0, activity.seconds)

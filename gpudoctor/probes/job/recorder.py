@@ -26,7 +26,7 @@ _ENTRY = struct.Struct("<Q16x32s32sQ16x32s32xqq?47xQI132xQ112x?7x")
 _STRING = struct.Struct("<QQ16x")
 _MOST_ENTRIES = 100_000
 _OPEN_CALLS_KEPT = 8
-_PAUSES_COMPARED = 12
+_CALLS_IN_HISTORY = 13
 _OPERATION = re.compile(r"\w+:_?(\w+?)(?:_base|_oop|_into_tensor_coalesced|_tensor_coalesced)?(?: .*)?")
 _SAME_SHAPE = ("all_reduce", "broadcast", "reduce")
 _YEAR_2020_NS = 1_577_836_800 * 10**9
@@ -104,9 +104,6 @@ def _tracks(memory: Memory, entries: list[_Entry], rank: int) -> Iterator[Track]
     groups: dict[str, list[_Entry]] = {}
     for entry in entries:
         groups.setdefault(_string(memory, entry.group), []).append(entry)
-    starts = [entry.created_ns / 1e9 for entry in entries[-_PAUSES_COMPARED - 1 :]]
-    # The longest pause may be the start-up; one that came twice is the job's rhythm.
-    pauses = sorted(after - before for before, after in pairwise(starts))
     for group, own in groups.items():
         kept = [entry for entry in own if not entry.retired][:_OPEN_CALLS_KEPT]
         yield Track(
@@ -117,7 +114,8 @@ def _tracks(memory: Memory, entries: list[_Entry], rank: int) -> Iterator[Track]
             description=_string(memory, own[-1].description) or None,
             enqueued=max((entry.seq for entry in own if not entry.point_to_point), default=0),
             calls=[_call(memory, entry, group, rank) for entry in sorted({*kept, own[-1]})],
-            usual_pause=round(pauses[-2], 3) if len(pauses) > 1 else None,
+            at=time.time(),
+            history=[(entry.seq, entry.created_ns / 1e9) for entry in own[-_CALLS_IN_HISTORY:]],
         )
 
 
@@ -127,7 +125,7 @@ def _call(memory: Memory, entry: _Entry, group: str, rank: int) -> Call:
         raise NoRecorder("the flight recorder holds an operation that we cannot read")
     op = "barrier" if found[1].endswith("barrier") else found[1]
     call = Call(entry.seq, op, done=entry.retired, timeout=entry.timeout_ms / 1000 or None)
-    call.age = round(max(0.0, time.time() - entry.created_ns / 1e9), 3)
+    call.created = entry.created_ns / 1e9
     # "send 0->1" counts within its group, and only the default group's numbers are global.
     if entry.point_to_point and group == "0" and (ends := re.search(r"(\d+)(?:->|<-)(\d+)", name)):
         call.peer = next((int(end) for end in ends.groups() if int(end) != rank), None)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpudoctor.model.stacks import Syscall, Thread
+from gpudoctor.model.stacks import CounterSample, Syscall, Thread
 from gpudoctor.probes.proc.process_memory import Memory
 from gpudoctor.probes.proc.procfs import TICKS_PER_SECOND, ProcFs
 from gpudoctor.readers.proc.procfs import parse_stat, text
@@ -20,14 +20,6 @@ _TIMER_ABSTIME = 1
 _MOST_POLLED = 8
 
 
-class Counters(NamedTuple):
-    ran: float = 0.0
-    queued: float = 0.0  # On a loaded node a busy thread spends most of its time waiting for a CPU.
-    slices: int = 0
-    io_bytes: int = 0
-    io_hidden: bool = False
-
-
 class CallTarget(NamedTuple):
     """What a blocked call names."""
 
@@ -36,30 +28,30 @@ class CallTarget(NamedTuple):
     child: int | None = None
 
 
-def read_counters(proc: ProcFs, pid: int) -> dict[int, Counters]:
+def read_counters(proc: ProcFs, pid: int) -> dict[int, CounterSample]:
     """By thread id, and under ENDED those of the threads and children that have ended."""
+    now = round(time.time(), 3)
     # The totals come first, so that a thread which runs meanwhile does not seem to belong to the ended.
     total_seconds = _cpu_seconds(proc.read(pid, "stat"), with_children=True)
     total_bytes = _io_bytes(proc.read(pid, "io"))
     counters = {}
     for tid in proc.numbers(pid, "task"):
-        if one := _thread_counters(proc, pid, tid):
+        if one := _thread_counters(proc, pid, tid, now):
             counters[tid] = one
     if counters and total_seconds:
-        counters[ENDED] = Counters(
-            ran=total_seconds - sum(one.ran for one in counters.values()),
-            io_bytes=total_bytes and total_bytes - sum(one.io_bytes for one in counters.values()),
-        )
+        ran = total_seconds - sum(one.ran for one in counters.values())
+        moved = total_bytes - sum(one.io_bytes or 0 for one in counters.values()) if total_bytes else 0
+        counters[ENDED] = CounterSample(now, ran, io_bytes=moved)
     return counters
 
 
-def _thread_counters(proc: ProcFs, pid: int, tid: int) -> Counters | None:
-    io = proc.read(pid, "task", tid, "io")
+def _thread_counters(proc: ProcFs, pid: int, tid: int, now: float) -> CounterSample | None:
+    io_bytes = _io_bytes(proc.read(pid, "task", tid, "io"))
     schedstat = [int(field) for field in (proc.read(pid, "task", tid, "schedstat") or b"").split()]
     if any(schedstat):
-        return Counters(schedstat[0] / 1e9, schedstat[1] / 1e9, schedstat[2], _io_bytes(io), not io)
+        return CounterSample(now, schedstat[0] / 1e9, schedstat[1] / 1e9, schedstat[2], io_bytes)
     if stat := proc.read(pid, "task", tid, "stat"):  # A kernel without scheduler statistics.
-        return Counters(_cpu_seconds(stat, with_children=False), io_bytes=_io_bytes(io), io_hidden=not io)
+        return CounterSample(now, _cpu_seconds(stat, with_children=False), io_bytes=io_bytes)
     return None
 
 
@@ -68,9 +60,9 @@ def _cpu_seconds(stat: bytes | None, with_children: bool) -> float:
     return sum(map(int, fields[11 : 15 if with_children else 13])) / TICKS_PER_SECOND
 
 
-def _io_bytes(io: bytes | None) -> int:
+def _io_bytes(io: bytes | None) -> int | None:
     fields = (io or b"").split()
-    return int(fields[1]) + int(fields[3]) if fields else 0
+    return int(fields[1]) + int(fields[3]) if fields else None
 
 
 def add_thread_ids(proc: ProcFs, pid: int, threads: Sequence[Thread]) -> None:

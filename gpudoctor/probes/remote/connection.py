@@ -11,9 +11,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from gpudoctor.model.evidence import VERSION
 from gpudoctor.probes.deadline import abandon, die_with_parent
-from gpudoctor.probes.remote.wire import WireLine, read_line
+from gpudoctor.probes.remote.wire import PROTOCOL, WireLine, read_line
 from gpudoctor.readers.proc.procfs import text
 from gpudoctor.readers.text.secrets import mask_text
 
@@ -142,9 +141,9 @@ class Connection:
 
     def _advance(self, leg: _Leg, line: WireLine) -> None:
         now = time.monotonic()
-        if line.version != VERSION:
+        if line.version != PROTOCOL:
             leg.outcome = Silence(
-                "version", f"its gpudoctor speaks format {line.version}, and ours {VERSION}"
+                "version", f"its gpudoctor speaks format {line.version}, and ours {PROTOCOL}"
             )
         elif line.kind == "ready" and leg.machine is None:
             leg.machine, leg.deadline = line.data.decode(), now + self._limits.hold + self._limits.patience

@@ -13,10 +13,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpudoctor.model.cluster import Request, Task
-from gpudoctor.model.evidence import VERSION
 from gpudoctor.probes.remote.connection import SECONDS_FOR_STRAGGLERS, Connection, Limits, Packed, Silence
 from gpudoctor.probes.remote.routes import Route
-from gpudoctor.probes.remote.wire import pack
+from gpudoctor.probes.remote.wire import PROTOCOL, pack
 
 _MOST_CALLS = 1024  # Each is a process of some megabytes.
 _FDS_A_CALL = 3
@@ -110,7 +109,9 @@ class FanOut:
             route = self._reach.routes[way.route]
             task = self._task(hosts[0]) if callable(self._task) else self._task
             request = Request(task, hosts[0] if len(hosts) == 1 else None, self._limits.hold)
-            argv = route.argv(hosts, f"{self._reach.commands[way.command]} collect {VERSION} {pack(request)}")
+            argv = route.argv(
+                hosts, f"{self._reach.commands[way.command]} collect {PROTOCOL} {pack(request)}"
+            )
             try:
                 self._calls[Connection(argv, route.environment, hosts, self._limits)] = way
             except OSError as error:

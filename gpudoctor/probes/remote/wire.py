@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from gpudoctor.model.evidence import VERSION
+PROTOCOL = 1  # Of these lines. Messages grow by fields with defaults, which older nodes ignore.
 
 Message = TypeVar("Message")
 
@@ -56,7 +56,7 @@ def unpack(packed: bytes, kind: type[Message]) -> Message:
 
 
 def marked(node: str, kind: str, data: str = "") -> str:
-    return f"@gpudoctor/{VERSION} {node} {kind} {data}\n"
+    return f"@gpudoctor/{PROTOCOL} {node} {kind} {data}\n"
 
 
 def reply_lines(node: str, reply: object) -> Iterator[str]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.findings import Citation
 from gpudoctor.model.process import Role
-from gpudoctor.model.stacks import Frame, Thread
+from gpudoctor.model.stacks import Frame, StackSample, Thread
 from gpudoctor.readers.text.prefixes import Speaker
 from gpudoctor.readers.text.ranks import RankBook
 
@@ -130,7 +130,7 @@ def _add_sample(thread: Thread, new: Thread, repeated: bool) -> None:
     old_python, new_python = _python(thread.frames), _python(new.frames)
     moved = old_python and new_python and _place(old_python[0]) != _place(new_python[0])
     if thread.frames and (repeated or moved):
-        thread.earlier = [*thread.earlier, thread.frames][-_MOST_SAMPLES:]
+        thread.earlier = [*thread.earlier, StackSample(thread.frames)][-_MOST_SAMPLES:]
         thread.frames, thread.source = new.frames, new.source
     else:
         native = _native_top(new.frames) or _native_top(thread.frames)

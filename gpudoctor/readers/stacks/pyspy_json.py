@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from gpudoctor.model.evidence import Member
-from gpudoctor.model.stacks import Frame, Thread
+from gpudoctor.model.stacks import LOCALS, Frame, Thread
 
 # Locals hold tokens and training text, so only these are kept: (a part of the file's path, the names).
 _KEPT_LOCALS = (
@@ -25,7 +25,6 @@ _KEPT_NUMBERS = {"step", "global_step", "iteration", "batch_idx", "global_rank",
 _NUMBER = re.compile(r"[0-9]{1,18}")
 # A retry loop changes these without getting anywhere.
 _RETRY_COUNTER = re.compile(r"attempt|retr|tries|wait|elapsed|delay|backoff|poll|^(?:_|now|e|err|exc|error)$")
-CHECKSUM = "checksum"  # The fact that changes when any variable of the user's code does.
 
 
 class _Local(Struct):
@@ -104,5 +103,5 @@ def _facts(frames: list[_Frame]) -> dict[str, str]:
         if frame.name.endswith("_worker_loop"):
             break  # The frames beyond are the parent's, frozen at the fork.
     if checksum:
-        facts[CHECKSUM] = str(checksum)
+        facts[LOCALS] = str(checksum)
     return facts

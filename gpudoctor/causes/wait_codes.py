@@ -1,0 +1,22 @@
+"""The waits that the engine has a rule of its own for. About any other it asks only for traits."""
+
+from typing import Final
+
+BUSY_LOOP: Final = "busy-loop"
+CHILD_WAIT: Final = "child-wait"
+COLLECTIVE_MISMATCH: Final = "collective-mismatch"
+COLLECTIVE_WAIT: Final = "collective-wait"
+COMPILE_WAIT: Final = "compile-wait"
+DATALOADER_WAIT: Final = "dataloader-wait"
+FILE_IO: Final = "file-io"
+FILE_LOCK: Final = "file-lock"
+GPU_SYNC_WAIT: Final = "gpu-sync-wait"
+IPC_WAIT: Final = "ipc-wait"
+LOCK_WAIT: Final = "lock-wait"
+NETWORK_IO: Final = "network-io"
+RENDEZVOUS_WAIT: Final = "rendezvous-wait"
+SHUTDOWN_WAIT: Final = "shutdown-wait"
+SLEEP: Final = "sleep"
+STDIN_WAIT: Final = "stdin-wait"
+STDOUT_BLOCKED: Final = "stdout-blocked"
+STOPPED: Final = "stopped"

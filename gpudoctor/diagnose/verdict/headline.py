@@ -1,0 +1,52 @@
+"""The one sentence that sums up a standstill."""
+
+from gpudoctor.causes import wait_codes as codes
+from gpudoctor.causes.catalogue import CATALOGUE, traits_of
+from gpudoctor.diagnose.verdict.phrases import doing, who
+from gpudoctor.diagnose.waits.blame import Blame
+from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.hosts import host_list
+from gpudoctor.model.wording import Phrase, rank_list
+
+
+def headline_of(blame: Blame, cause: str | None, evidence: Evidence) -> str | None:
+    """None where there is neither a culprit nor a cause to speak of."""
+    if blame.shape == "ring" and cause == codes.COLLECTIVE_MISMATCH:
+        if all(point.kind == "exchange" for point in blame.sync_points):
+            return f"{who(blame, blame.culprits)} wait for each other in a cycle of sends and receives"
+        if blame.culprits:
+            return _sentence(blame, blame.culprits, Phrase(CATALOGUE[cause].doing))
+    if blame.culprits:
+        return _about_culprits(blame, cause, evidence)
+    if blame.shape == "unseen":
+        return _about_the_unseen(blame, evidence)
+    if cause is None:
+        return None
+    title = CATALOGUE[cause].title
+    return title[0].lower() + title[1:]
+
+
+def _about_culprits(blame: Blame, cause: str | None, evidence: Evidence) -> str:
+    chains = blame.local_chains
+    alike = [rank for rank in blame.culprits if rank in chains and chains[rank].code == blame.cause]
+    if not alike:
+        gone = set(blame.culprits) <= set(evidence.gone_ranks)
+        absence = Phrase("{has} exited" if gone else "{has} not arrived")
+        return f"{_sentence(blame, blame.culprits, absence)}, and the others wait"
+    sentence = _sentence(blame, alike, doing(chains[alike[0]].first))
+    if others := sorted(set(blame.culprits).difference(alike)):
+        return f"{sentence}, and {_sentence(blame, others, Phrase('{is} stuck elsewhere'))}"
+    if blame.victims and traits_of(cause).waits_for not in ("peers", "gpu"):
+        return f"{sentence}; this is not a collective problem"
+    return sentence
+
+
+def _about_the_unseen(blame: Blame, evidence: Evidence) -> str:
+    unseen = rank_list(blame.rank_table.unseen())
+    if evidence.silent_hosts:
+        return f"{host_list(evidence.silent_hosts)} did not answer, and the others wait for {unseen}"
+    return f"the ranks seen are waiting, and {unseen} could not be seen"
+
+
+def _sentence(blame: Blame, ranks: list[int], phrase: Phrase) -> str:
+    return f"{who(blame, ranks)} {phrase.of(len(ranks))}"

@@ -1,0 +1,52 @@
+"""What samples of the ranks' collectives show: whether they advance, how old they are, and their rhythm."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from gpudoctor.model.collectives import Call, RasReply, Track, TrackSample
+
+_PAUSES_COMPARED = 12
+
+
+def has_advanced(track: Track) -> bool:
+    """Whether the rank entered or finished a call while we watched."""
+    return bool(track.earlier) and _position(track.earlier[0]) != _position(track)
+
+
+def age_of(call: Call, track: Track) -> float | None:
+    """Seconds from the start of a call to the moment of the evidence."""
+    if call.created is None or track.at is None:
+        return call.age
+    return round(max(0.0, track.at - call.created), 3)
+
+
+def usual_pause(tracks: Iterable[Track]) -> float:
+    """The longest gap between one rank's collectives that has come twice of late. One alone may be the start-up."""
+    starts: dict[int, list[float]] = defaultdict(list)
+    for track in tracks:
+        starts[track.rank] += (created for _, created in track.history[-_PAUSES_COMPARED - 1 :])
+    return max(map(_second_longest_pause, starts.values()), default=0.0)
+
+
+def launches_advanced(replies: Sequence[RasReply]) -> bool:
+    """Whether any rank's count of launched collectives differs between replies from RAS."""
+    first_counts: dict[tuple[str, int], dict[str, int]] = {}
+    for communicator in (one for reply in replies for one in reply.communicators):
+        for rank in communicator.ranks:
+            if (
+                rank.counts
+                and first_counts.setdefault((communicator.hash, rank.rank), rank.counts) != rank.counts
+            ):
+                return True
+    return False
+
+
+def _position(sample: Track | TrackSample) -> object:
+    return sample.enqueued, [(call.seq, call.done) for call in sample.calls]
+
+
+def _second_longest_pause(starts: list[float]) -> float:
+    recent = sorted(starts)[-_PAUSES_COMPARED - 1 :]
+    pauses = sorted(after - before for before, after in pairwise(recent))
+    return round(pauses[-2], 3) if len(pauses) > 1 else 0.0
