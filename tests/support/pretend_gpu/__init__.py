@@ -1,0 +1,130 @@
+"""A pretend GPU, on which an unmodified CUDA wheel of torch runs its real NCCL backend.
+
+This is a test aid and not a GPU. What passes on it has not run on one, and must never be reported as if it
+had. It replaces NVIDIA's libraries with a few hundred lines of C, so that the process groups, watchdog,
+flight recorder, dumps and log lines are torch's own, for any release, on any x86-64 Linux machine with gcc.
+It copies what was recorded on real hardware: a collective ends only when all its ranks have reached the same
+call, a copy to the host waits for its stream, waits spin, and a context has the driver's threads, holds and
+maps device nodes, and is listed by the stub NVML.
+
+    torch = pretend_torch("2.8")
+    node = Node(torch, folder, gpus=4)
+    subprocess.run([*torch.torchrun(3), "train.py"], env={**os.environ, **node.variables})
+
+The first use of a release downloads up to 1 GB and keeps about 2 GB in ~/.cache/gpudoctor-tests, which may
+be deleted at any time.
+
+What it does not do:
+
+- Compute. Copies move data, and so do fills and NCCL's calls up to 256 KiB. With a little arithmetic on
+  integers, that is enough for DDP and for collectives of one object, but a loss is meaningless.
+- Take time. No kernel is ever slow, and the work that a stopped process has queued stops with it.
+- Have NCCL's own threads, sockets, log lines or RAS. A dead peer is never noticed, and making a communicator
+  always blocks until every rank has come.
+- Finish early. A send waits for its receive and a broadcast for all ranks, however small they are.
+- Have CUDA graphs, Triton, expandable segments or memory shared between processes.
+"""
+
+import os
+import platform
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.pretend_gpu.cache import Unavailable
+from tests.support.pretend_gpu.libraries import check_tools, stand_ins
+from tests.support.pretend_gpu.wheels import torch_environment
+from tests.support.sandbox import make_node
+from tests.support.stub_nvml import client
+
+__all__ = ["MATRIX", "Node", "PretendTorch", "Unavailable", "pretend_torch"]
+
+# The exact release and the job's Python, for each torch that is tested.
+MATRIX = {
+    "2.5": ("2.5.1", "3.9"),
+    "2.8": ("2.8.0", "3.12"),
+    "2.11": ("2.11.0", "3.13"),
+    "2.16": ("2.16.0", "3.14"),
+}
+
+_MAX_GPUS = 16
+_STAND_IN_NUMBERS = (1, 5)
+_USAGE = struct.Struct("qq")  # `Usage` in native/pretend.h.
+
+
+@dataclass(frozen=True)
+class PretendTorch:
+    version: str
+    python: Path
+    libraries: Path
+
+    def torchrun(self, ranks):
+        """Return the command that starts so many ranks on a free port, up to the script's name."""
+        rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        return [str(self.python), "-m", "torch.distributed.run", *rendezvous, f"--nproc-per-node={ranks}"]
+
+
+def pretend_torch(version, python=None):
+    """Return a torch that runs on the pretend GPU, building it on first use.
+
+    `version` is a key of MATRIX, or any exact release together with `python`, such as ("2.9.1", "3.11").
+    Raises Unavailable, which a test should turn into a skip, if this machine cannot have it.
+    """
+    release, usual_python = MATRIX.get(version, (version, None))
+    python = python or usual_python
+    if not python:
+        raise ValueError(f"torch {version} is not one of {', '.join(MATRIX)}, so name a Python for it")
+    if platform.machine() != "x86_64":
+        raise Unavailable("the pretend GPU needs x86-64")
+    check_tools()
+    environment = torch_environment(release, python)
+    return PretendTorch(release, environment / "bin/python", stand_ins(environment))
+
+
+class Node:
+    """A machine with pretend GPUs. Processes that are started with its `variables` share them.
+
+    With `spin=False` waits take short naps instead of a whole core. That spares a busy machine, but the
+    victims of a hang then no longer look as they do on a GPU.
+    """
+
+    def __init__(self, torch, folder, gpus=4, spin=True):
+        if not 1 <= gpus <= _MAX_GPUS:
+            raise ValueError(f"a node has 1 to {_MAX_GPUS} pretend GPUs, not {gpus}")
+        self.gpus = gpus
+        self._folder = Path(folder).absolute() / "pretend-gpu"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self.variables = {
+            "LD_LIBRARY_PATH": str(torch.libraries),
+            "PRETEND_GPU_FOLDER": str(self._folder),
+            "PRETEND_GPU_COUNT": str(gpus),
+        }
+        if not spin:
+            self.variables["PRETEND_GPU_NAPS"] = "1"
+
+    def add_device_nodes(self):
+        """Give the sandbox's /dev a node for each GPU. Outside a sandbox, jobs run without device nodes."""
+        if not _is_stand_in(Path("/dev/nvidiactl")):
+            raise RuntimeError("device nodes are made only inside tests.support.sandbox")
+        names = [f"nvidia{gpu}" for gpu in range(self.gpus)] + ["nvidia-caps/nvidia-cap2"]
+        for name in names:
+            if not Path("/dev", name).exists():
+                make_node(f"/dev/{name}", *_STAND_IN_NUMBERS)
+
+    def nvml_gpus(self):
+        """Return the GPUs as they are now, for `StubNvml.env(*node.nvml_gpus())`."""
+        gpus = [{"name": "Pretend GPU", "compute": [], "utilisation": 0} for _ in range(self.gpus)]
+        for context in sorted(self._folder.glob("context-*")):
+            pid, index = map(int, context.name.split("-")[1:])
+            usage = context.read_bytes()
+            if not usage or not Path(f"/proc/{pid}").exists():
+                continue
+            memory, unfinished_steps = _USAGE.unpack(usage)
+            gpus[index]["compute"].append(client(pid, memory, pinned_by=pid))
+            if unfinished_steps:
+                gpus[index]["utilisation"] = 100
+        return gpus
+
+
+def _is_stand_in(node):
+    return node.is_char_device() and node.stat().st_rdev == os.makedev(*_STAND_IN_NUMBERS)
