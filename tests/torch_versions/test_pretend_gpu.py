@@ -13,7 +13,7 @@ import pytest
 from tests.support.cli import DATA, gpudoctor_json, wait_until
 from tests.support.pretend_gpu import Node
 from tests.support.sandbox import sandboxed
-from tests.torch_versions.launch import PROGRAMS, RANKS, Launch
+from tests.torch_versions.launch import PATIENCE_SECONDS, PROGRAMS, RANKS, Launch
 
 pytestmark = pytest.mark.compat
 
@@ -142,3 +142,12 @@ def test_the_watchdog_ends_a_hung_job(torch, jobs, fault, waiting):
     assert timed_out and timed_out <= waiting, log
     assert "step 4 loss 3.0" in log
     assert "Signal 6 (SIGABRT)" in log.partition("Root Cause")[2], log
+
+
+def test_aborting_a_communicator_releases_the_wait(torch, jobs):
+    """On a GPU too, the step that was stuck goes on to print its loss."""
+    abort_but_live = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}
+    job = Launch(jobs, torch, Node(torch, jobs.folder, spin=False), "train.py", "sleep", 15, **abort_but_live)
+    job.ready_ranks()
+    wait_until(lambda: "step 5 loss" in job.log(), PATIENCE_SECONDS)
+    assert re.search("timed out|timeout", job.log().partition("step 5 loss")[0])

@@ -1,8 +1,8 @@
 """A pretend GPU, on which an unmodified CUDA wheel of torch runs its real NCCL backend.
 
 This is a test aid and not a GPU. What passes on it has not run on one, and must never be reported as if it
-had. It replaces NVIDIA's libraries with a few hundred lines of C, so that the process groups, watchdog,
-flight recorder, dumps and log lines are torch's own, for any release, on any x86-64 Linux machine with gcc.
+had. It replaces NVIDIA's libraries with the C in native/, so that the process groups, watchdog, flight
+recorder, dumps and log lines are torch's own. It needs x86-64 Linux, gcc, pip and a package index.
 It copies what was recorded on real hardware: a collective ends only when all its ranks have reached the same
 call, a copy to the host waits for its stream, waits spin, and a context has the driver's threads, holds and
 maps device nodes, and is listed by the stub NVML.
@@ -17,7 +17,8 @@ be deleted at any time.
 What it does not do:
 
 - Compute. Copies move data, and so do fills and NCCL's calls up to 256 KiB. With a little arithmetic on
-  integers, that is enough for DDP and for collectives of one object, but a loss is meaningless.
+  integers, that is enough for DDP and for collectives of one object, but a loss is meaningless,
+  and so are the weights that DDP shares.
 - Take time. No kernel is ever slow, and the work that a stopped process has queued stops with it.
 - Have NCCL's own threads, sockets, log lines or RAS. A dead peer is never noticed, and making a communicator
   always blocks until every rank has come.
@@ -98,6 +99,8 @@ class Node:
             "LD_LIBRARY_PATH": str(torch.libraries),
             "PRETEND_GPU_FOLDER": str(self._folder),
             "PRETEND_GPU_COUNT": str(gpus),
+            # torch is installed without bytecode. Unless the first job may save it, every job compiles it.
+            "PYTHONDONTWRITEBYTECODE": "",
         }
         if not spin:
             self.variables["PRETEND_GPU_NAPS"] = "1"
