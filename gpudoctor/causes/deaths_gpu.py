@@ -19,7 +19,17 @@ CAUSES = (
             "Look for Xid lines with `dmesg -T | grep -i xid`, and keep the output of nvidia-bug-report.sh.",
             "Reset the GPU or reboot the node, then run `dcgmi diag -r 3` before giving it back.",
         ),
-        restart_helps=False,
+        restart="never",
+        restart_reason="a GPU needs a reset or repair",
+        explains=(
+            "cuda-context-corrupt",
+            "watchdog-stuck",
+            "native-crash",
+            "bad-device",
+            "device-busy",
+            "driver-mismatch",
+            "network-error",
+        ),
         lines=(
             *signs(
                 "cause",
@@ -55,7 +65,7 @@ CAUSES = (
             "If much is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
             "Check with `gpudoctor fds` and `gpudoctor contexts` that nobody else is on the GPU.",
         ),
-        restart_helps=False,
+        restart="once",
         lines=(
             # Its own share is listed as "this process", so a numbered process beside it is someone else.
             LineSign(
@@ -104,7 +114,8 @@ CAUSES = (
             "Run custom kernels under `compute-sanitizer --tool memcheck`.",
             "If different jobs fail on the same GPU, look for Xid lines in dmesg.",
         ),
-        restart_helps=False,
+        restart="once",
+        restart_reason="only a new process gets a new CUDA context",
         lines=(
             *signs(
                 "cause",
@@ -146,7 +157,7 @@ CAUSES = (
             "holds the GIL.",
             "If a long call holds the GIL on purpose, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.",
         ),
-        restart_helps=True,
+        restart="yes",
         lines=(
             *signs(
                 "cause",
@@ -170,7 +181,8 @@ CAUSES = (
             "destroy_process_group(), and only then exit.",
             "In C++ extensions, free streams and events from an atexit hook, not from static destructors.",
         ),
-        restart_helps=False,
+        restart="once",
+        fault_of="nobody",
         lines=(
             LineSign("CUDA warning: driver shutting down", weight="hint", overrides=True),
             LineSign("driver shutting down", rf"{ABOUT_A_GPU}|(?:error|what\(\)): +driver shutting"),

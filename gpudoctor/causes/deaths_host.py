@@ -20,7 +20,9 @@ CAUSES = (
             "in Kubernetes.",
             "Remove files that dead jobs left in /dev/shm, or lower num_workers and prefetch_factor.",
         ),
-        restart_helps=False,
+        restart="once",
+        fault_of="environment",
+        explains=("dataloader-worker-died", "dataloader-timeout", "native-crash", "disk-full"),
         lines=(
             LineSign("No space left on device", _SHARED_MEMORY),
             LineSign(
@@ -53,7 +55,8 @@ CAUSES = (
             "If memory grows with every step, look for tensors kept in lists, and for Python objects that "
             "forked workers copy.",
         ),
-        restart_helps=False,
+        restart="once",
+        explains=("sigkill", "dataloader-worker-died", "native-crash"),
         lines=(
             LineSign("ut of memory: Kill", r"Kill(?:ed)? process"),
             LineSign("oom-kill", r"oom-kill(?::| event)|invoked oom-killer|result 'oom-kill'"),
@@ -93,7 +96,7 @@ CAUSES = (
             "space, and delete the half-written file.",
             "Keep fewer checkpoints, and write each to a temporary name first.",
         ),
-        restart_helps=False,
+        restart="never",
         lines=(
             LineSign("No space left on device", r"^(?!.*(?:inotify|ibv_|NCCL))"),
             *signs(
@@ -124,7 +127,7 @@ CAUSES = (
             "Check the storage behind the dataset, and stage the data on a local disk.",
             "Try num_workers=0: if it still stalls the storage is at fault, and if not, the workers are.",
         ),
-        restart_helps=True,
+        restart="yes",
         lines=(LineSign("DataLoader timed out after"),),
     ),
     Cause(
@@ -139,7 +142,8 @@ CAUSES = (
             "Look for an OOM kill in `dmesg -T`; if there is one, lower num_workers or prefetch_factor.",
             "Try num_workers=0, which makes a crash in the dataset show its own stack.",
         ),
-        restart_helps=True,
+        restart="yes",
+        follows_a_kill=True,
         lines=(
             # A worker that got SIGTERM was ended along with its job.
             LineSign("DataLoader worker (pid", r"^(?!.*signal: (?:Terminated|Hangup|Interrupt))"),
@@ -161,7 +165,9 @@ CAUSES = (
             "--signal=USR1@300).",
             "If the log fell silent long before the limit, the job had hung: run it under `gpudoctor run`.",
         ),
-        restart_helps=True,
+        restart="resubmit",
+        restart_reason="the scheduler's time limit was reached",
+        fault_of="scheduler",
         lines=(
             *signs(
                 "outside",
@@ -191,7 +197,8 @@ CAUSES = (
         remedies=(
             "Resume from the last checkpoint; submit with --requeue, and save a checkpoint on SIGTERM.",
         ),
-        restart_helps=True,
+        restart="yes",
+        fault_of="scheduler",
         lines=(
             *signs(
                 "outside",
@@ -233,7 +240,9 @@ CAUSES = (
             "Look for an OOM kill in that node's `dmesg -T`, in `sacct -o State,MaxRSS` or in `kubectl "
             "describe pod`, and pass that output to `gpudoctor explain` too.",
         ),
-        restart_helps=True,
+        restart="yes",
+        is_signal=True,
+        follows_a_kill=True,
     ),
     Cause(
         code="native-crash",
@@ -247,6 +256,8 @@ CAUSES = (
             "For the native stack, rerun with `ulimit -c unlimited`; where no Python line is shown, also "
             "with PYTHONFAULTHANDLER=1.",
         ),
+        restart="once",
+        is_signal=True,
         lines=(
             LineSign("Fatal Python error: ", r"error: (?:Segmentation|Bus error|Illegal|Floating)"),
             LineSign("Caught signal ", r"Caught signal (?:11|7|4|8) \("),
@@ -284,7 +295,7 @@ CAUSES = (
         remedies=(
             "Fix the error at the line shown; a restart on the same code and data will meet it again.",
         ),
-        restart_helps=False,
+        restart="once",
         lines=(
             LineSign(".py: error: ", weight="vague", remedy=_FIX_THE_COMMAND),  # argparse
             LineSign("can't open file '", r"python[\d.]*: can't", "vague", remedy=_FIX_THE_COMMAND),

@@ -24,7 +24,9 @@ CAUSES = (
             "-ltnp`.",
             "End the leftovers of earlier jobs with `gpudoctor reap`.",
         ),
-        restart_helps=False,
+        restart="never",
+        fault_of="environment",
+        explains=("rendezvous-failed",),
         lines=(
             # With c10d rendezvous every agent on the host tries to listen, and the losers carry on.
             LineSign(
@@ -50,7 +52,8 @@ CAUSES = (
             "Set NCCL_SOCKET_IFNAME and NCCL_IB_HCA to interfaces that reach every node, and test with "
             "nccl-tests.",
         ),
-        restart_helps=True,
+        restart="yes",
+        fault_of="environment",
         lines=(
             LineSign("NET/IB", r"(?i)async (?:fatal )?event.*(?:port err|fatal|catastrophic|link down)"),
             # Retries also run out, and requests are flushed, when the process at the other end has died.
@@ -86,7 +89,9 @@ CAUSES = (
             "Test the port from another node with `nc -zv HOST PORT`; raise the timeout if nodes start "
             "minutes apart.",
         ),
-        restart_helps=True,
+        restart="yes",
+        fault_of="environment",
+        awaited="never joined the job",
         lines=(
             *signs(
                 "timeout",
@@ -137,7 +142,8 @@ CAUSES = (
             "data.",
             "Keep flight-recorder dumps: TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1.",
         ),
-        restart_helps=True,
+        restart="yes",
+        awaited="did not arrive at a collective, and the others timed out",
         lines=(
             LineSign(
                 "failed to pass monitoredBarrier", r"Ranks? (?P<ranks>\d[\d, ]*) failed to pass", "timeout"
@@ -172,7 +178,8 @@ CAUSES = (
             "Collect the output of every rank and node, with each node's dmesg, and pass it all to "
             "`gpudoctor explain`.",
         ),
-        restart_helps=True,
+        restart="yes",
+        awaited="went away, and nothing here says why",
         lines=(
             *signs(
                 "echo",

@@ -35,7 +35,8 @@ CAUSES = (
             "loop.",
             "Start children with the spawn method, as in DataLoader(multiprocessing_context='spawn').",
         ),
-        restart_helps=False,
+        restart="never",
+        explains=("dataloader-worker-died",),
         lines=(
             *signs(
                 "cause",
@@ -64,7 +65,7 @@ CAUSES = (
             "See who holds the GPU with `gpudoctor fds`, and end orphans with `gpudoctor reap`.",
             "Call torch.cuda.set_device(local_rank) before any other CUDA call.",
         ),
-        restart_helps=False,
+        restart="never",
         lines=(
             LineSign("busy or unavailable", ABOUT_A_GPU),
             *signs(
@@ -87,7 +88,8 @@ CAUSES = (
             "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the first collective.",
             "Start no more ranks on a node than CUDA_VISIBLE_DEVICES lists.",
         ),
-        restart_helps=False,
+        restart="never",
+        fault_of="setup",
         lines=signs("cause", "Duplicate GPU detected", "Multiple Ranks are using the same GPU"),
     ),
     Cause(
@@ -102,7 +104,8 @@ CAUSES = (
             "compute capability.",
             "Compare torch.cuda.get_arch_list() with torch.cuda.get_device_capability().",
         ),
-        restart_helps=False,
+        restart="never",
+        fault_of="setup",
         lines=(
             *signs(
                 "cause",
@@ -137,7 +140,8 @@ CAUSES = (
             "After a driver upgrade, reboot; in containers, drop stale /usr/local/cuda/compat entries from "
             "LD_LIBRARY_PATH.",
         ),
-        restart_helps=False,
+        restart="never",
+        fault_of="setup",
         lines=(
             *(
                 LineSign(text, r"UserWarning: CUDA initialization|cuInit|to CPU|to cpu", "fallback")
@@ -176,7 +180,8 @@ CAUSES = (
             "Run `gpudoctor cuda-root` on the node to see which toolkit each tool picks, and export "
             "CUDA_HOME and CUDA_PATH to match.",
         ),
-        restart_helps=False,
+        restart="never",
+        fault_of="setup",
         lines=(
             *signs(
                 "cause",
@@ -243,7 +248,7 @@ CAUSES = (
             "CUDA_VISIBLE_DEVICES.",
             "Pass map_location to torch.load for checkpoints that were saved on other GPUs.",
         ),
-        restart_helps=False,
+        restart="never",
         lines=(
             LineSign("invalid device ordinal", r"^(?!.*cudaGetDeviceCount)"),
             *signs(

@@ -15,6 +15,21 @@ WaitsFor = Literal[
     "server",  # The other end of a stream, which has other things to do than serve the waiter.
     "unknown",  # Nothing in the wait says what would end it.
 ]
+FaultOf = Literal[
+    "rank",  # The rank that died of it.
+    "setup",  # The installation or the launch. A rank is blamed only if others got further.
+    "environment",  # A node or the fabric: the rank that happens to report it is not to blame.
+    "scheduler",
+    "nobody",
+]
+# `gpudoctor causes`, a report's `restart_helps` and `gpudoctor run` all follow this one policy.
+Restart = Literal[
+    "yes",  # It often passes.
+    "once",  # It usually returns, but also strikes by chance. Only a second attempt tells which.
+    "resubmit",  # A new job helps. A restart inside this one cannot.
+    "never",
+]
+_RESTART_HELPS: dict[Restart | None, bool] = {"yes": True, "resubmit": True, "never": False}
 # Frames that the engine has a rule of its own for.
 FrameTag = Literal[
     "backward",  # Gradients are computed there, and DDP's all-reduce hides there too.
@@ -40,10 +55,20 @@ class Cause(Struct, frozen=True, kw_only=True):
     title: str
     explanation: str
     remedies: tuple[str, ...]  # The first is the one to try first.
-    restart_helps: bool | None = None
+    restart: Restart | None = None  # None where the question does not arise.
+    restart_reason: str | None = None  # What `run` says for its decision, in place of its general words.
     doing: str = (
         ""  # Completes "rank 1 ...". A wait's is a `Phrase` template, such as "wait{s} for {its} GPU".
     )
+
+    # Completes "rank 1 ..." for a rank that the victims waited for, where the title describes the victims.
+    awaited: str | None = None
+
+    # Traits of a death.
+    fault_of: FaultOf = "rank"
+    explains: tuple[str, ...] = ()  # The deaths that it shows itself as, which may well be logged first.
+    is_signal: bool = False  # It says only which signal ended the process. Any other death can end so.
+    follows_a_kill: bool = False  # A scheduler that ends the job can cause it.
 
     # Traits of a wait.
     waits_for: WaitsFor | None = None
@@ -52,6 +77,7 @@ class Cause(Struct, frozen=True, kw_only=True):
     lasting: bool = False  # It never ends by itself, so one dump proves a hang.
     polls: bool = False  # Its thread wakes again and again, and that is not work.
     spins: bool = False  # On a GPU its thread keeps a CPU busy, and that is not work.
+    blames_speaker: bool = False  # A log line that shows it comes from the stuck rank, not from a victim.
     other_end: str | None = None  # What to call the process that it waits for.
 
     # Signs.
@@ -60,3 +86,33 @@ class Cause(Struct, frozen=True, kw_only=True):
     syscalls: str = ""  # Names, separated by spaces.
     source: str | None = None  # A call into C leaves no frame: a regular expression for the user's line.
     lines: tuple[LineSign, ...] = ()
+
+    def __post_init__(self) -> None:
+        if problem := self._problem():
+            raise ValueError(f"cause {self.code}: {problem}")
+
+    @property
+    def restart_helps(self) -> bool | None:
+        """None where only trying can tell."""
+        return _RESTART_HELPS.get(self.restart)
+
+    @property
+    def can_blame_a_rank(self) -> bool:
+        return self.fault_of in ("rank", "setup")
+
+    def _problem(self) -> str | None:
+        """Why some part of this entry could never take effect."""
+        if self.kind != "wait" and (self.frames or self.syscalls or self.resources or self.source):
+            return "only a wait is recognised by frames, syscalls, resources or source"
+        if self.kind != "death" and (self.explains or self.fault_of != "rank"):
+            return "only a death has `explains` or `fault_of`"
+        if self.kind == "node" and self.lines:
+            return "a node's cause is found by a check, not by log lines"
+        weights = {sign.weight for sign in self.lines}
+        if self.kind == "wait" and weights - {"wait", "timeout"}:
+            return 'each line of a wait needs weight="wait" or weight="timeout"'
+        if self.kind == "death" and "wait" in weights:
+            return 'only a wait has lines with weight="wait"'
+        if self.kind == "wait" and self.restart in ("never", "resubmit"):
+            return '`run` restarts every hang, so a wait\'s restart is "yes" or "once"'
+        return None

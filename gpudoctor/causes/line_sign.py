@@ -14,7 +14,13 @@ class LineSign(Struct, frozen=True):
     inside: str = ""  # The line must be an exception with a frame whose `file:function` matches this.
     overrides: bool = False  # It is an exception to heavier signs.
     remedy: str | None = None  # Where this line calls for other advice than its cause does.
-    restart_helps: bool | None = None
+    restart_helps: bool | None = None  # Where this line overrules its cause's restart policy.
+
+    def __post_init__(self) -> None:
+        if self.inside and self.weight in ("wait", "noise"):
+            raise ValueError(
+                f"sign {self.literal!r}: `inside` needs an exception, which is never {self.weight}"
+            )
 
 
 # For a sign whose words are plain English, which a database or a web service might print too.

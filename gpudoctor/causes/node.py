@@ -13,7 +13,7 @@ CAUSES: tuple[Cause, ...] = (
             "Run `gpudoctor reap`.",
             "Start workers with multiprocessing_context='spawn', or run the job under `gpudoctor run`.",
         ),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="leaked-memory",
@@ -25,7 +25,7 @@ CAUSES: tuple[Cause, ...] = (
             "Run `gpudoctor fds` to see who pins it, and `gpudoctor reap` to end them.",
             "If nothing pins it, reset the GPU with `nvidia-smi --gpu-reset`.",
         ),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="unaccounted-memory",
@@ -49,7 +49,7 @@ CAUSES: tuple[Cause, ...] = (
         explanation="It is inside a system call that cannot be interrupted, usually on a stalled mount or a "
         "wedged driver. It keeps its GPU until the call returns, and then dies.",
         remedies=("Revive or force-unmount what it waits for; failing that, reboot the node.",),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="stray-context",
@@ -64,7 +64,7 @@ CAUSES: tuple[Cause, ...] = (
             "Give torch.load a map_location, and put no tensor on plain 'cuda' before that.",
             "Or show each rank only its own GPU, with CUDA_VISIBLE_DEVICES.",
         ),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="ranks-share-gpu",
@@ -76,7 +76,7 @@ CAUSES: tuple[Cause, ...] = (
             "Call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) first in each rank.",
             "See that CUDA_VISIBLE_DEVICES lists a GPU for every rank.",
         ),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="driver-unavailable",
@@ -84,7 +84,7 @@ CAUSES: tuple[Cause, ...] = (
         title="The NVIDIA driver is not loaded",
         explanation="The device nodes exist but the kernel module does not, as after a kernel upgrade.",
         remedies=("Run `sudo modprobe nvidia`; if that fails, rebuild the module for this kernel.",),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="fabric-unavailable",
@@ -93,7 +93,7 @@ CAUSES: tuple[Cause, ...] = (
         explanation="On a node with NVSwitch, CUDA cannot start until Fabric Manager has registered the GPU. "
         "Jobs fail with 'system not yet initialized'.",
         remedies=("Start nvidia-fabricmanager, in the driver's own version, and read its log if it fails.",),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="xid",

@@ -19,7 +19,8 @@ CAUSES = (
         remedies=(
             "Ask the scheduler who ended it: `sacct -j JOB -o State%30,Reason` or `kubectl get events`.",
         ),
-        restart_helps=True,
+        restart="yes",
+        fault_of="nobody",
         lines=(
             LineSign(
                 "got signal: 1",
@@ -46,6 +47,7 @@ CAUSES = (
         explanation="Libraries log errors that they go on to handle, and warnings that do not bear on a "
         "failure. They are listed so that nobody chases them.",
         remedies=("Ignore them.",),
+        fault_of="nobody",
         lines=(
             _harmless(
                 "NCCL INFO",

@@ -15,7 +15,7 @@ CAUSES: tuple[Cause, ...] = (
             "Unset or correct the variable, also in the shell profile, module or image that sets it.",
             "Let `gpudoctor cuda-root --export` set all four.",
         ),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="cuda-pick-broken",
@@ -27,7 +27,7 @@ CAUSES: tuple[Cause, ...] = (
             "wheels have no libcudart.so for the linker."
         ),
         remedies=("Point every build tool at one toolkit.",),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="cuda-picks-differ",
@@ -41,7 +41,7 @@ CAUSES: tuple[Cause, ...] = (
             "Point every build tool at one toolkit.",
             "No variable overrides CuPy 14's choice of a wheel or conda: install the same version there.",
         ),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="nvcc-broken",
@@ -52,7 +52,7 @@ CAUSES: tuple[Cause, ...] = (
             "images and conda environments that were not activated often have none."
         ),
         remedies=("Install a gcc and g++ that this version of CUDA supports, and put them on PATH.",),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="cuda-torch-mismatch",
@@ -63,7 +63,7 @@ CAUSES: tuple[Cause, ...] = (
             "minor version draws a warning and nearly always works. Running torch needs no toolkit at all."
         ),
         remedies=("Build with a toolkit of torch's major version, or install a torch built for this one.",),
-        restart_helps=False,
+        restart="never",
     ),
     Cause(
         code="libcuda-shadowed",
@@ -77,6 +77,6 @@ CAUSES: tuple[Cause, ...] = (
             "Take that file off the loader's path, so that the driver's own libcuda is found.",
             "If the driver was upgraded while its module was loaded, reboot.",
         ),
-        restart_helps=False,
+        restart="never",
     ),
 )

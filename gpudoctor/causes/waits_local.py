@@ -1,6 +1,7 @@
 """Waits for something on the rank's own node, or for a server."""
 
 from gpudoctor.causes.entry import Cause, FrameSign
+from gpudoctor.causes.line_sign import LineSign, signs
 
 CAUSES = (
     Cause(
@@ -15,7 +16,8 @@ CAUSES = (
             "disk, or a FIFO that nobody has opened from the other side."
         ),
         remedies=("Check the storage behind the file, and stage hot data on local disk.",),
-        restart_helps=True,
+        restart="yes",
+        blames_speaker=True,
         frames=(
             FrameSign(r"(^|/)(shutil|gzip|tarfile|zipfile|glob|genericpath|_pyio)(\.py|>)$", generic=True),
             FrameSign(r"(^|/)pathlib[\w/]*\.py$", "open read_bytes read_text write_bytes write_text stat"),
@@ -31,6 +33,12 @@ CAUSES = (
             "ftruncate fallocate msync munmap statfs page-fault"
         ),
         source=r"(?<![\w.])open\(|\bos\.(open|stat|listdir|fsync)\(",
+        lines=(
+            LineSign("nfs: server ", "not responding", "wait"),
+            LineSign("will wait for recovery to complete", "Lustre", "wait"),
+            # A rank can also block in the GPU's driver, but a DataLoader worker has only storage to block on.
+            LineSign("blocked for more than", "task pt_data_worker", "wait"),
+        ),
     ),
     Cause(
         code="network-io",
@@ -48,7 +56,7 @@ CAUSES = (
             "Check the server, and give the call a timeout.",
             "Fetch models and data before the job starts (HF_HUB_OFFLINE=1, WANDB_MODE=offline).",
         ),
-        restart_helps=True,
+        restart="yes",
         frames=(
             FrameSign(r"(^|/)(socket|ssl)\.py$", generic=True),
             FrameSign(r"(^|/)(http/client\.py$|urllib3/|httpcore/|botocore/|grpc/_channel|redis/connection)"),
@@ -58,6 +66,14 @@ CAUSES = (
         ),
         syscalls="connect accept accept4 recvfrom recvmsg sendto sendmsg",
         source=r"\.(recv|recv_into|sendall|connect|accept)\(",
+        lines=(
+            *signs("wait", "entering retry loop"),
+            LineSign(
+                "Retrying",
+                r"(?:Read|Connect)Timeout|ConnectionError|NewConnectionError|thrown while requesting",
+                "wait",
+            ),
+        ),
     ),
     Cause(
         code="file-lock",
@@ -76,7 +92,8 @@ CAUSES = (
             "Let the holder finish, or end it. If nobody holds the lock on any node, delete the file.",
             "Keep caches on local disk, one for each job.",
         ),
-        restart_helps=False,
+        restart="once",
+        blames_speaker=True,
         frames=(
             FrameSign(r"file_baton\.py$", "wait", "wait{s} for a build lock", tag="build-lock"),
             FrameSign(r"filelock(/|\.py$)|portalocker/|fasteners/", "acquire _acquire lock __enter__"),
@@ -85,6 +102,11 @@ CAUSES = (
         ),
         syscalls="flock fcntl",
         source=r"\b(flock|lockf)\(",
+        lines=(
+            LineSign("not acquired on", r"Lock \d+ not acquired", "wait"),
+            *signs("wait", "aiting to acquire lock on", "Waiting for lock on", "Waiting for file lock"),
+            LineSign("The file lock ", "could not be acquired", "timeout"),
+        ),
     ),
     Cause(
         code="lock-wait",
@@ -100,7 +122,7 @@ CAUSES = (
             "Take locks in one order everywhere, and wait with a timeout.",
             'In a forked worker, use multiprocessing_context="spawn" or make the lock in worker_init_fn.',
         ),
-        restart_helps=True,
+        restart="yes",
         frames=(
             FrameSign(
                 r"(^|/)threading\.py$", "join _wait_for_tstate_lock", "wait{s} for a thread", generic=True
@@ -131,7 +153,7 @@ CAUSES = (
             "See what the child is doing, and pass timeout= to the call.",
             "A child that writes to a pipe blocks until the pipe is read: use communicate(), not wait().",
         ),
-        restart_helps=True,
+        restart="yes",
         frames=(
             FrameSign(
                 r"(^|/)subprocess\.py$", "wait _wait _try_wait communicate _communicate _execute_child"
@@ -161,7 +183,8 @@ CAUSES = (
         remedies=(
             "Answer the prompt, or remove it. PYTHONBREAKPOINT=0 and </dev/null keep batch jobs from asking.",
         ),
-        restart_helps=False,
+        restart="once",
+        blames_speaker=True,
         frames=(
             FrameSign(
                 r"(^|/)(pdb|ipdb/\w+|debugger)\.py$", "interaction _cmdloop", "sit{s} at a debugger prompt"
@@ -174,6 +197,17 @@ CAUSES = (
             FrameSign("", "builtin_input builtin_input_impl PyOS_Readline"),
         ),
         source=r"(?<![\w.])input\(|\bstdin\.read",
+        lines=(
+            LineSign("(Pdb", r"\(Pdb\+*\) ?$", "wait"),
+            LineSign("ipdb>", r"ipdb> ?$", "wait"),
+            LineSign("Enter your choice", r"choice: ?$", "wait"),
+            LineSign("Paste an API key", weight="wait"),
+            LineSign("Enter your token", weight="wait"),
+            *(
+                LineSign(choice, r"[\])][ :?]{0,3}$", "wait")
+                for choice in ("y/N", "Y/n", "y/n", "[y]/n", "yes/no")
+            ),
+        ),
     ),
     Cause(
         code="stdout-blocked",
@@ -188,7 +222,7 @@ CAUSES = (
             "reader is a stuck log shipper, a pager, a lost ssh session or a terminal after Ctrl-S."
         ),
         remedies=("Get the reader going again (Ctrl-Q on a terminal), or send the output to a file.",),
-        restart_helps=False,
+        restart="once",
         frames=(
             FrameSign(r"logging/__init__\.py$", "flush emit", generic=True),
             FrameSign(r"tqdm/(std|utils)\.py$", "fp_write inner", generic=True),
@@ -207,7 +241,7 @@ CAUSES = (
             "other end is stuck, or has died without saying so."
         ),
         remedies=("Look at the process at the other end, and wait with a timeout that checks it is alive.",),
-        restart_helps=True,
+        restart="yes",
         frames=(
             FrameSign(
                 r"(^|/)(queues|managers|resource_sharer)\.py$", "get put join _callmethod", generic=True
@@ -225,6 +259,10 @@ CAUSES = (
                 r"asyncio/base_events\.py$|(^|/)socketserver\.py$", "_run_once serve_forever", idle=True
             ),
         ),
+        lines=(
+            *signs("wait", "No available shared memory broadcast block found", "No available block found in"),
+            LineSign("RPC call to ", "timed out", "timeout"),
+        ),
     ),
     Cause(
         code="stopped",
@@ -237,7 +275,9 @@ CAUSES = (
             "other. NCCL's RAS gives a rank up for dead after 60 s of this."
         ),
         remedies=("Find out who stopped it. Resume it with kill -CONT, or detach the debugger.",),
-        restart_helps=True,
+        restart="yes",
+        blames_speaker=True,
+        lines=(LineSign("Stopped", r"^\[\d+\][+-]? +Stopped", "wait"),),
     ),
     Cause(
         code="busy-loop",
@@ -260,7 +300,7 @@ CAUSES = (
         doing="sleep{s}",
         explanation="The process is in a long sleep, or polls for something that does not happen.",
         remedies=("See what the loop at this line is waiting for, and give it a deadline.",),
-        restart_helps=True,
+        restart="yes",
         frames=(FrameSign("", "time_sleep pysleep", generic=True),),
         syscalls="nanosleep clock_nanosleep pause rt_sigsuspend rt_sigtimedwait restart_syscall",
         source=r"\bsleep\(",

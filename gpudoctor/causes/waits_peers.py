@@ -1,6 +1,7 @@
 """Waits for other ranks and for the GPU."""
 
 from gpudoctor.causes.entry import Cause, FrameSign
+from gpudoctor.causes.line_sign import LineSign, signs
 
 # Functions of torch.distributed that block, and the operation that each puts on the wire first.
 OPERATIONS = {
@@ -39,7 +40,8 @@ CAUSES = (
             "If all have arrived, look for Xid lines in each node's kernel log, and check the links "
             "(nvidia-smi nvlink -e, ibstat).",
         ),
-        restart_helps=True,
+        restart="yes",
+        awaited="did not arrive at a collective, and the others wait",
         frames=(
             FrameSign(r"distributed_c10d\.py$", " ".join(OPERATIONS) + " isend irecv batch_isend_irecv"),
             FrameSign(
@@ -64,6 +66,10 @@ CAUSES = (
             FrameSign("", "finalize_backward waitSend waitRecv MPI_Allreduce MPI_Barrier PMPI_Allreduce"),
             FrameSign("", "PMPI_Barrier MPI_Bcast PMPI_Bcast MPI_Allgather PMPI_Allgather"),
         ),
+        lines=(
+            LineSign("missing ranks: ", r"missing ranks: (?P<ranks>\d[\d, ]*)", "wait"),
+            *signs("wait", "waiting for remainder of ranks", "and may be stuck"),
+        ),
     ),
     Cause(
         code="collective-mismatch",
@@ -82,7 +88,27 @@ CAUSES = (
             "DistributedSampler or torch.distributed.algorithms.Join.",
             "TORCH_DISTRIBUTED_DEBUG=DETAIL turns the hang into an error at the first difference.",
         ),
-        restart_helps=True,
+        restart="yes",
+        lines=(
+            *signs(
+                "timeout",
+                "Detected mismatch between collectives",
+                "DDP expects same model across all ranks",
+                "op.preamble.length <= op.nbytes",
+                "appears not to match sizes of the same param",
+                "Received data size doesn't match expected size",
+                "Detected a disagreement on list",
+            ),
+            LineSign("Message truncated", r"NCCL|MPI|received \d+ bytes", "timeout"),
+            LineSign(
+                "Mismatched ",
+                r"Mismatched (?:\w+ tensor shapes|\w+ operations|data types: One rank)",
+                "timeout",
+            ),
+            # An object collective took another collective's data for a size.
+            LineSign("Tried to allocate more than 1EB", weight="timeout", overrides=True),
+            LineSign("disagreement between rank", weight="timeout"),
+        ),
     ),
     Cause(
         code="gpu-sync-wait",
@@ -99,7 +125,7 @@ CAUSES = (
             "In a distributed job, look at the other ranks first. Otherwise check the kernel log for Xid lines.",
             "CUDA_LAUNCH_BLOCKING=1 makes the stack show the kernel that does not return.",
         ),
-        restart_helps=True,
+        restart="yes",
         frames=(
             FrameSign(r"cuda/(__init__|streams)\.py$", "synchronize"),
             FrameSign(r"grad_scaler\.py$", "_maybe_opt_step"),

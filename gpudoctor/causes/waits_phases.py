@@ -1,6 +1,7 @@
 """Waits named after the phase of the job that they interrupt."""
 
 from gpudoctor.causes.entry import Cause, FrameSign
+from gpudoctor.causes.line_sign import LineSign, signs
 
 CAUSES = (
     Cause(
@@ -17,11 +18,13 @@ CAUSES = (
             "Set DataLoader(timeout=...) so that a stuck worker fails fast, and stage the data on local disk.",
             "Try num_workers=0 as a test: if it still hangs the storage is at fault, otherwise the worker is.",
         ),
-        restart_helps=True,
+        restart="yes",
+        blames_speaker=True,
         frames=(
             FrameSign(r"(^|/)dataloader\.py$", "_next_data _get_data _try_get_data _reset"),
             FrameSign(r"torchdata/.*\.py$|dali/plugin/.*\.py$", "__next__ _next_data"),
         ),
+        lines=(LineSign("_try_get_data", weight="wait"),),  # In dumps too torn to read.
     ),
     Cause(
         code="checkpoint-wait",
@@ -38,7 +41,7 @@ CAUSES = (
             "Check the storage that holds the checkpoints; a half-written one must not be resumed from.",
             "Write to local disk and copy in the background, or raise the process group's timeout.",
         ),
-        restart_helps=True,
+        restart="yes",
         frames=(
             FrameSign(r"(^|/)serialization\.py$", "save _save _legacy_save load _load _legacy_load"),
             FrameSign(r"distributed/checkpoint/|dist_checkpointing/|checkpoint_engine/|orbax/checkpoint/"),
@@ -62,7 +65,7 @@ CAUSES = (
             "(TORCH_EXTENSIONS_DIR, TRITON_CACHE_DIR, TORCHINDUCTOR_CACHE_DIR).",
             "If Inductor's pool is stuck, set TORCHINDUCTOR_COMPILE_THREADS=1.",
         ),
-        restart_helps=True,
+        restart="yes",
         frames=(
             FrameSign(r"(^|/)cpp_extension\.py$", "_jit_compile _run_ninja_build load load_inline"),
             FrameSign(r"_dynamo/convert_frame\.py$|_inductor/(async_compile|codecache|cpp_builder)\.py$"),
@@ -71,6 +74,7 @@ CAUSES = (
             FrameSign(r"op_builder/builder\.py$", "jit_load"),
             FrameSign(r"jax/_src/compiler\.py$"),
         ),
+        lines=(LineSign("Very slow compile?", weight="wait"),),
     ),
     Cause(
         code="shutdown-wait",
@@ -88,7 +92,7 @@ CAUSES = (
             "destroy_process_group() on every rank. Stop background threads first, or make them daemons.",
             "If ranks can have uneven inputs, use DistributedSampler or torch.distributed.algorithms.Join.",
         ),
-        restart_helps=False,
+        restart="once",
         frames=(
             FrameSign(r"(^|/)threading\.py$", "_shutdown", "wait{s} at exit for a thread"),
             FrameSign(r"(^|/)util\.py$", "_exit_function", "wait{s} at exit for a child or a queue"),
@@ -123,7 +127,7 @@ CAUSES = (
             "MASTER_ADDR:MASTER_PORT.",
             "Every rank must call new_group, in the same order. Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.",
         ),
-        restart_helps=True,
+        restart="yes",
         frames=(
             FrameSign(
                 r"distributed_c10d\.py$",
@@ -136,5 +140,14 @@ CAUSES = (
             FrameSign("", "ncclCommInitRankFunc bootstrapInit MPI_Init_thread PMPI_Init_thread"),
         ),
         source=r"store\w*(\(\))?\.(wait|get)\(",
+        lines=(
+            *signs(
+                "wait",
+                "Waiting in store based barrier",
+                "Waiting for creating a placement group",
+                "is waiting for enough nodes to join",
+            ),
+            LineSign("client socket has failed to connect", "retrying", "wait", overrides=True),
+        ),
     ),
 )

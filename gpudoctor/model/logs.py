@@ -24,10 +24,12 @@ class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A line that matters. What a process repeats is kept once."""
 
     code: str | None  # None for a failure that does not say why.
-    weight: Weight
+    weight: Weight  # Decided when the line is read, and never changed.
     citation: Citation
     detail: str = ""
+    superseded: bool = False  # An exception that was being handled when another was raised.
     rank: int | None = None  # Global.
+    rank_assumption: str | None = None  # What we took for granted to get `rank` from a local rank.
     host: str | None = None
     pid: int | None = None
     time: float | None = None  # Seconds into the year by the log's own clock; most logs omit year and zone.
@@ -45,7 +47,20 @@ class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
     clean_exit_after: bool = False
     silence: float | None = None  # Seconds from the last progress to the scheduler's ending the job.
     remedy: str | None = None
-    restart_helps: bool | None = None
+    restart_helps: bool | None = None  # Where this line calls for another answer than its cause does.
+
+    @property
+    def is_hint(self) -> bool:
+        """It ended nothing, but it may explain a death for which there is no better line."""
+        return self.weight == "hint" or self.superseded
+
+    @property
+    def work_followed(self) -> bool:
+        return self.progress_after > 0 or self.finish_after
+
+    @property
+    def finish_logged(self) -> bool:
+        return self.finish_before or self.finish_after
 
 
 class LogFacts(Struct, kw_only=True, omit_defaults=True):

@@ -4,11 +4,17 @@ from collections.abc import Iterable
 
 from rich.text import Text
 
-from gpudoctor.causes.entry import Cause
+from gpudoctor.causes.entry import Cause, Restart
 from gpudoctor.render.terminal import Screen
 
 _KINDS = {"wait": "Waits", "death": "Deaths", "node": "Node"}
-_RESTART = {True: "A restart can help.", False: "A restart will not help.", None: ""}
+_RESTART: dict[Restart | None, str] = {
+    "yes": "A restart can help.",
+    "once": "It usually returns after a restart, but one more try will tell.",
+    "resubmit": "A new job can help, but a restart inside this one cannot.",
+    "never": "A restart will not help.",
+    None: "",
+}
 
 
 def print_causes(screen: Screen, causes: Iterable[Cause]) -> None:
@@ -21,7 +27,7 @@ def print_causes(screen: Screen, causes: Iterable[Cause]) -> None:
 def print_cause(screen: Screen, cause: Cause) -> None:
     screen.hanging(Text(f"{cause.code}  ", "bold cyan"), Text(cause.title, "bold"))
     screen.print()
-    screen.hanging(Text("  "), Text(f"{cause.explanation} {_RESTART[cause.restart_helps]}"))
+    screen.hanging(Text("  "), Text(f"{cause.explanation} {_RESTART[cause.restart]}"))
     screen.print()
     for remedy in cause.remedies:
         screen.hanging(Text("  - "), Text(remedy))
@@ -35,7 +41,7 @@ def causes_page(causes: Iterable[Cause]) -> str:
     for heading, members in _by_kind(causes).items():
         parts.append(f"## {heading}")
         for cause in members:
-            about = f"**{cause.title}.** {cause.explanation} {_RESTART[cause.restart_helps]}".strip()
+            about = f"**{cause.title}.** {cause.explanation} {_RESTART[cause.restart]}".strip()
             parts += [
                 f"### `{cause.code}`",
                 _escaped(about),

@@ -1,6 +1,5 @@
 """What `gpudoctor run` says, beside the job's own output."""
 
-from msgspec.structs import replace
 from rich.table import Table
 from rich.text import Text
 
@@ -18,7 +17,7 @@ def print_event(screen: Screen, event: RunEvent) -> None:
         _say(screen, event.text)
     elif isinstance(event, Report):
         screen.print()
-        print_report(screen, replace(event, restart_helps=None))  # Our own decision follows.
+        print_report(screen, event)
         screen.print()
     else:
         _print_attempts(screen, event)

@@ -174,3 +174,32 @@ def test_a_count_in_a_status_line_is_judged_by_its_value(last, verdict, report_o
 def test_a_signs_words_in_another_sense_are_no_sign(exception, report_on):
     traceback = f'Traceback (most recent call last):\n  File "/w/a.py", line 3, in <module>\n{exception}\n'
     assert answer_of(report_on(traceback)) == ("failed", "user-exception", [])
+
+
+def test_buffered_output_after_a_traceback_starts_no_attempt(tmp_path):
+    (tmp_path / "job.log").write_text(BY_NAME["buffered-output-after-the-traceback-is-no-new-attempt"].text)
+    assert len(read_inputs([tmp_path / "job.log"])) == 1
+
+
+def timeouts_of(ranks):
+    return "".join(f"[rank{rank}]: RuntimeError: Operation timed out!\n" for rank in ranks)
+
+
+@pytest.mark.parametrize(
+    ("text", "culprits", "assumption"),
+    [
+        (timeouts_of([0, 1, 3]), [2], "fill nodes of 4"),
+        ("[rank6]: hi\n[rank7]: hi\n" + timeouts_of(range(6)), [6, 7], "3 times as many"),
+        ("[rank7]: hi\n" + timeouts_of([4, 5, 6]), [7], "outside these logs"),
+        ("[default1]:ValueError: bad\n", [1], "ran on one node"),
+        ("[rank8]: hi\n[default1]:ValueError: bad\n", [9], "2, 4 or 8 ranks"),
+    ],
+)
+def test_an_accusation_lists_what_it_assumes(text, culprits, assumption, report_on):
+    report = report_on(text)
+    assert report.culprit_ranks == culprits
+    assert assumption in report.findings[0].inferred[-1]
+
+
+def test_a_rank_that_the_log_states_needs_no_assumption(report_on):
+    assert report_on("[rank1]: ValueError: bad\n").findings[0].inferred == []

@@ -2,11 +2,13 @@
 
 import pytest
 
+from gpudoctor.causes.catalogue import CATALOGUE, traits_of
 from gpudoctor.diagnose.supervision.limits import main_job
 from gpudoctor.diagnose.supervision.restarts import advanced, decide
 from gpudoctor.model.report import Report
 from gpudoctor.model.supervision import AttemptEnd, AttemptProgress, Plan
 from gpudoctor.readers.logs.progress import read_position, read_rank_statuses
+from gpudoctor.render.causes import causes_page
 
 
 def report(verdict, **fields):
@@ -46,20 +48,30 @@ def test_rank_statuses_behind_a_launcher():
     assert read_rank_statuses(b"failed (exitcode: 7) local_rank: 1\n  exitcode  : -15 (pid: 9)") == {7, 143}
 
 
+def action_after(cause, status=1):
+    verdict = report("failed", cause=cause, restart_helps=traits_of(cause).restart_helps)
+    outcome = AttemptEnd(status=status, report=verdict, progress=AttemptProgress())
+    return decide(Plan(command=("job",)), [outcome]).action
+
+
 @pytest.mark.parametrize(
     ("cause", "status", "action"),
     [
         ("collective-mismatch", 134, "restart"),
+        ("file-lock", 1, "restart"),
         ("cuda-oom", 1, "restart"),
         ("disk-full", 1, "stop"),
+        ("time-limit", 143, "stop"),
         (None, 127, "stop"),
     ],
 )
-def test_what_gets_a_second_try_although_a_restart_seldom_helps(cause, status, action):
-    outcome = AttemptEnd(
-        status=status, report=report("failed", cause=cause, restart_helps=False), progress=AttemptProgress()
-    )
-    assert decide(Plan(command=("job",)), [outcome]).action == action
+def test_what_gets_a_second_try(cause, status, action):
+    assert action_after(cause, status) == action
+
+
+def test_the_catalogue_never_calls_a_restart_useless_that_run_makes():
+    useless = [cause for cause in CATALOGUE.values() if "restart will not help" in causes_page([cause])]
+    assert {action_after(cause.code) for cause in useless} == {"stop"}
 
 
 def test_steps_outweigh_weaker_signs_of_progress():

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import psutil
 from msgspec.structs import replace
 
+from gpudoctor.causes import death_codes
 from gpudoctor.collect.node.holders import inspection_fix, survey_node
 from gpudoctor.collect.node.kernel_events import check_kernel_log
 from gpudoctor.collect.node.stalled_jobs import check_jobs
@@ -35,7 +36,7 @@ _SECONDS_FOR_TORCH = 10.0
 _SECONDS_FOR_KERNEL_GPUS = 8.0
 _SECONDS_TO_JOIN_FABRIC = 3.0
 # The other findings of `cuda-root` concern only building extensions.
-_STOPS_JOBS = ("driver-mismatch", "arch-mismatch", "libcuda-shadowed")
+_STOPS_JOBS = (death_codes.DRIVER_MISMATCH, death_codes.ARCH_MISMATCH, "libcuda-shadowed")
 _proc = ProcFs()
 
 

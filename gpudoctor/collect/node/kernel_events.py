@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from gpudoctor.causes import death_codes
 from gpudoctor.causes.xids import FAILED_TO_START, XidFault
 from gpudoctor.diagnose.node.health import finding
 from gpudoctor.model.checkup import Check, KernelLine, Measure
@@ -81,7 +82,7 @@ def _losses_without_xid(lines: Sequence[KernelLine], numbered: list[_Report]) ->
 def _xid_finding(xid: XidReport, line: KernelLine, times: int) -> Finding:
     broken = xid.kind.blame == "hardware"
     return Finding(
-        code="gpu-hardware" if broken else "xid",
+        code=death_codes.GPU_HARDWARE if broken else "xid",
         severity="error" if broken else "info",
         summary=f"{xid.name} on {xid.address}{_when(line)}: {xid.kind.meaning}",
         evidence=[line.text, f"logged {count(times, 'time')}"],
@@ -92,7 +93,11 @@ def _xid_finding(xid: XidReport, line: KernelLine, times: int) -> Finding:
 def _oom_kills(lines: Sequence[KernelLine]) -> Check:
     kills = [(kill, line) for line in reversed(lines) if (kill := _OOM_KILL.search(line.text))]
     findings = [
-        finding("host-oom", "warning", f"the kernel killed pid {kill[1]} ({kill[2]}) for memory{_when(line)}")
+        finding(
+            death_codes.HOST_OOM,
+            "warning",
+            f"the kernel killed pid {kill[1]} ({kill[2]}) for memory{_when(line)}",
+        )
         for kill, line in kills
     ]
     command = "sudo dmesg -T | grep -i 'out of memory'"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpudoctor.causes import death_codes
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.diagnose.cuda.fit import export_command, fit_findings, same_major
 from gpudoctor.diagnose.cuda.picks import picks
@@ -64,7 +65,7 @@ def _missing(survey: CudaSurvey) -> Finding:
         13: "pip install 'cuda-toolkit[nvcc,cudart,cccl]" + (f"=={wanted}.*'" if wanted else "'"),
     }  # By the first major version for which each has an nvcc.
     return Finding(
-        code="cuda-root-missing",
+        code=death_codes.CUDA_ROOT_MISSING,
         severity="error",
         summary="no CUDA toolkit with a compiler and headers was found",
         evidence=[*(_lacks(toolkit) for toolkit in survey.toolkits), f"tried {', '.join(survey.tried)}"],

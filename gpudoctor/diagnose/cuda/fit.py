@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from gpudoctor.causes import death_codes
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.model.findings import Finding, Severity
 from gpudoctor.model.toolkit import CudaDriver, CudaSurvey, Libcuda, Toolkit, Torch, version_key
@@ -24,7 +25,7 @@ def fit_findings(survey: CudaSurvey, toolkit: Toolkit | None) -> Iterator[Findin
     yield from _unversioned_stub(survey)
     if driver and driver.state == "mismatch":
         yield Finding(
-            code="driver-mismatch",
+            code=death_codes.DRIVER_MISMATCH,
             severity="error",
             summary="the driver's libraries are not the version of its loaded kernel module",
             remedy="Reboot, or reload the nvidia kernel modules.",
@@ -95,7 +96,7 @@ def _against_driver(
     if too_old:
         wanted = f"driver {oldest} or newer" if oldest else "a newer driver"
         yield Finding(
-            code="driver-mismatch",
+            code=death_codes.DRIVER_MISMATCH,
             severity="error",
             summary=f"{who} is for CUDA {cuda}, which driver {version} cannot run",
             evidence=[f"the driver supports CUDA up to {driver.cuda}"] if supported else [],
@@ -103,7 +104,7 @@ def _against_driver(
         )
     elif supported and needed > supported:
         yield Finding(
-            code="driver-mismatch",
+            code=death_codes.DRIVER_MISMATCH,
             severity="info",
             summary=f"{who} is for CUDA {cuda}, a minor version ahead of the driver's {driver.cuda}",
             remedy="Nothing, unless a program ships only PTX for these GPUs (error 222).",
@@ -118,7 +119,7 @@ def _against_gpus(who: str, built: list[str], driver: CudaDriver, severity: Seve
     ]
     if left_out:
         yield Finding(
-            code="arch-mismatch",
+            code=death_codes.ARCH_MISMATCH,
             severity=severity,
             summary=f"{who} has no code for {listing(left_out)}",
             evidence=[f"it supports {' '.join(built)}"],

@@ -1,46 +1,52 @@
 """What a log holds besides the cause: other failures, and lines that only look like one."""
 
-from gpudoctor.causes.catalogue import CATALOGUE
-from gpudoctor.causes.deaths import EXPLAINS
+from gpudoctor.causes import death_codes as codes
+from gpudoctor.causes.catalogue import CATALOGUE, traits_of
 from gpudoctor.diagnose.deaths.ranks import same_failure
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.logs import Event, LogFacts
 from gpudoctor.model.wording import Phrase, listing
 
-_PART_OF_ANY_DEATH = ("native-crash", "sigkill", "driver-shutdown")
 _MOST_NOTES = 5
-_QUOTED = 60  # Characters.
+_QUOTED_IN_SUMMARY, _QUOTED_IN_EVIDENCE = 60, 70  # Characters.
 
 
 def notes(cause: Event | None, failures: list[Event], events: list[Event], log: LogFacts) -> list[Finding]:
+    """The findings that go after the one about `cause`. `events` are those that the job did not get over."""
     counted = {id(event) for event in (*events, cause)}
-    dropped = [event for event in log.events if id(event) not in counted and event.code != "xid"]
+    survived = [event for event in log.events if id(event) not in counted and event.code != codes.XID]
     if cause:
         others = [event for event in failures if _is_separate(event, cause)]
     else:
-        others = [event for event in events if event.code == "ended-from-outside"]
+        others = [event for event in events if event.code == codes.ENDED_FROM_OUTSIDE]
     # A GPU's fault matters to the node even where it was not this job's end.
-    others += [event for event in dropped if event.kernel and event.code == "gpu-hardware"]
-    # A foretaste of the cause is not harmless, whatever the job printed after it.
-    dropped = [event for event in dropped if not (cause and event.code == cause.code)]
+    others += [event for event in survived if event.kernel and event.code == codes.GPU_HARDWARE]
     first_of_each = {event.code: event for event in reversed(others)}
-    if cause and cause.code == "gpu-hardware":
-        dropped = [event for event in dropped if not event.kernel]  # The lesser Xids are part of the fault.
-    files = {event.citation.file for event in log.events}
-    other_failures = [*map(_other_failure, first_of_each.values())][:_MOST_NOTES]
-    return other_failures + _unknown_xids(log) + _harmless(dropped, len(files) > 1)
+    other_failures = [_other_failure(event) for event in first_of_each.values()][:_MOST_NOTES]
+    unrelated = [event for event in survived if not _is_part_of(event, cause)]
+    several_files = len({event.citation.file for event in log.events}) > 1
+    return other_failures + _unknown_xids(log) + _harmless(unrelated, several_files)
+
+
+def _is_part_of(event: Event, cause: Event | None) -> bool:
+    """Whether the event is an early sign of the cause. That is not harmless, whatever the job printed next."""
+    if cause is None:
+        return False
+    if cause.code == codes.GPU_HARDWARE and event.kernel:
+        return True  # A lesser Xid.
+    return event.code == cause.code
 
 
 def _unknown_xids(log: LogFacts) -> list[Finding]:
     """A note for each Xid that can be called neither a fault nor harmless."""
-    events = {event.detail: event for event in log.events if event.code == "xid"}
+    events = {event.detail: event for event in log.events if event.code == codes.XID}
     return [
         Finding(
-            code="xid",
+            code=codes.XID,
             severity="info",
             summary=f"{event.detail}; it is no evidence for or against the hardware",
             evidence=[str(event.citation)],
-            remedy=event.remedy or CATALOGUE["xid"].remedies[0],
+            remedy=event.remedy or CATALOGUE[codes.XID].remedies[0],
             host=event.host,
         )
         for event in list(events.values())[:_MOST_NOTES]
@@ -48,14 +54,16 @@ def _unknown_xids(log: LogFacts) -> list[Finding]:
 
 
 def _is_separate(failure: Event, cause: Event) -> bool:
-    if (
-        failure.code is None
-        or not (failure.fatal or failure.weight == "cause")
-        or same_failure(failure, cause)
-    ):
+    """Whether `failure` is a second fault, and not the cause again or one of its effects."""
+    if failure.code is None or same_failure(failure, cause):
         return False
-    explained = failure.code in _PART_OF_ANY_DEATH or failure.code in EXPLAINS.get(cause.code or "", ())
-    return not explained and (failure.rank != cause.rank or failure.kernel)
+    if not failure.fatal and failure.weight != "cause":
+        return False
+    if traits_of(failure.code).is_signal or failure.code == codes.DRIVER_SHUTDOWN:
+        return False  # Any death can end this way.
+    if failure.code in traits_of(cause.code).explains:
+        return False
+    return failure.kernel or failure.rank != cause.rank
 
 
 def _other_failure(event: Event) -> Finding:
@@ -73,41 +81,46 @@ def _other_failure(event: Event) -> Finding:
     )
 
 
-def _harmless(dropped: list[Event], several_files: bool) -> list[Finding]:
+def _harmless(survived: list[Event], several_files: bool) -> list[Finding]:
     examples: dict[str, Event] = {}
-    for event in dropped:
+    for event in survived:
         if reason := _why_harmless(event):
             examples.setdefault(reason, event)
     if not examples:
         return []
-    lines = [f"{e.citation.file}:{e.citation.line}: {e.detail[:70]} ({why})" for why, e in examples.items()]
+    lines = [
+        f"{event.citation.file}:{event.citation.line}: {event.detail[:_QUOTED_IN_EVIDENCE]} ({why})"
+        for why, event in examples.items()
+    ]
     reasons = [_in_brief(event, why, several_files) for why, event in examples.items()]
     finding = Finding(
-        code="harmless-noise",
+        code=codes.HARMLESS_NOISE,
         severity="info",
         summary=f"harmless: {listing(reasons, _MOST_NOTES)}",
         evidence=lines[:_MOST_NOTES],
-        remedy=CATALOGUE["harmless-noise"].remedies[0],
+        remedy=CATALOGUE[codes.HARMLESS_NOISE].remedies[0],
     )
     return [finding]
 
 
 def _in_brief(event: Event, why: str, with_file: bool) -> str:
-    """The reason for known noise already says what the line was; for any other, quote it."""
+    """Where the line is and why it is harmless. It is quoted unless it is known noise, which `why` describes."""
     place = f"{event.citation.file}:{event.citation.line}" if with_file else f"line {event.citation.line}"
     if event.weight == "noise":
         return f"{place} ({why})"
-    words = event.detail if len(event.detail) <= _QUOTED else f"{event.detail[:_QUOTED].rsplit(' ', 1)[0]}..."
+    words = event.detail
+    if len(words) > _QUOTED_IN_SUMMARY:
+        words = words[:_QUOTED_IN_SUMMARY].rsplit(" ", 1)[0] + "..."
     return f'{place} ("{words}": {why})'
 
 
 def _why_harmless(event: Event) -> str | None:
     if event.weight == "noise":
         return event.remedy
-    if event.code == "driver-shutdown":
+    if event.code == codes.DRIVER_SHUTDOWN:
         return "CUDA unloading at exit"
     if not event.code or event.kernel or event.weight in ("fallback", "wait"):
         return None
-    if event.progress_after or event.finish_after:
+    if event.work_followed:
         return "the job went on afterwards"
     return "the work was done by then" if event.finish_before else None

@@ -1,57 +1,58 @@
-"""Order an attempt's failures and drop the echoes."""
+"""Find the failure that ended an attempt, and the symptom that the other ranks showed."""
 
 import re
+from collections.abc import Iterable
 
-from gpudoctor.causes.catalogue import CATALOGUE
-from gpudoctor.causes.deaths import EXPLAINS
-from gpudoctor.diagnose.deaths.echoes import own_failures, standing
+from gpudoctor.causes import death_codes as codes
+from gpudoctor.causes.catalogue import traits_of
+from gpudoctor.diagnose.deaths.echoes import is_bare_abort, own_failures
 from gpudoctor.diagnose.deaths.notes import notes
-from gpudoctor.diagnose.deaths.ranks import culprits, silent, victims
+from gpudoctor.diagnose.deaths.ranks import Accused, culprits, silent_ranks, victims
+from gpudoctor.diagnose.deaths.survival import unresolved_events
 from gpudoctor.model.failures import Death, Failures
 from gpudoctor.model.logs import Event, LogFacts
 from gpudoctor.model.stacks import Frame
 from gpudoctor.model.wording import Phrase, duration
 
-# These are not waits for another rank.
-_OWN_WAITS = ("stdin-wait", "file-lock", "file-io", "stopped", "dataloader-wait")
 _ABOUT_THE_GPU = re.compile(r"(?i)cuda|gpu|nccl|nvidia")
-_LONG_BEFORE = 30  # Seconds. Closer than this, two ranks' lines can be in either order.
-_SHORT_SILENCE, _LONG_SILENCE = 300, 1800
+_CLEARLY_EARLIER_SECONDS = 30  # Closer than this, two ranks' lines can be in either order.
+# Seconds from the last progress until the scheduler ended the job.
+_SILENCE_OF_A_WORKING_JOB = 300
+_SILENCE_WORTH_A_NOTE = 1800
 
 
 def examine(log: LogFacts) -> Failures:
-    events = _in_order(standing(log))
+    """Sort a log's events into the root failure, its culprits, the symptom and its victims."""
+    events = _in_order(unresolved_events(log))
     failures = own_failures(events)
-    symptom = _symptom(events) or _reported_timeout(log)
+    symptom = _symptom(events) or _timeout_heard_of(log)
     root = _root(failures, events, symptom, log)
-    log_failures = Failures(
+    all_well = not events and not symptom
+    found = Failures(
         failed=any(event and event.weight != "wait" for event in (root, symptom, *events)),
-        finished=log.finished and not (events or symptom),
-        working=log.working and not (events or symptom),
+        finished=log.finished and all_well,
+        working=log.working and all_well,
         launcher_blames=log.launcher_blames,
         notes=notes(root or symptom, failures, events, log),
     )
     if root and root.weight == "outside" and log.dumped:
-        if root.silence is not None and root.silence < _SHORT_SILENCE:
-            log_failures.working = True  # The stacks show only where the signal found it.
+        if root.silence is not None and root.silence < _SILENCE_OF_A_WORKING_JOB:
+            found.working = True  # The stacks show only where the signal found it.
         else:
             root, symptom = None, root  # It had been found stuck: the scheduler only ended its wait.
     if root:
-        log_failures.root = _death(root)
-        log_failures.root.ranks, inferred = culprits(root, failures, events, log)
-        log_failures.root.inferred += inferred
-        log_failures.root.frame = root.frame or _crash_site(root, events)
-    log_failures.victims = victims(events, log_failures.root.ranks if log_failures.root else [])
+        found.root = _root_death(root, culprits(root, failures, events, log), events)
+    found.victims = victims(events, found.root.ranks if found.root else [])
     if symptom:
-        log_failures.symptom = _death(symptom)
-        log_failures.symptom.ranks = log_failures.victims
-        if not root:
-            log_failures.silent, log_failures.symptom.inferred = silent(symptom, events, log)
-    return log_failures
+        found.symptom = _death(symptom, found.victims)
+    if symptom and found.symptom and not root:
+        silent = silent_ranks(symptom, events, log)
+        found.silent, found.symptom.inferred = list(silent.ranks), list(silent.inferred)
+    return found
 
 
 def _in_order(events: list[Event]) -> list[Event]:
-    """Files keep their own order, and follow each other by the time of their first failure."""
+    """Sort the files by the time of their first failure. Each keeps its own order."""
     starts: dict[str, float] = {}
     for event in events:
         if event.time is not None and event.weight != "wait":
@@ -61,139 +62,182 @@ def _in_order(events: list[Event]) -> list[Event]:
 
 
 def _symptom(events: list[Event]) -> Event | None:
-    waits = [event for event in events if event.weight == "wait"]
-    timeout = next((event for event in events if event.weight == "timeout"), None)
-    echo = next((event for event in events if event.weight == "echo" and event.code), None)
-    if own := [event for event in waits if event.code in _OWN_WAITS]:
-        return own[-1]
-    if timeout and echo and timeout.time and echo.time and echo.time < timeout.time - _LONG_BEFORE:
+    """The event that best shows what the ranks were waiting for."""
+    latest_waits = [event for event in reversed(events) if event.weight == "wait"]
+    if local_wait := _first(wait for wait in latest_waits if traits_of(wait.code).blames_speaker):
+        return local_wait
+    timeout = _first(event for event in events if event.weight == "timeout")
+    echo = _first(event for event in events if event.weight == "echo" and event.code)
+    if timeout and echo and _is_clearly_earlier(echo, timeout):
         return echo
-    return timeout or (waits[-1] if waits else echo)
+    return timeout or _first(latest_waits) or echo
 
 
-def _reported_timeout(log: LogFacts) -> Event | None:
-    """The logs at hand may only have heard of another rank's timeout."""
-    return next(
-        (
-            e
-            for e in log.events
-            if e.code == "collective-timeout" and not (e.progress_after or e.finish_after)
-        ),
-        None,
-    )
+def _is_clearly_earlier(one: Event, other: Event) -> bool:
+    if not one.time or not other.time:
+        return False
+    return one.time < other.time - _CLEARLY_EARLIER_SECONDS
+
+
+def _timeout_heard_of(log: LogFacts) -> Event | None:
+    """A mention of a timeout that no work followed. The logs at hand may only have heard of another rank's."""
+    mentions = (event for event in log.events if event.code == codes.COLLECTIVE_TIMEOUT)
+    return _first(event for event in mentions if not event.work_followed)
 
 
 def _root(failures: list[Event], events: list[Event], symptom: Event | None, log: LogFacts) -> Event | None:
-    scheduler = next((e for e in events if e.weight == "outside" and e.code != "ended-from-outside"), None)
-    fallback = next((event for event in log.events if event.weight == "fallback"), None)
+    """The event that ended the attempt. None if the log shows only a symptom, or nothing."""
+    scheduler = _first(event for event in events if _is_the_schedulers(event))
+    fallback = _first(event for event in log.events if event.weight == "fallback")
     first = _first_failure(failures, symptom)
-    if first and not (scheduler and _may_be_its_doing(first, scheduler)):
+    if first and not _may_be_the_schedulers_doing(first, scheduler):
         if fallback and _missed_the_gpu(first, log):
             return fallback
-        return next((event for event in failures if first.code in EXPLAINS.get(event.code or "", ())), first)
+        deeper = _first(event for event in failures if first.code in traits_of(event.code).explains)
+        return deeper or first
     if fallback and not log.used_gpu and not symptom:
         return fallback
-    if symptom and symptom.code in _OWN_WAITS and symptom.rank is not None:
+    if symptom and symptom.rank is not None and traits_of(symptom.code).blames_speaker:
         return symptom
     if scheduler:
-        hung_first = symptom in events[: events.index(scheduler)] and symptom and symptom.code != "peer-died"
-        return None if hung_first else scheduler
-    return None if symptom else _last_hint(events, log)
+        return None if _hung_before(scheduler, symptom, events) else scheduler
+    if symptom:
+        return None
+    return _last_hint(events, log)
+
+
+def _is_the_schedulers(event: Event) -> bool:
+    """Whether the line says that the job was ended from outside, and why."""
+    return event.weight == "outside" and event.code != codes.ENDED_FROM_OUTSIDE
+
+
+def _hung_before(scheduler: Event, symptom: Event | None, events: list[Event]) -> bool:
+    if symptom is None or symptom.code == codes.PEER_DIED:
+        return False
+    return symptom in events[: events.index(scheduler)]
 
 
 def _first_failure(failures: list[Event], symptom: Event | None) -> Event | None:
+    """The earliest of the failures that are most surely the job's end."""
     failures = _without_abort_at_exit([event for event in failures if event.code])
-    # CUDA unloads at every exit, so its complaint counts only if nothing but its own abort went wrong.
-    others = [event for event in failures if event.code != "driver-shutdown"]
-    if any(event.code != "native-crash" and (event.fatal or event.weight == "cause") for event in others):
-        failures = others
+    failures = _without_driver_shutdown(failures)
     sure = [event for event in failures if event.weight == "cause" or (event.fatal and event.raised)]
-    # The kernel logs other jobs' faults too, so the job's own account goes first.
-    if candidates := [event for event in sure if not event.kernel] or sure:
-        return candidates[0]
+    if sure:
+        # The kernel logs other jobs' faults too, so the job's own account goes first.
+        return _first(event for event in sure if not event.kernel) or sure[0]
+    if known := _first(event for event in failures if event.code != codes.USER_EXCEPTION):
+        return known
     # An exception that was caught is the last thing to suspect.
-    uncaught = [event for event in failures if event.code != "user-exception"]
-    caught = [event for event in failures if event.frame or not symptom]
-    return next(iter(uncaught or caught), None)
+    return _first(event for event in failures if event.frame or not symptom)
 
 
 def _without_abort_at_exit(failures: list[Event]) -> list[Event]:
-    """A process that prints an exception, does no more work and aborts was ended by that exception."""
+    """Drop the abort of a process that had printed an exception and done no more work."""
     leaving: set[int | None] = set()
     kept = []
     for event in failures:
-        aborts = event.code == "driver-shutdown" or (event.code, event.weight) == ("native-crash", "vague")
-        if not (aborts and event.rank in leaving):
-            kept.append(event)
-        if event.raised and event.frame and not (aborts or event.progress_after or event.finish_after):
+        aborts = event.code == codes.DRIVER_SHUTDOWN or is_bare_abort(event)
+        if aborts and event.rank in leaving:
+            continue
+        kept.append(event)
+        if event.raised and event.frame and not aborts and not event.work_followed:
             leaving.add(event.rank)
     return kept
 
 
-def _may_be_its_doing(failure: Event, scheduler: Event) -> bool:
-    """A scheduler ends a job with signals, and says so in its own time and place."""
-    elsewhere = failure.citation.file != scheduler.citation.file
-    if failure.code in ("sigkill", "dataloader-worker-died"):
-        return elsewhere or not failure.fatal
-    return failure.code == "user-exception" and not failure.fatal and not failure.frame
+def _without_driver_shutdown(failures: list[Event]) -> list[Event]:
+    """Drop "driver shutting down", unless only its own abort went wrong. CUDA unloads at every exit."""
+    others = [event for event in failures if event.code != codes.DRIVER_SHUTDOWN]
+    grave = (event for event in others if event.fatal or event.weight == "cause")
+    if any(event.code != codes.NATIVE_CRASH for event in grave):
+        return others
+    return failures
+
+
+def _may_be_the_schedulers_doing(failure: Event, scheduler: Event | None) -> bool:
+    """Whether the scheduler's signals could have caused the failure. It may report them later or elsewhere."""
+    if scheduler is None:
+        return False
+    if traits_of(failure.code).follows_a_kill:
+        return failure.citation.file != scheduler.citation.file or not failure.fatal
+    return failure.code == codes.USER_EXCEPTION and not failure.fatal and not failure.frame
 
 
 def _missed_the_gpu(failure: Event, log: LogFacts) -> bool:
-    if failure.code == "user-exception":
+    """Whether the failure is what befalls a job that has fallen back to the CPU."""
+    if failure.code == codes.USER_EXCEPTION:
         return not log.used_gpu and bool(_ABOUT_THE_GPU.search(failure.detail))
-    return failure.code == "bad-device"
+    return failure.code == codes.BAD_DEVICE
 
 
 def _last_hint(events: list[Event], log: LogFacts) -> Event | None:
-    """Where a job died without saying why, its last warning may."""
+    """The last telling warning of a job that died without saying why."""
     if not any(event.fatal and event.weight != "outside" for event in events):
         return None
-    hints = (event for event in reversed(log.events) if event.weight == "hint")
-    telling = (hint for hint in hints if hint.code not in (None, "user-exception", "peer-died"))
-    return next((hint for hint in telling if not hint.progress_after and not hint.finish_after), None)
+    hints = (event for event in reversed(log.events) if event.is_hint and not event.work_followed)
+    return _first(hint for hint in hints if hint.code not in (None, codes.USER_EXCEPTION, codes.PEER_DIED))
+
+
+def _root_death(root: Event, accused: Accused, events: list[Event]) -> Death:
+    death = _death(root, list(accused.ranks))
+    death.inferred += accused.inferred
+    death.frame = root.frame or _crash_site(root, events)
+    return death
 
 
 def _crash_site(root: Event, events: list[Event]) -> Frame | None:
-    """A launcher sees only the signal; faulthandler, perhaps in another file, has the line."""
-    if root.code != "native-crash":
+    """The line of a native crash. A launcher sees only the signal; faulthandler has the line."""
+    if root.code != codes.NATIVE_CRASH:
         return None
-    sites = (e.frame for e in events if (e.code, e.rank) == (root.code, root.rank) and not e.raised)
-    return next(filter(None, sites), None)
+    for event in events:
+        if (event.code, event.rank) == (root.code, root.rank) and event.frame and not event.raised:
+            return event.frame
+    return None
 
 
-def _death(event: Event) -> Death:
+def _death(event: Event, ranks: list[int]) -> Death:
+    work_was_done = event.code == codes.DRIVER_SHUTDOWN and event.finish_logged
     return Death(
         code=event.code or "",
+        ranks=ranks,
         host=event.host,
         pid=event.pid,
         doing=_doing(event),
         frame=event.frame,
         citation=event.citation,
         inferred=_circumstances(event),
-        finish_logged=event.finish_before or event.finish_after,
+        finish_logged=event.finish_logged,
         remedy=event.remedy,
-        restart_helps=event.restart_helps,
+        restart_helps=False if work_was_done else event.restart_helps,
     )
 
 
 def _doing(event: Event) -> str:
-    """The line need not be the process's own: it may be its launcher's, or the kernel's."""
+    """What happened to the process. The line need not be its own: it may be its launcher's, or the kernel's."""
     if not event.detail:
-        return Phrase(CATALOGUE[event.code or ""].doing).of(1)
-    return f"{'raised' if event.raised else 'ended:' if event.status else 'ran into:'} {event.detail}"
+        return Phrase(traits_of(event.code).doing).of(1)
+    if event.raised:
+        return f"raised {event.detail}"
+    if event.status:
+        return f"ended: {event.detail}"
+    return f"ran into: {event.detail}"
 
 
 def _circumstances(event: Event) -> list[str]:
-    if event.weight == "hint":
+    if event.is_hint:
         return ["this is only a warning, but it is the last one before the job died"]
-    if event.weight == "fallback" and (event.progress_after or event.finish_after):
+    if event.weight == "fallback" and event.work_followed:
         return ["the job went on without its GPU, on the CPU"]
-    if event.code == "driver-shutdown":
-        if event.finish_before or event.finish_after:
+    if event.code == codes.DRIVER_SHUTDOWN:
+        if event.finish_logged:
             return ["the work had finished before this, so its results stand"]
         return ["the process was already exiting; the log does not show whether its work had finished"]
-    if event.silence and event.silence > _LONG_SILENCE:
+    if event.silence and event.silence > _SILENCE_WORTH_A_NOTE:
         return [
             f"by the log's clocks there had been no progress for {duration(event.silence)}: it may have hung"
         ]
     return []
+
+
+def _first(events: Iterable[Event]) -> Event | None:
+    return next(iter(events), None)

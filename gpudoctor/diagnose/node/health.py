@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpudoctor.causes import death_codes
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.model.checkup import Check, Measure, OpenFiles
 from gpudoctor.model.findings import Finding, Gap, Severity
@@ -11,7 +12,7 @@ from gpudoctor.model.wording import count, listing, size
 _NEARLY_FULL = 0.9
 _DOCKERS_SHM = 64 << 20
 _DRIVER_PROBLEMS = {
-    "mismatch": ("driver-mismatch", "NVML's version is not that of the loaded kernel module"),
+    "mismatch": (death_codes.DRIVER_MISMATCH, "NVML's version is not that of the loaded kernel module"),
     "not-loaded": ("driver-unavailable", "the NVIDIA kernel module is not loaded"),
 }
 _GPU_FAULTS = {
@@ -109,7 +110,7 @@ def _missing_gpus(driver: Driver, left_out: Sequence[str]) -> list[Finding]:
     if missing <= 0:
         return []
     summary = f"NVML lacks {count(missing, 'GPU')} that the kernel module has (see {listing(left_out)})"
-    return [finding("gpu-hardware", "error", summary, "sudo dmesg | grep NVRM")]
+    return [finding(death_codes.GPU_HARDWARE, "error", summary, "sudo dmesg | grep NVRM")]
 
 
 def _gpu_problems(gpu: Gpu) -> Iterator[Finding]:
@@ -120,4 +121,6 @@ def _gpu_problems(gpu: Gpu) -> Iterator[Finding]:
         gpu.recovery and f"awaits recovery: {gpu.recovery}",
     )
     for problem in filter(None, problems):
-        yield finding("gpu-hardware", "error", f"GPU {gpu.index} {problem}", f"nvidia-smi -q -i {gpu.index}")
+        yield finding(
+            death_codes.GPU_HARDWARE, "error", f"GPU {gpu.index} {problem}", f"nvidia-smi -q -i {gpu.index}"
+        )

@@ -1,17 +1,10 @@
 """Whether another attempt is worth its GPU hours."""
 
 from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.causes.death_codes import DRIVER_SHUTDOWN
 from gpudoctor.model.supervision import AttemptEnd, AttemptProgress, Decision, Plan
 from gpudoctor.model.wording import count
 
-# Usually the job's own fault, but they also strike by chance. Only a second attempt tells which.
-_WORTH_A_SECOND_TRY = frozenset(
-    {"user-exception", "cuda-context-corrupt", "cuda-oom", "host-oom", "shm-exhausted"}
-)
-_FINAL = {
-    "gpu-hardware": "a GPU needs a reset or repair",
-    "time-limit": "the scheduler's time limit was reached",
-}
 _WORK_WAS_DONE = 'the work was done; "driver shutting down" came afterwards, at exit'
 _CANNOT_START = {
     126: "a set-up error: a command could not be run",
@@ -27,26 +20,22 @@ def decide(plan: Plan, outcomes: list[AttemptEnd]) -> Decision:
         return Decision("stop", f"told to stop by {last.stop_signal}")
     if last.status == 0 and not last.ended_by_us:
         return Decision("done", "the job finished")
-    if reason := _asked_to_stop(plan, last) or last.obstacle or _hopeless(last):
+    if reason := _asked_to_stop(plan, last) or last.obstacle or _why_futile(last):
         return Decision("stop", reason)
-    if (
-        len(outcomes) > 1
-        and _same_failure(outcomes[-2], last)
-        and not advanced(outcomes[-2].progress, last.progress)
-    ):
+    if len(outcomes) > 1 and _is_a_repeat(outcomes[-2], last):
         return Decision("stop", "the same failure twice running, with no progress between")
     if len(outcomes) > plan.max_restarts:
         return Decision("stop", f"the limit of {count(plan.max_restarts, 'restart')} was reached")
-    return Decision("restart", _hope(last))
+    return Decision("restart", _why_worth_trying(last))
 
 
 def final_status(last: AttemptEnd) -> int:
-    """The job's own, except that a job which we gave up on never reads as a success."""
+    """The status that `run` exits with: the job's own, but never 0 for a job that we ended."""
     return 1 if last.status == 0 and last.ended_by_us else last.status
 
 
 def advanced(before: AttemptProgress, after: AttemptProgress) -> bool:
-    """By the best sign there is. A job that starts from scratch gets as far as before, and no further."""
+    """Whether the later attempt got further. A job that starts from scratch only gets as far as before."""
     saved_more = bool(after.checkpoints - before.checkpoints)
     if not after.position:
         return saved_more or after.working_seconds > _SECONDS_THAT_IMPLY_PROGRESS
@@ -63,23 +52,24 @@ def _asked_to_stop(plan: Plan, outcome: AttemptEnd) -> str | None:
     return f"status {min(codes)} is a --stop-code" if codes and not outcome.ended_by_us else None
 
 
-def _hopeless(outcome: AttemptEnd) -> str | None:
-    cause = CATALOGUE.get(outcome.report.cause or "")
-    # A hang gets its restart, whether we ended it or the job's own timeout did.
-    if outcome.ended_by_us or (cause and cause.kind == "wait"):
+def _why_futile(outcome: AttemptEnd) -> str | None:
+    """Why a restart cannot help, by the restart policy of the attempt's cause."""
+    if outcome.ended_by_us:
         return None
+    report = outcome.report
+    cause = CATALOGUE.get(report.cause or "")
     if cause is None:
         return _CANNOT_START.get(outcome.status)
-    if cause.code == "driver-shutdown":  # Any exit can print it, early ones too.
-        return _WORK_WAS_DONE if outcome.report.finish_logged else None
-    futile = outcome.report.restart_helps is False and cause.code not in _WORTH_A_SECOND_TRY
-    if futile or cause.code == "time-limit":
-        return _FINAL.get(cause.code, f"a set-up error that a restart would meet again ({cause.code})")
+    if cause.code == DRIVER_SHUTDOWN and report.finish_logged:
+        return _WORK_WAS_DONE
+    # The report has the policy's answer, unless the line that it rests on overrules that.
+    if report.restart_helps is False or cause.restart == "resubmit":
+        return cause.restart_reason or f"a set-up error that a restart would meet again ({cause.code})"
     return None
 
 
-def _same_failure(first: AttemptEnd, second: AttemptEnd) -> bool:
-    return _signature(first) == _signature(second)
+def _is_a_repeat(earlier: AttemptEnd, later: AttemptEnd) -> bool:
+    return _signature(earlier) == _signature(later) and not advanced(earlier.progress, later.progress)
 
 
 def _signature(outcome: AttemptEnd) -> tuple[object, ...]:
@@ -89,11 +79,12 @@ def _signature(outcome: AttemptEnd) -> tuple[object, ...]:
     return report.cause, places, None if outcome.ended_by_us else outcome.status
 
 
-def _hope(outcome: AttemptEnd) -> str:
+def _why_worth_trying(outcome: AttemptEnd) -> str:
     if outcome.ended_by_us:
         return "only new processes can end the wait"
-    if outcome.report.cause == "cuda-context-corrupt":
-        return "only a new process gets a new CUDA context"
     if outcome.report.restart_helps:
         return "such a failure often passes"
+    cause = CATALOGUE.get(outcome.report.cause or "")
+    if cause and cause.restart_reason:
+        return cause.restart_reason
     return "one more try will show whether it struck by chance"

@@ -5,6 +5,7 @@ from collections import Counter
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import CATALOGUE, traits_of
+from gpudoctor.causes.death_codes import COLLECTIVE_TIMEOUT
 from gpudoctor.diagnose.processes.roles import number
 from gpudoctor.diagnose.verdict.live import gpu_traffic
 from gpudoctor.diagnose.waits.blame import Blame
@@ -46,7 +47,7 @@ def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
 def _all_have_entered(code: str, blame: Blame) -> bool:
     if blame.shape != "together" or not blame.sync_points:
         return False
-    if code not in (codes.COLLECTIVE_WAIT, "collective-timeout"):
+    if code not in (codes.COLLECTIVE_WAIT, COLLECTIVE_TIMEOUT):
         return False
     if blame.coverage.ranks_sought:
         return True

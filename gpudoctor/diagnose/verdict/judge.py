@@ -25,7 +25,6 @@ from gpudoctor.model.findings import Finding
 from gpudoctor.model.report import RankGroup, RankState, Report
 from gpudoctor.model.wording import duration
 
-_OUTSIDE_ENDS = ("time-limit", "preempted")
 _BY_URGENCY = ("hung", "failed", "unclear", "progressing", "healthy")
 _ALL_WELL = ("progressing", "healthy")
 
@@ -59,7 +58,7 @@ def _death_that_explains_it(blame: Blame, failures: Failures) -> Death | None:
     """The log's first failure, unless that is the scheduler ending a job which was already hung."""
     root = failures.root
     was_hung = blame.culprits and blame.victims and not failures.working
-    if root and root.code in _OUTSIDE_ENDS and was_hung:
+    if root and traits_of(root.code).fault_of == "scheduler" and was_hung:
         return None
     return root
 

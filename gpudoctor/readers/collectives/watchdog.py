@@ -73,7 +73,7 @@ def group_rank_in(text: str) -> int | None:
     return int(found["rank"]) if "Rank " in text and (found := _WHO.search(text)) else None
 
 
-def read_sightings(line: LogLine) -> list[WatchdogLine]:
+def read_watchdog_lines(line: LogLine) -> list[WatchdogLine]:
     text = line.whole
     if "CollectiveFingerPrint" in text:
         return _fingerprints(line)
@@ -117,21 +117,19 @@ def _fingerprints(line: LogLine) -> list[WatchdogLine]:
     ]
 
 
-def tracks_of(sightings: list[tuple[int, WatchdogLine]]) -> list[Track]:
-    """`sightings` come with their speakers' global ranks."""
-    compared = [(rank, seen) for rank, seen in sightings if seen.call and seen.failed_at is None]
+def tracks_of(lines: list[tuple[int, WatchdogLine]]) -> list[Track]:
+    """`lines` come with their speakers' global ranks."""
+    compared = [(rank, seen) for rank, seen in lines if seen.call and seen.failed_at is None]
     if compared:
         return _compared_tracks(compared)
-    named = {
-        (rank, seen.failed_at): _group(rank, seen) for rank, seen in sightings if seen.group_id is not None
-    }
-    failures = Counter(seen.failed_at for _, seen in sightings if seen.failed_at)
+    named = {(rank, seen.failed_at): _group(rank, seen) for rank, seen in lines if seen.group_id is not None}
+    failures = Counter(seen.failed_at for _, seen in lines if seen.failed_at)
     usual = max(failures, key=failures.__getitem__, default=0)
     places: dict[tuple[int, str], list[WatchdogLine]] = defaultdict(list)
     point_to_point = {
-        (r, s.failed_at) for r, s in sightings if s.call and s.call.op in ("send", "recv", "coalesced")
+        (r, s.failed_at) for r, s in lines if s.call and s.call.op in ("send", "recv", "coalesced")
     }
-    for rank, seen in sightings:
+    for rank, seen in lines:
         if (rank, seen.failed_at) in point_to_point:
             continue  # These are counted apart from collectives, and differently on each rank.
         group = _group(rank, seen) if seen.group_id is not None else named.get((rank, seen.failed_at))
@@ -146,10 +144,10 @@ def _group(rank: int, seen: WatchdogLine) -> str:
     return seen.group or f"{seen.group_id} (from rank {rank - seen.group_rank})"
 
 
-def _track(rank: int, group: str, sightings: list[WatchdogLine]) -> Track:
-    calls = {seen.call.seq: seen.call for seen in reversed(sightings) if seen.call}
+def _track(rank: int, group: str, lines: list[WatchdogLine]) -> Track:
+    calls = {seen.call.seq: seen.call for seen in reversed(lines) if seen.call}
     # The first counters date from the timeout. Later ones may include what an abort let through.
-    counted = next((seen for seen in sightings if seen.enqueued is not None), None)
+    counted = next((seen for seen in lines if seen.enqueued is not None), None)
     enqueued = max([*calls, (counted.enqueued or 0) if counted else 0])
     if counted and not calls and (waits_in := counted.failed_at or (counted.completed or 0) + 1) <= enqueued:
         calls[waits_in] = Call(waits_in)
@@ -157,19 +155,19 @@ def _track(rank: int, group: str, sightings: list[WatchdogLine]) -> Track:
         source="log",
         rank=rank,
         group=group,
-        description=next((seen.description for seen in sightings if seen.description), None),
+        description=next((seen.description for seen in lines if seen.description), None),
         enqueued=enqueued,
         calls=[calls[seq] for seq in sorted(calls)],
-        citation=sightings[0].citation,
+        citation=lines[0].citation,
     )
 
 
-def _compared_tracks(sightings: Iterable[tuple[int, WatchdogLine]]) -> list[Track]:
+def _compared_tracks(lines: Iterable[tuple[int, WatchdogLine]]) -> list[Track]:
     """Debug mode numbers ranks within their group, so hearsay counts only where that is the whole job."""
-    sightings = list(sightings)
-    whole_job = all(rank == seen.group_rank for rank, seen in sightings if not seen.known_from_ras)
-    calls = {seen.group_rank: seen for _, seen in sightings if seen.known_from_ras and whole_job}
-    calls |= {rank: seen for rank, seen in sightings if not seen.known_from_ras}
+    lines = list(lines)
+    whole_job = all(rank == seen.group_rank for rank, seen in lines if not seen.known_from_ras)
+    calls = {seen.group_rank: seen for _, seen in lines if seen.known_from_ras and whole_job}
+    calls |= {rank: seen for rank, seen in lines if not seen.known_from_ras}
     # They were compared with each other, so they are one call even where the ranks' counts differ.
     seq = max(seen.call.seq for seen in calls.values() if seen.call)
     return [

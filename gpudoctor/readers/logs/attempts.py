@@ -1,7 +1,9 @@
 """Find where one attempt ends and the next begins, in a log that holds several."""
 
 import re
+from collections.abc import Sequence
 
+from gpudoctor.readers.logs.events import RawEvent
 from gpudoctor.readers.logs.timeline import Timeline
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
 
@@ -79,3 +81,13 @@ class Boundaries:
         self._over = self._may_restart = None
         self._late_progress = 0
         self._reported.clear()
+
+
+def is_late_output(before: Sequence[RawEvent], after: Sequence[RawEvent]) -> bool:
+    """Whether what follows a boundary is no attempt, but only the exit of the process that raised before it.
+
+    A process's buffered output follows its traceback, and may hold words such as "starting attempt 2".
+    """
+    if any(one.event.status for one in before) or not any(one.event.raised for one in before):
+        return False
+    return any(one.event.status for one in after) and not any(one.event.code for one in after)

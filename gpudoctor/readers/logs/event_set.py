@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Hashable
 
-from gpudoctor.readers.logs.events import RawEvent, exception_clue, line_clue
+from gpudoctor.causes.death_codes import USER_EXCEPTION
+from gpudoctor.model.logs import Event
+from gpudoctor.readers.logs.events import RawEvent, exception_event, line_event
 from gpudoctor.readers.logs.timeline import Timeline
 from gpudoctor.readers.logs.tracebacks import Traceback
 from gpudoctor.readers.text.prefixes import LogLine, Speaker, time_of
@@ -12,6 +14,7 @@ from gpudoctor.readers.text.prefixes import LogLine, Speaker, time_of
 MOST_KEPT = 100_000
 
 _MESSAGE_REACH = 8  # Lines of one speaker that an exception's message may span.
+_LIST_REACH = 3  # Lines that may come between two of the ranks that a message lists.
 _MOST_WORDINGS = 4  # Of one kind of event from one speaker.
 _NUMBERS = re.compile(r"0x[\da-f]+|\d+")
 # Horovod and JAX list the missing ranks under their message, one to a line.
@@ -23,14 +26,14 @@ class EventSet:
     def __init__(self, timeline: Timeline) -> None:
         self.round = 0  # Rises wherever an attempt may have ended, so that no repeat is folded across it.
         self._timeline = timeline
-        self._clues: dict[Hashable, RawEvent] = {}
+        self._events: dict[Hashable, RawEvent] = {}
         self._wordings: Counter[Hashable] = Counter()
         self._latest_failure: dict[Speaker, tuple[RawEvent, int]] = {}  # With the lines left in its reach.
         self._stall: RawEvent | None = None
         self.crashes: dict[Speaker, RawEvent] = {}  # faulthandler's announcements, until their stacks come.
 
     def in_order(self) -> list[RawEvent]:
-        return sorted(self._clues.values(), key=lambda raw_event: raw_event.first)
+        return sorted(self._events.values(), key=lambda raw_event: raw_event.first)
 
     def add(self, raw_event: RawEvent) -> RawEvent:
         """Return the raw event that now stands for this one."""
@@ -40,58 +43,48 @@ class EventSet:
         if event.weight == "outside" and event.time and (since := time_of(self._timeline.last_progress)):
             event.silence = event.time - since
         kind = self.round, event.code, event.weight, event.fatal, event.status
-        teller = kind, raw_event.speaker, raw_event.group_rank
-        key: Hashable = teller, _NUMBERS.sub("", event.detail[:80])
-        if key not in self._clues:
-            if len(self._clues) < MOST_KEPT and self._wordings[teller] < _MOST_WORDINGS:
-                self._wordings[teller] += 1
+        origin = kind, raw_event.speaker, raw_event.group_rank
+        key: Hashable = origin, _NUMBERS.sub("", event.detail[:80])
+        if key not in self._events:
+            if len(self._events) < MOST_KEPT and self._wordings[origin] < _MOST_WORDINGS:
+                self._wordings[origin] += 1
             else:
-                key = teller if teller in self._wordings else kind
-        kept = self._clues.setdefault(key, raw_event)
+                key = origin if origin in self._wordings else kind
+        kept = self._events.setdefault(key, raw_event)
         if kept is not raw_event and self._timeline.latest("progress") > kept.last:
-            kept = self._clues[key] = raw_event  # The job got over the earlier one.
+            kept = self._events[key] = raw_event  # The job got over the earlier one.
         kept.event.repeats += kept is not raw_event
         kept.first, kept.last = kept.first or self._timeline.position, self._timeline.position
         return kept
 
     def add_exception(self, traceback: Traceback) -> None:
-        raw_event = exception_clue(traceback)
+        raw_event = exception_event(traceback)
         speaker = (traceback.exception or traceback.start).speaker
         earlier, _ = self._latest_failure.pop(speaker, (None, 0))
         if earlier and traceback.chained:
             # A chain is one failure. Any link can show that it was fatal, and the most telling one says why.
             earlier.event.fatal = raw_event.event.fatal = raw_event.event.fatal or earlier.event.fatal
-            says_more = raw_event.event.weight == "cause" or (
-                raw_event.event.weight,
-                earlier.event.weight,
-            ) == (
-                "timeout",
-                "echo",
-            )
-            if earlier.event.code not in (None, "user-exception") and not says_more:
+            if _tells_more(earlier.event, raw_event.event):
                 raw_event = earlier
-            elif earlier.event.weight in ("vague", "echo") and (
-                raw_event.event.code != "user-exception" or raw_event.event.frame
-            ):
-                earlier.event.weight = "hint"
-        self._latest_failure[speaker] = (
-            raw_event if raw_event is earlier else self.add(raw_event),
-            _MESSAGE_REACH,
-        )
+            elif _supersedes(raw_event.event, earlier.event):
+                earlier.event.superseded = True
+        if raw_event is not earlier:
+            raw_event = self.add(raw_event)
+        self._latest_failure[speaker] = raw_event, _MESSAGE_REACH
         if traceback.exception:
-            self._expect_list(self._latest_failure[speaker][0], traceback.exception)
+            self._expect_list(raw_event, traceback.exception)
 
-    def excuse(self, speaker: Speaker) -> None:
-        """The speaker was handling its latest exception when something else ended it."""
+    def supersede_exception(self, speaker: Speaker) -> None:
+        """Note that the speaker was handling its latest exception when something else ended it."""
         failure, _ = self._latest_failure.pop(speaker, (None, 0))
-        if failure and not failure.event.fatal and failure.event.code == "user-exception":
-            failure.event.weight = "hint"
+        if failure and not failure.event.fatal and failure.event.code == USER_EXCEPTION:
+            failure.event.superseded = True
 
     def add_line(self, line: LogLine) -> bool:
         """Return whether the line is a raw event, or part of one."""
         if self._names_stalled_rank(line):
             return True
-        raw_event = line_clue(line)
+        raw_event = line_event(line)
         failure, reach = self._latest_failure.pop(line.speaker, (None, 0))
         if failure and raw_event and _explains(raw_event, failure, line):
             new, old = raw_event.event, failure.event
@@ -114,7 +107,7 @@ class EventSet:
 
     def _names_stalled_rank(self, line: LogLine) -> bool:
         stall = self._stall
-        if not stall or self._timeline.position - stall.last > 3 or "first task at" in line.text:
+        if not stall or self._timeline.position - stall.last > _LIST_REACH or "first task at" in line.text:
             return False
         if found := _LISTED_RANK.search(line.whole):
             stall.event.named.append(int(found[1] or found[2]))
@@ -123,10 +116,25 @@ class EventSet:
         return False
 
 
+def _tells_more(earlier: Event, later: Event) -> bool:
+    """Whether the earlier of two chained exceptions is the one that says why the process failed."""
+    if earlier.code in (None, USER_EXCEPTION) or later.weight == "cause":
+        return False
+    return (earlier.weight, later.weight) != ("echo", "timeout")
+
+
+def _supersedes(later: Event, earlier: Event) -> bool:
+    if earlier.weight not in ("vague", "echo"):
+        return False
+    return later.code != USER_EXCEPTION or later.frame is not None
+
+
 def _explains(raw_event: RawEvent, failure: RawEvent, line: LogLine) -> bool:
     """Whether a line just after a vague failure is the rest of its message."""
     event = raw_event.event
-    if failure.event.weight != "vague" or event.code is None or event.weight in ("noise", "wait", "outside"):
+    if failure.event.weight != "vague" or failure.event.superseded:
+        return False
+    if event.code is None or event.weight in ("noise", "wait", "outside"):
         return False
     if "what():" in line.text:
         return True

@@ -1,10 +1,12 @@
 """Turn one line, traceback or exit into an event, before we know whose rank it is."""
 
 import re
+import signal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpudoctor.causes import death_codes as codes
 from gpudoctor.causes.libraries import is_users
 from gpudoctor.model.logs import Event, Weight
 from gpudoctor.readers.collectives.watchdog import group_rank_in
@@ -34,16 +36,17 @@ _OWN_RANK = re.compile(
     r"(?i)(?:(?:error|exception) (?:on|in) )?rank (\d{1,6})(?::| (?:failed|caught|hit|got)\b(?! to pass))"
 )
 _OOM_TASK = re.compile(r"([\w.-]+): tasks? (\d{1,6}): Out Of Memory")
+_CRASH_SIGNALS = (signal.SIGILL, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV)
 _BY_SIGNAL: dict[int, tuple[str, Weight]] = {
-    -9: ("sigkill", "cause"),
-    -6: ("native-crash", "vague"),
-    **dict.fromkeys((-4, -7, -8, -11), ("native-crash", "cause")),
+    signal.SIGKILL: (codes.SIGKILL, "cause"),
+    signal.SIGABRT: (codes.NATIVE_CRASH, "vague"),
+    **dict.fromkeys(_CRASH_SIGNALS, (codes.NATIVE_CRASH, "cause")),
 }
 _BY_XID_BLAME: dict[str, tuple[str, Weight]] = {
-    "hardware": ("gpu-hardware", "cause"),
-    "contained": ("gpu-hardware", "cause"),
-    "application": ("cuda-context-corrupt", "vague"),
-    "unknown": ("xid", "noise"),  # It weighs nothing, but has a note of its own: it may not be harmless.
+    "hardware": (codes.GPU_HARDWARE, "cause"),
+    "contained": (codes.GPU_HARDWARE, "cause"),
+    "application": (codes.CUDA_CONTEXT_CORRUPT, "vague"),
+    "unknown": (codes.XID, "noise"),  # It weighs nothing, but has a note of its own: it may not be harmless.
 }
 _GIST = 160  # Characters.
 _LEAD_IN = 100  # Characters of a long line to quote before the words that matter.
@@ -57,54 +60,76 @@ class RawEvent(Struct, gc=False):
     last: int = 0
 
 
-def line_clue(line: LogLine) -> RawEvent | None:
-    if "Xid" in line.text and (raw_event := _xid_clue(line)):
+def line_event(line: LogLine) -> RawEvent | None:
+    """The event in a line outside any traceback, if it holds an Xid or a sign."""
+    if "Xid" in line.text and (raw_event := _xid_event(line)):
         return raw_event
     if not (match := match_sign(line.whole)):
         return None
-    raw_event = _clue(line, match)
-    event = raw_event.event
-    event.fatal = any(mark in line.text for mark in _DYING)
-    if event.weight in ("cause", "vague", "echo", "timeout") and not event.fatal and not event.kernel:
-        quiet = line.level in ("I", "D") or "NCCL INFO" in line.whole
-        if (quiet and event.weight != "timeout") or _MERELY_WARNED.search(line.text, 0, 1000):
-            event.weight = "hint"
-    if event.kernel and (found := _KILLED_PID.search(line.text)):
-        raw_event.speaker = Speaker(
-            line.speaker.file, pid=int(found[found.lastindex or 0]), host=line.speaker.host
-        )
-    elif found := _OOM_TASK.search(line.text, 0, 300):
-        raw_event.speaker = Speaker(line.speaker.file, task=int(found[2]), host=found[1])
-    elif line.speaker.rank is None and not line.level and (found := _OWN_RANK.match(line.text)):
-        raw_event.speaker = replace(line.speaker, rank=int(found[1]))
+    fatal = any(mark in line.text for mark in _DYING)
+    raw_event = _sign_event(line, match, _weight_when_logged(line, match.sign.weight, fatal))
+    raw_event.event.fatal = fatal
+    raw_event.speaker = _subject_of(line)
     return raw_event
 
 
-def exception_clue(traceback: Traceback) -> RawEvent:
+def _weight_when_logged(line: LogLine, weight: Weight, fatal: bool) -> Weight:
+    """The sign's own weight, unless the line only warns or informs."""
+    if fatal or weight not in ("cause", "vague", "echo", "timeout") or _is_the_kernels(line):
+        return weight
+    if _MERELY_WARNED.search(line.text, 0, 1000):
+        return "hint"
+    only_informs = line.level in ("I", "D") or "NCCL INFO" in line.whole
+    if only_informs and weight != "timeout":
+        return "hint"
+    return weight
+
+
+def _subject_of(line: LogLine) -> Speaker:
+    """The process that the line is about, which need not be the one that printed it."""
+    speaker = line.speaker
+    if _is_the_kernels(line) and (found := _KILLED_PID.search(line.text)):
+        return Speaker(speaker.file, pid=int(found[found.lastindex or 0]), host=speaker.host)
+    if found := _OOM_TASK.search(line.text, 0, 300):
+        return Speaker(speaker.file, task=int(found[2]), host=found[1])
+    if speaker.rank is None and not line.level and (found := _OWN_RANK.match(line.text)):
+        return replace(speaker, rank=int(found[1]))
+    return speaker
+
+
+def _is_the_kernels(line: LogLine) -> bool:
+    return bool(_KERNEL.search(line.whole, 0, 100))
+
+
+def exception_event(traceback: Traceback) -> RawEvent:
     line = traceback.exception
+    match = match_sign(line.whole, traceback.frames) if line else None
     if line is None:
-        event = _event(traceback.start, None, "echo")
+        event = _event(traceback.start, None, _weight_when_raised(traceback, None, "echo"))
         event.detail = "a traceback that is cut off before its exception"
-        raw_event = RawEvent(event, traceback.start.speaker)
-    elif match := match_sign(line.whole, traceback.frames):
-        raw_event = _clue(line, match)
+        raw_event = RawEvent(event, traceback.owner)
+    elif match and match.sign.weight not in ("wait", "noise"):
+        raw_event = _sign_event(line, match, _weight_when_raised(traceback, match.code, match.sign.weight))
     else:
-        raw_event = RawEvent(_event(line, "user-exception", "vague"), line.speaker)
-    event = raw_event.event
+        weight = _weight_when_raised(traceback, codes.USER_EXCEPTION, "vague")
+        raw_event = RawEvent(_event(line, codes.USER_EXCEPTION, weight), traceback.owner)
     raw_event.speaker = traceback.owner
+    event = raw_event.event
     event.raised, event.fatal = True, traceback.fatal
     event.frame = next(filter(is_users, traceback.frames), None)
-    if event.weight in ("wait", "noise"):
-        event.code, event.weight, event.remedy = "user-exception", "vague", None
-    elif event.weight in ("hint", "fallback") and event.fatal:
-        event.weight = "cause"  # It was raised, whatever the same words mean in a warning.
-    if traceback.ignored and event.code != "driver-shutdown":
-        event.weight = "hint"
     return raw_event
 
 
-def exit_clue(line: LogLine, ended: ProcessExit) -> RawEvent:
-    meaning = None if ended.ordered else _BY_SIGNAL.get(ended.status)
+def _weight_when_raised(traceback: Traceback, code: str | None, weight: Weight) -> Weight:
+    if traceback.ignored and code != codes.DRIVER_SHUTDOWN:
+        return "hint"
+    if traceback.fatal and weight in ("hint", "fallback"):
+        return "cause"  # It ended the process, whatever the same words mean in a warning.
+    return weight
+
+
+def exit_event(line: LogLine, ended: ProcessExit) -> RawEvent:
+    meaning = None if ended.ordered else _BY_SIGNAL.get(-ended.status)
     event = _event(line, *meaning) if meaning else _event(line, None, "echo")
     event.fatal = ended.certain
     event.status = None if ended.ordered else ended.status
@@ -112,12 +137,12 @@ def exit_clue(line: LogLine, ended: ProcessExit) -> RawEvent:
     return RawEvent(event, ended.speaker)
 
 
-def _xid_clue(line: LogLine) -> RawEvent | None:
+def _xid_event(line: LogLine) -> RawEvent | None:
     if not (xid := read_xid(line.text)):
         return None
-    event = _event(line, *_BY_XID_BLAME.get(xid.kind.blame, ("harmless-noise", "noise")))
+    event = _event(line, *_BY_XID_BLAME.get(xid.kind.blame, (codes.HARMLESS_NOISE, "noise")))
     event.detail = f"{xid.name} on {xid.address}: {xid.kind.meaning}"
-    event.remedy = event.detail if event.code == "harmless-noise" else xid.kind.remedy
+    event.remedy = event.detail if event.code == codes.HARMLESS_NOISE else xid.kind.remedy
     if xid.kind.blame == "contained":
         event.restart_helps = True
     event.kernel = True
@@ -126,12 +151,12 @@ def _xid_clue(line: LogLine) -> RawEvent | None:
     return RawEvent(event, Speaker(line.speaker.file, pid=pid, host=line.speaker.host))
 
 
-def _clue(line: LogLine, match: Match) -> RawEvent:
+def _sign_event(line: LogLine, match: Match, weight: Weight) -> RawEvent:
     sign = match.sign
     start = line.text.find(sign.literal)
-    event = _event(line, match.code, sign.weight, start if start > _LEAD_IN else 0)
+    event = _event(line, match.code, weight, start if start > _LEAD_IN else 0)
     event.remedy, event.restart_helps = sign.remedy, sign.restart_helps
-    event.kernel = bool(_KERNEL.search(line.whole, 0, 100))
+    event.kernel = _is_the_kernels(line)
     if "<ranks>" in sign.pattern and (found := re.search(sign.pattern, line.whole)):
         event.named = rank_numbers(found["ranks"])
     return RawEvent(event, line.speaker, group_rank_in(line.whole) if event.weight != "noise" else None)

@@ -127,7 +127,7 @@ def uses_gpu(text: str) -> bool:
     return bool(_USES_GPU.search(text, 0, 400))
 
 
-def introduction(line: LogLine) -> JobShapeHint | None:
+def shape_hint(line: LogLine) -> JobShapeHint | None:
     text = line.text[:400].lower().strip()
     if text.startswith(_LAUNCHER_BANNERS):
         return JobShapeHint(launcher=True)
@@ -136,15 +136,15 @@ def introduction(line: LogLine) -> JobShapeHint | None:
     if found := _NCCL_RANK.search(text):
         return JobShapeHint(replace(line.speaker, rank=int(found[1])), communicator=int(found[2]))
     size = _WORLD_SIZE.search(text)
-    told = JobShapeHint(world_size=int(size[1]) if size else None, several_nodes=bool(_NODES.search(text)))
+    hint = JobShapeHint(world_size=int(size[1]) if size else None, several_nodes=bool(_NODES.search(text)))
     ranks, local, pid = _RANK.findall(text), _LOCAL_RANK.search(text), _PID.search(text)
     # "rank" is also a LoRA setting and a number within a group, so it needs company or first place.
     if len(ranks) == 1 and (pid or local or size or _RANK.match(text)) and "nccl" not in line.whole.lower():
-        told.speaker = replace(line.speaker, rank=int(ranks[0]))
+        hint.speaker = replace(line.speaker, rank=int(ranks[0]))
     elif pid and local and not ranks:
-        told.speaker = line.speaker
-    if told.speaker and local:
-        told.speaker = replace(told.speaker, local_rank=int(local[1]))
-    if told.speaker and pid:
-        told.speaker = replace(told.speaker, pid=int(pid[1]))
-    return told
+        hint.speaker = line.speaker
+    if hint.speaker and local:
+        hint.speaker = replace(hint.speaker, local_rank=int(local[1]))
+    if hint.speaker and pid:
+        hint.speaker = replace(hint.speaker, pid=int(pid[1]))
+    return hint

@@ -10,6 +10,7 @@ from gpudoctor.readers.collectives.watchdog import WatchdogLine, tracks_of
 from gpudoctor.readers.logs.events import RawEvent
 from gpudoctor.readers.logs.reader import LogPart
 from gpudoctor.readers.stacks.merge import fuse_dumps
+from gpudoctor.readers.text.prefixes import Speaker
 from gpudoctor.readers.text.ranks import RankBook
 
 _TORN = Gap(
@@ -23,29 +24,19 @@ def fuse_logs(parts: Sequence[LogPart], book: RankBook) -> Evidence:
     """`book` may already know ranks from other sources."""
     for part in parts:
         _teach(book, part)
-    sightings = [seen for part in parts for seen in part.sightings]
-    group_ranks_are_global = _one_group(sightings, book)
+    watchdog_lines = [seen for part in parts for seen in part.watchdog_lines]
+    group_ranks_are_global = _one_group(watchdog_lines, book)
     events = [
         _event(raw_event, book, group_ranks_are_global) for part in parts for raw_event in part.raw_events
     ]
-    tracks = tracks_of(
-        [
-            (rank, seen)
-            for seen in sightings
-            if (
-                rank := _first(
-                    book.resolve(seen.speaker), seen.group_rank if group_ranks_are_global else None
-                )
-            )
-            is not None
-        ]
-    )
+    ranked = [
+        (_global_rank(line.speaker, line.group_rank, book, group_ranks_are_global), line)
+        for line in watchdog_lines
+    ]
+    tracks = tracks_of([(rank, line) for rank, line in ranked if rank is not None])
     speakers = {speaker for part in parts for speaker in part.speakers}
     speakers |= {
-        told.speaker
-        for part in parts
-        for told in part.introductions
-        if told.speaker and not told.communicator
+        hint.speaker for part in parts for hint in part.shape_hints if hint.speaker and not hint.communicator
     }
     ranks = {
         *map(book.resolve, speakers),
@@ -79,7 +70,7 @@ def _teach(book: RankBook, part: LogPart) -> None:
         book.learn(speaker)
     for agent, width in part.widths.items():
         book.learn_width(agent, width)
-    book.tasks_are_nodes |= bool(part.widths) or any(told.launcher for told in part.introductions)
+    book.tasks_are_nodes |= bool(part.widths) or any(hint.launcher for hint in part.shape_hints)
     # Each node's torchrun reports one failure.
     reports = {
         raw_event.speaker
@@ -88,25 +79,23 @@ def _teach(book: RankBook, part: LogPart) -> None:
     }
     book.several_nodes |= len(reports) > 1
     # NCCL numbers ranks within each communicator, and only the largest can be the whole job.
-    largest = max((told.communicator or 0 for told in part.introductions), default=0)
-    stated = [told.world_size for told in part.introductions if told.world_size]
+    largest = max((hint.communicator or 0 for hint in part.shape_hints), default=0)
+    stated = [hint.world_size for hint in part.shape_hints if hint.world_size]
     book.world_size = max([book.world_size or 0, largest, *stated]) or None
-    in_largest = [
-        told.speaker for told in part.introductions if told.speaker and told.communicator == largest
-    ]
+    in_largest = [hint.speaker for hint in part.shape_hints if hint.speaker and hint.communicator == largest]
     whole_job = largest == book.world_size and len({one.rank for one in in_largest}) == len(
         {(one.host, one.pid) for one in in_largest}
     )
-    for told in part.introductions:
-        book.several_nodes |= told.several_nodes
-        if told.speaker and (told.communicator is None or (whole_job and told.communicator == largest)):
-            book.learn(told.speaker)
+    for hint in part.shape_hints:
+        book.several_nodes |= hint.several_nodes
+        if hint.speaker and (hint.communicator is None or (whole_job and hint.communicator == largest)):
+            book.learn(hint.speaker)
 
 
-def _one_group(sightings: list[WatchdogLine], book: RankBook) -> bool:
-    """Before torch 2.2 the watchdog gave only a rank's number in its group. Is that its global rank here?"""
+def _one_group(watchdog_lines: list[WatchdogLine], book: RankBook) -> bool:
+    """Whether the watchdog's numbers are global ranks. Before torch 2.2 it gave only a number within a group."""
     ages = defaultdict(set)
-    for seen in sightings:
+    for seen in watchdog_lines:
         if seen.group_id or (
             not seen.known_from_ras and book.resolve(seen.speaker) not in (None, seen.group_rank)
         ):
@@ -118,14 +107,18 @@ def _one_group(sightings: list[WatchdogLine], book: RankBook) -> bool:
 
 def _event(raw_event: RawEvent, book: RankBook, group_ranks_are_global: bool) -> Event:
     event = raw_event.event
-    event.rank = _first(
-        book.resolve(raw_event.speaker), raw_event.group_rank if group_ranks_are_global else None
-    )
+    event.rank = _global_rank(raw_event.speaker, raw_event.group_rank, book, group_ranks_are_global)
+    event.rank_assumption = book.assumption_behind(raw_event.speaker)
     event.host, event.pid = raw_event.speaker.host, raw_event.speaker.pid
     if raw_event.group_rank not in (None, event.rank):
         event.named = []  # They are numbers within some smaller group.
     return event
 
 
-def _first(*ranks: int | None) -> int | None:
-    return next((rank for rank in ranks if rank is not None), None)
+def _global_rank(
+    speaker: Speaker, group_rank: int | None, book: RankBook, group_ranks_are_global: bool
+) -> int | None:
+    rank = book.resolve(speaker)
+    if rank is None and group_ranks_are_global:
+        return group_rank
+    return rank

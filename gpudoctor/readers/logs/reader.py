@@ -11,12 +11,12 @@ from msgspec.structs import astuple, replace
 
 from gpudoctor.causes.libraries import is_users
 from gpudoctor.model.stacks import Thread
-from gpudoctor.readers.collectives.watchdog import WatchdogLine, read_sightings
-from gpudoctor.readers.logs.attempts import Boundaries
+from gpudoctor.readers.collectives.watchdog import WatchdogLine, read_watchdog_lines
+from gpudoctor.readers.logs.attempts import Boundaries, is_late_output
 from gpudoctor.readers.logs.event_set import MOST_KEPT, EventSet
-from gpudoctor.readers.logs.events import RawEvent, exit_clue
+from gpudoctor.readers.logs.events import RawEvent, exit_event
 from gpudoctor.readers.logs.exits import ExitReader, ProcessExit
-from gpudoctor.readers.logs.line_kinds import JobShapeHint, introduction, kind_of, uses_gpu
+from gpudoctor.readers.logs.line_kinds import JobShapeHint, kind_of, shape_hint, uses_gpu
 from gpudoctor.readers.logs.timeline import LogEnding, Timeline
 from gpudoctor.readers.logs.tracebacks import Traceback, TracebackReader
 from gpudoctor.readers.stacks.merge import Dump, role_of
@@ -37,9 +37,9 @@ class LogPart(Struct, kw_only=True):
 
     raw_events: list[RawEvent] = []
     dumps: list[Dump] = []
-    sightings: list[WatchdogLine] = []
+    watchdog_lines: list[WatchdogLine] = []
     speakers: set[Speaker] = set()
-    introductions: list[JobShapeHint] = []
+    shape_hints: list[JobShapeHint] = []
     widths: dict[Speaker, int] = {}  # How many ranks each torchrun ran, at least.
     blamed: Speaker | None = None
     ending: LogEnding = field(default_factory=LogEnding)
@@ -71,10 +71,10 @@ class _LogReader:
         self._exits = ExitReader()
         self._dump_positions: list[int] = []
         self._crashed: list[tuple[RawEvent, Thread]] = []
-        self._sightings: dict[Hashable, tuple[int, WatchdogLine]] = {}
+        self._watchdog_lines: dict[Hashable, tuple[int, WatchdogLine]] = {}
         self._speakers: set[Speaker] = set()
         self._interrupted: set[Speaker] = set()
-        self._introductions: dict[Hashable, JobShapeHint] = {}
+        self._shape_hints: dict[Hashable, JobShapeHint] = {}
         self._used_gpu = False
 
     def feed(self, line: LogLine) -> None:
@@ -106,19 +106,20 @@ class _LogReader:
         self._note_dumps()
         self._stacks.mark_stopped()
         self._timeline.settle_exits()
-        for crash, thread in [] if self._stacks.torn else self._crashed:
-            crash.event.frame = crash.event.frame or next(filter(is_users, thread.frames), None)
+        if not self._stacks.torn:
+            for crash, thread in self._crashed:
+                crash.event.frame = crash.event.frame or next(filter(is_users, thread.frames), None)
         starts = [0, *self._boundaries.starts]
         spans = [range(start, stop) for start, stop in pairwise([*starts, self._timeline.position + 1])]
         common = LogPart(
             speakers=self._speakers,
-            introductions=list(self._introductions.values()),
+            shape_hints=list(self._shape_hints.values()),
             widths=self._exits.widths(),
             used_gpu=self._used_gpu,
             torn=self._stacks.torn,
         )
         parts = [
-            replace(common, raw_events=[], dumps=[], sightings=[], ending=self._timeline.ending(span))
+            replace(common, raw_events=[], dumps=[], watchdog_lines=[], ending=self._timeline.ending(span))
             for span in spans
         ]
         for raw_event in self._event_set.in_order():
@@ -127,13 +128,16 @@ class _LogReader:
             parts[index].raw_events.append(raw_event)
             if raw_event.speaker in self._exits.blamed:
                 parts[index].blamed = parts[index].blamed or raw_event.speaker
-        for position, seen in self._sightings.values():
-            parts[bisect_right(starts, position) - 1].sightings.append(seen)
+        for position, seen in self._watchdog_lines.values():
+            parts[bisect_right(starts, position) - 1].watchdog_lines.append(seen)
         for position, dump in zip(self._dump_positions, self._stacks.dumps, strict=True):
             index = bisect_right(starts, position) - 1
             if self._stacks.trusts(dump) and not self._timeline.outlived(position, spans[index]):
                 parts[index].dumps.append(dump)
-        return parts
+        restarts = [
+            part for before, part in pairwise(parts) if not is_late_output(before.raw_events, part.raw_events)
+        ]
+        return [parts[0], *restarts]
 
     def _new_round(self) -> None:
         self._event_set.round += 1
@@ -150,7 +154,7 @@ class _LogReader:
             self._interrupt(traceback)
         elif exception or traceback.headed:
             self._event_set.add_exception(traceback)
-            self._sight(exception or traceback.start)
+            self._note_watchdog(exception or traceback.start)
         elif traceback.frames:
             self._stacks.add(traceback.start, traceback.frames, traceback.source)
 
@@ -158,7 +162,7 @@ class _LogReader:
         speaker = traceback.start.speaker
         self._timeline.mark("alarm")
         if traceback.chained:
-            self._event_set.excuse(speaker)
+            self._event_set.supersede_exception(speaker)
         # A second Ctrl-C shows the shutdown that the first began, and a launcher only waits for its ranks.
         second = speaker in self._interrupted and (traceback.ignored or traceback.chained)
         if traceback.frames and not second and role_of([Thread(frames=traceback.frames)]) != "launcher":
@@ -166,7 +170,7 @@ class _LogReader:
         self._interrupted.add(speaker)
 
     def _message(self, line: LogLine, is_exit: bool) -> None:
-        self._sight(line)
+        self._note_watchdog(line)
         self._used_gpu = self._used_gpu or uses_gpu(line.whole)
         if self._event_set.add_line(line) or is_exit or line.text.lstrip().startswith(("frame #", "@ ")):
             return
@@ -177,21 +181,21 @@ class _LogReader:
         if kind == "progress":
             self._timeline.last_progress = line.whole
             self._boundaries.progress()
-        if (told := introduction(line)) and len(self._introductions) < MOST_KEPT:
-            self._introductions[astuple(told)] = told
+        if (hint := shape_hint(line)) and len(self._shape_hints) < MOST_KEPT:
+            self._shape_hints[astuple(hint)] = hint
 
-    def _sight(self, line: LogLine) -> None:
-        for seen in read_sightings(line):
+    def _note_watchdog(self, line: LogLine) -> None:
+        for seen in read_watchdog_lines(line):
             place = seen.group_rank, seen.group_id, seen.failed_at, seen.enqueued
             age = seen.call.age if seen.call and seen.speaker.rank is None else None
-            if len(self._sightings) < MOST_KEPT:
+            if len(self._watchdog_lines) < MOST_KEPT:
                 key = self._event_set.round, seen.speaker, place, age
-                self._sightings.setdefault(key, (self._timeline.position, seen))
+                self._watchdog_lines.setdefault(key, (self._timeline.position, seen))
 
     def _exit(self, line: LogLine, ended: ProcessExit) -> None:
         self._speakers.add(ended.speaker)
         if ended.status:
-            self._event_set.add(exit_clue(line, ended))
+            self._event_set.add(exit_event(line, ended))
         elif ended.certain:
             self._timeline.mark("finish")
             self._timeline.mark("clean exit")

@@ -15,6 +15,10 @@ _RANK_IN_NAME = re.compile(
 _PID_IN_NAME = re.compile(r"pid[_.-]?(\d{1,7})(?!\d)|^(\d{1,7})\.(?:py-?spy|pystack|gdb|lldb|stack)")
 _ELASTIC_TREE = re.compile(r"attempt_\d+/(\d{1,3})/[^/]+$")
 
+_USUAL_WIDTHS = (2, 4, 8)  # Ranks on a node. Nodes that run 3, 5, 6 or 7 are rare.
+_ASSUMED_WIDTH = "that a node runs 2, 4 or 8 ranks, or as many as the log shows"
+_ASSUMED_ONE_NODE = "that the job ran on one node"
+
 _Node = tuple[str, int | str | None]
 
 
@@ -56,6 +60,7 @@ class RankBook:
         self._widths: dict[_Node, int] = defaultdict(int)
         self._file_ranks: dict[str, set[int]] = defaultdict(set)
         self._deduced: dict[_Node, int | None] = {}
+        self._assumptions: dict[_Node, str] = {}  # Behind the offsets that no line states.
 
     def learn(self, speaker: Speaker) -> None:
         speaker = _with_file_name(speaker, "local_rank")
@@ -79,21 +84,35 @@ class RankBook:
     def resolve(self, speaker: Speaker) -> int | None:
         if speaker.rank is not None:
             return speaker.rank
-        speaker = _with_file_name(speaker, "pid")
-        twins = [
-            twin
-            for twin in self._by_pid.get(speaker.pid or 0, ())
-            if _may_share_node(twin, speaker) and len({speaker.local_rank, twin.local_rank} - {None}) <= 1
-        ]
-        if ranks := {twin.rank for twin in twins} - {None}:
-            return ranks.pop() if len(ranks) == 1 else None
-        ranks = {self._deduce(one) for one in [speaker, *twins]} - {None}
+        same_process = self._same_process(speaker)
+        ranks = {one.rank for one in same_process} - {None}
+        if not ranks:
+            ranks = {self._deduce(one) for one in same_process} - {None}
         return ranks.pop() if len(ranks) == 1 else None
+
+    def assumption_behind(self, speaker: Speaker) -> str | None:
+        """What `resolve` had to take for granted to turn this speaker's local rank into a global one."""
+        if speaker.rank is not None or self.resolve(speaker) is None:
+            return None
+        same_process = self._same_process(speaker)
+        if any(one.rank is not None for one in same_process):
+            return None
+        for one in same_process:
+            has_local_rank = _with_file_name(one, "local_rank").local_rank is not None
+            if has_local_rank and _node(one) in self._assumptions:
+                return self._assumptions[_node(one)]
+        return None
 
     def ranks_of_node(self, agent: Speaker) -> range:
         """The ranks of one torchrun, all of whose output goes where its own does."""
         offset = self._offset(agent)
         return range(0) if offset is None else range(offset, offset + self._widths[_node(agent)])
+
+    def _same_process(self, speaker: Speaker) -> list[Speaker]:
+        """The speaker, and the other ways in which the logs name its process."""
+        speaker = _with_file_name(speaker, "pid")
+        same_pid = self._by_pid.get(speaker.pid or 0, ())
+        return [speaker, *(other for other in same_pid if _may_be_one_process(other, speaker))]
 
     def _deduce(self, speaker: Speaker) -> int | None:
         speaker = _with_file_name(speaker, "local_rank")
@@ -122,14 +141,26 @@ class RankBook:
         width = max(self._widths.values(), default=1)
         ranks = self._ranks.get(node) or (set().union(*self._ranks.values()) if len(places) <= 1 else set())
         if ranks:
-            # The ranks seen must fit one node. Nodes that run 3, 5, 6 or 7 ranks are rare.
-            blocks = [n for n in (width, 2, 4, 8) if n >= width and min(ranks) // n == max(ranks) // n]
-            starts = {min(ranks) // n * n for n in blocks}
-            alone = max(ranks) < width or not self.several_nodes
-            return starts.pop() if len(starts) == 1 and (min(ranks) >= blocks[0] or alone) else None
-        if self.several_nodes or len(places) > 1 or later_task or (self.world_size or 0) > max(width, 8):
+            self._assumptions[node] = _ASSUMED_WIDTH
+            return self._start_of_node(ranks, width)
+        too_big_for_a_node = (self.world_size or 0) > max(width, *_USUAL_WIDTHS)
+        if self.several_nodes or len(places) > 1 or later_task or too_big_for_a_node:
             return None
+        self._assumptions[node] = _ASSUMED_ONE_NODE
         return 0
+
+    def _start_of_node(self, ranks: set[int], least_width: int) -> int | None:
+        """The first rank of the node that runs `ranks`, if every likely width of a node gives the same one."""
+        low, high = min(ranks), max(ranks)
+        likely = [width for width in (least_width, *_USUAL_WIDTHS) if width >= least_width]
+        fitting = [width for width in likely if low // width == high // width]
+        starts = {low // width * width for width in fitting}
+        if len(starts) != 1:
+            return None
+        on_a_later_node = low >= fitting[0]
+        if on_a_later_node or high < least_width or not self.several_nodes:
+            return starts.pop()
+        return None
 
 
 def _with_file_name(speaker: Speaker, field: str) -> Speaker:
@@ -153,6 +184,9 @@ def _short(host: str | None) -> str | None:
     return host.partition(".")[0] if host and not host[0].isdigit() else host
 
 
-def _may_share_node(one: Speaker, other: Speaker) -> bool:
+def _may_be_one_process(one: Speaker, other: Speaker) -> bool:
+    """Whether two speakers with one pid agree in all else that both state."""
     hosts = {_short(speaker.host) for speaker in (one, other) if speaker.host}
-    return len(hosts) <= 1 and len({one.task, other.task} - {None}) <= 1
+    tasks = {one.task, other.task} - {None}
+    local_ranks = {one.local_rank, other.local_rank} - {None}
+    return max(len(hosts), len(tasks), len(local_ranks)) <= 1

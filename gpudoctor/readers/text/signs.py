@@ -8,7 +8,8 @@ from typing import get_args
 from ahocorasick_rs import AhoCorasick
 from msgspec import Struct
 
-from gpudoctor.causes import deaths, noise, wait_lines
+from gpudoctor.causes import noise
+from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.causes.line_sign import LineSign
 from gpudoctor.model.logs import Weight
 from gpudoctor.model.stacks import Frame
@@ -66,9 +67,9 @@ def splits_a_sign(left: str, right: str) -> bool:
 
 @cache
 def _table() -> tuple[AhoCorasick, list[Match]]:
+    deaths_first = sorted(CATALOGUE.values(), key=lambda cause: cause.kind != "death")
     matches = [
-        *(Match(cause.code, sign) for cause in deaths.CAUSES for sign in cause.lines),
-        *(Match(code, sign) for code, signs in wait_lines.WAIT_LINES.items() for sign in signs),
+        *(Match(cause.code, sign) for cause in deaths_first for sign in cause.lines),
         *(Match(None, sign) for sign in noise.UNEXPLAINED),
     ]
     matches.sort(key=_precedence)

@@ -1,0 +1,91 @@
+"""Drop the events that a job got over, and the kernel's reports about other jobs."""
+
+from gpudoctor.causes import death_codes as codes
+from gpudoctor.model.logs import Event, LogFacts
+
+# Lines of progress after an event. A single one may come from a rank that has yet to notice.
+_SOME_PROGRESS = 2
+_MUCH_PROGRESS = 6
+_UNRELATED_SECONDS = 15 * 3600  # More than any two time zones are apart.
+_MOST_OF_A_YEAR = 300 * 86400  # Times wrap round at New Year.
+
+
+def unresolved_events(log: LogFacts) -> list[Event]:
+    """The failures and waits that the job did not get over."""
+    events = _not_survived(log)
+    own = [event for event in events if not event.kernel]
+    if not own and log.finished:
+        return []  # Whatever the kernel saw, it did not end this job.
+    last_time = max((event.time for event in own or events if event.time is not None), default=None)
+    last_uptime = max((event.uptime or 0 for event in events), default=0)
+    return [event for event in events if not _is_about_another_job(event, last_time, last_uptime)]
+
+
+def _not_survived(log: LogFacts) -> list[Event]:
+    died = any(event.status and event.fatal for event in log.events)
+    first_kills: dict[str, Event] = {}
+    for event in log.events:
+        if event.code == codes.SIGKILL and event.fatal:
+            first_kills.setdefault(event.citation.file, event)
+    return [
+        event
+        for event in log.events
+        if _explains_kill(event, first_kills.get(event.citation.file)) or not _was_survived(event, log, died)
+    ]
+
+
+def _explains_kill(event: Event, kill: Event | None) -> bool:
+    """Whether this is a scheduler's report of an OOM kill, which it prints after the exit.
+
+    Whatever the batch script prints next is no recovery.
+    """
+    if kill is None or (event.code, event.weight) != (codes.HOST_OOM, "cause"):
+        return False
+    return (kill.citation.line or 0) < (event.citation.line or 0)
+
+
+def _is_about_another_job(event: Event, last_time: float | None, last_uptime: float) -> bool:
+    if not event.kernel:
+        return False
+    if last_time is not None and event.time is not None:
+        return _UNRELATED_SECONDS < abs(last_time - event.time) < _MOST_OF_A_YEAR
+    return event.uptime is not None and last_uptime - event.uptime > _UNRELATED_SECONDS
+
+
+def _was_survived(event: Event, log: LogFacts, died: bool) -> bool:
+    """Whether the job went on after the event. `died` says that some process was seen to exit badly."""
+    if event.is_hint or event.weight in ("noise", "fallback"):
+        return True
+    if event.weight == "wait":
+        return event.work_followed
+    went_on = event.progress_after >= _SOME_PROGRESS
+    if died:
+        return went_on and not event.fatal and event.weight not in ("timeout", "outside")
+    if event.weight == "outside":
+        return went_on and not event.fatal and (event.finish_after or log.working)
+    if event.fatal or event.weight == "timeout":
+        return _outlived_grave_error(event, log)
+    return went_on or _did_no_harm(event, log)
+
+
+def _outlived_grave_error(event: Event, log: LogFacts) -> bool:
+    """Whether the job went on after a timeout or an uncaught exception.
+
+    Output that sat in a buffer appears after the error, so a little progress proves nothing.
+    """
+    if event.progress_after >= _MUCH_PROGRESS and log.working and not event.fatal:
+        return True
+    if event.progress_after >= _SOME_PROGRESS and event.finish_after:
+        return True
+    return event.finish_before and event.clean_exit_after
+
+
+def _did_no_harm(event: Event, log: LogFacts) -> bool:
+    """Whether an error that was merely logged is harmless, in a job that nobody saw die."""
+    if event.clean_exit_after:
+        return True
+    if event.progress_after and (log.working or event.finish_after):
+        return True
+    if event.finish_logged:
+        return event.weight != "cause" and not event.status
+    return log.finished  # The finish is in another file.
