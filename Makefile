@@ -2,8 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+GPU_WHEELS ?= .gpu-wheels
+GPU_ARCHIVE ?= gpu-results.tar.gz
+GPU_MACHINE ?= x86_64
+GPU_FLAGS :=
 
-.PHONY: help setup demo lint format generated test test-cluster test-compat bench
+.PHONY: help setup demo lint format generated test test-cluster test-compat gpu-wheels test-gpu bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' Makefile
@@ -29,13 +33,19 @@ format: $(READY) ## Reformat the code
 	$(BIN)/ruff format .
 
 test: lint ## Lint, then run the tests
-	$(BIN)/pytest -n 3 -m "not cluster and not compat"
+	$(BIN)/pytest -n 3 -m "not cluster and not compat and not gpu"
 
 test-cluster: $(READY) ## Test on real Slurm and ssh nodes in private namespaces (as root)
 	$(BIN)/pytest -m cluster
 
 test-compat: $(READY) ## Test other Pythons, dependency versions, frameworks and CUDA toolkits
 	$(BIN)/pytest -n 2 -m compat
+
+gpu-wheels: $(READY) ## Download what test-gpu needs on a machine with no network
+	$(BIN)/python -m scripts.gpu_wheels "$(GPU_WHEELS)" --machine $(GPU_MACHINE)
+
+test-gpu: ## Test on a real GPU, offline, with the torch that PYTHON has
+	$(PYTHON) -m scripts.gpu_tests --wheels "$(GPU_WHEELS)" --archive "$(GPU_ARCHIVE)" $(GPU_FLAGS)
 
 generated: $(READY) ## Rewrite the completions, schemas and generated pages
 	$(BIN)/python -m scripts.generate

@@ -95,7 +95,8 @@ def _end(launcher: subprocess.Popen[bytes]) -> None:
     for process in family:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    launcher.wait()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # A process can outlast SIGKILL inside the driver.
+        launcher.wait(_SECONDS_TO_END)
     give_up = time.monotonic() + _SECONDS_TO_END
     while any(map(_lives, family)) and time.monotonic() < give_up:
         time.sleep(0.01)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cli import gpudoctor, gpudoctor_json, wait_until
-from tests.support.holders import alive, by_pid, codes, holders, kill, launch, orphans, program, start
+from tests.support.cli import gpudoctor, gpudoctor_json
+from tests.support.holders import alive, by_pid, holders, kill, launch, orphans, program, start
 from tests.support.sandbox import sandboxed
 
 LOADERS = str(Path(__file__).parent / "programs/loaders.py")
@@ -131,21 +131,3 @@ def test_inductors_pool_is_an_orphan_once_the_rank_that_it_names_is_gone(tmp_pat
 def test_a_worker_that_holds_no_device_is_none_of_our_business():
     _, workers = orphans("pass")
     assert gpudoctor_json("reap", "--yes")["targets"] == [] and all(map(alive, workers))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("arguments", [["fork"], ["fork", "--unnamed"]])
-def test_the_leak_on_a_real_card(arguments):
-    trainer, worker = launch([sys.executable, LOADERS, *arguments])
-    try:
-        assert holders()[trainer]["memory"] >= 1 << 30
-        kill(trainer)
-        result = gpudoctor_json("fds")
-        assert {"leaked-memory", "orphan-holder"} <= set(codes(result))
-        assert any(worker in leak["pinned_by"] for gpu in result["gpus"] for leak in gpu["leaks"])
-        # By name, because this is the real machine and may have orphans that are not ours.
-        assert gpudoctor_json("reap", worker, "--yes")["freed_memory"] >= 1 << 30
-        wait_until(lambda: not alive(worker))
-    finally:
-        for pid in filter(alive, (trainer, worker)):
-            kill(pid)

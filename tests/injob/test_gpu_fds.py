@@ -1,13 +1,10 @@
 """With stand-in device nodes. CUDA opens and maps them; NVML only opens them."""
 
-import os
-import signal
 import sys
 
 import pytest
 
-from gpudoctor.probes.gpu.nvml import read_driver
-from tests.support.cli import GPUDOCTOR, wait_until
+from tests.support.cli import GPUDOCTOR
 from tests.support.jobs import PROJECT, python
 from tests.support.sandbox import sandboxed
 
@@ -104,29 +101,3 @@ def test_fork_and_monitor_refuses_once_cuda_has_started(jobs):
     assert (done.returncode, done.stdout) == (1, "")
     assert "after CUDA had started" in done.stderr
     assert lines(jobs, NVML + call) == ["forked"]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("guarded", [False, True])
-def test_memory_returns_when_a_rank_is_killed_only_if_it_is_guarded(jobs, guarded):
-    def in_use():
-        return sum(gpu.memory_used for gpu in read_driver().gpus)
-
-    source = f"""
-import gpudoctor, torch
-if {guarded}: gpudoctor.guard_forks()
-weights = torch.ones(1 << 29, device="cuda")
-def stuck(_): print(os.getpid(), flush=True); time.sleep(999)
-list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=stuck, multiprocessing_context="fork"))
-"""
-    before = in_use()
-    rank = jobs.start(sys.executable, jobs.script(source))
-    worker = int(rank.stdout.readline())
-    assert in_use() - before > 2 << 30
-    rank.kill()
-    rank.wait()
-    if not guarded:
-        assert in_use() - before > 2 << 30
-        os.kill(worker, signal.SIGKILL)
-    wait_until(lambda: in_use() - before < 256 << 20, seconds=10)
-    assert not guarded or worker in [process.pid for process in jobs.alive()]

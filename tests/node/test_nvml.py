@@ -101,9 +101,3 @@ def test_a_pynvml_that_was_overwritten_is_named(nvml, tmp_path):
     [gap] = driver["gaps"]
     assert driver["state"] == "failed"
     assert str(tmp_path) in gap["why"] and "--force-reinstall nvidia-ml-py" in gap["fix"]
-
-
-@pytest.mark.gpu
-def test_agrees_with_nvidia_smi():
-    uuids = subprocess.check_output(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], text=True)
-    assert [gpu["uuid"] for gpu in ask({})["gpus"]] == uuids.split()

@@ -19,10 +19,10 @@ def weights(output):
     return re.search(r"^weights (\w+)", output, re.MULTILINE)[1]
 
 
-def undisturbed_weights(folder, *options):
+def undisturbed_weights(folder):
     jobs = Jobs(folder)
     try:
-        return weights(jobs.run(*LAUNCH, TRAINING, folder, *options).stdout)
+        return weights(jobs.run(*LAUNCH, TRAINING, folder).stdout)
     finally:
         jobs.close()
 
@@ -110,18 +110,3 @@ os._exit(1 if dist.get_rank() == 1 and gpudoctor.attempt() < 2 else 0)
     done = jobs.run(*LAUNCH, "--max-restarts", "1", script)
     assert done.returncode == 0, done.stderr
     assert re.findall(r"^\d$", done.stdout, re.MULTILINE) == list("001122")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("how", ["run", "fork_and_monitor"])
-def test_recovers_from_an_illegal_memory_access(jobs, tmp_path_factory, how):
-    before = [GPUDOCTOR, "run", "--evidence", "evidence", "--"] if how == "run" else []
-    after = [] if how == "run" else ["--fork"]
-    done = jobs.run(*before, *LAUNCH, TRAINING, jobs.folder, "--cuda", *after, "illegal-access")
-    assert done.returncode == 0, done.stderr
-    assert "illegal memory access" in done.stderr
-    assert weights(done.stdout) == undisturbed_weights(tmp_path_factory.mktemp("undisturbed"), "--cuda")
-    assert jobs.alive() == []
-    if how == "run":
-        table = json.loads((jobs.folder / "evidence/attempts.json").read_text())["attempts"]
-        assert [row["cause"] for row in table] == ["cuda-context-corrupt", None]

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ PROJECT = str(Path(__file__).parent.parent.parent)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 _MARK = "TEST_JOB"
+_SECONDS_TO_END = 10
 
 
 @functools.cache
@@ -69,15 +71,19 @@ class Jobs:
         ]
 
     def close(self):
-        while survivors := self.alive():
+        """Kill every process, but do not wait for ever: one can outlast SIGKILL inside a driver."""
+        give_up = time.monotonic() + _SECONDS_TO_END
+        while (survivors := self.alive()) and time.monotonic() < give_up:
             for process in survivors:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
                 if scratch := process.info["environ"].get("GPUDOCTOR_TRIGGER_FOLDER"):
                     shutil.rmtree(scratch, ignore_errors=True)  # A killed supervisor leaves it.
         for child in self._started:
-            with child:
-                child.kill()
+            child.kill()
+            for stream in filter(None, (child.stdin, child.stdout, child.stderr)):
+                stream.close()
+            child.wait(_SECONDS_TO_END)
 
 
 @pytest.fixture

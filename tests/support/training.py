@@ -1,6 +1,6 @@
 """A small data-parallel job that checkpoints every step, resumes, and suffers the faults that it is told to.
 
-    training.py FOLDER [--fork] [--cuda] [FAULT...]
+    training.py FOLDER [--fork] [FAULT...]
 
 Rank 1 meets the first fault in attempt 0, the second in attempt 1, and so on, each some steps later.
 Rank 0 prints a digest of the final weights.
@@ -15,8 +15,6 @@ from pathlib import Path
 
 import gpudoctor
 
-if "--cuda" in sys.argv:  # NCCL lets ranks share a GPU if it takes them for different hosts.
-    os.environ.update(NCCL_HOSTID=f"host{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
 if "--fork" in sys.argv:
     gpudoctor.fork_and_monitor(restart_delay=0.05)
 
@@ -25,7 +23,6 @@ import torch.distributed as dist
 
 STEPS = 12
 RANK = int(os.environ["RANK"])
-DEVICE = "cuda" if "--cuda" in sys.argv else "cpu"
 FAULTS = [word for word in sys.argv[2:] if not word.startswith("--")]
 
 
@@ -47,15 +44,10 @@ def suffer(fault):
         raise RuntimeError("a passing fault")
     if fault == "sigkill":
         os.kill(os.getpid(), signal.SIGKILL)
-    if fault == "illegal-access":
-        small = torch.zeros(8, device="cuda")
-        far_outside = torch._C._construct_storage_from_data_pointer(1 << 20, small.device, 4096)
-        small.set_(far_outside).add_(1)
-        torch.cuda.synchronize()
 
 
 def main():
-    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    dist.init_process_group("gloo")
     store = gpudoctor.attempt_store()
     assert store.add("arrived", 1) <= dist.get_world_size(), "a key survived from an earlier attempt"
     attempts = [None] * dist.get_world_size()
@@ -63,7 +55,7 @@ def main():
     assert len(set(attempts)) == 1, attempts
 
     torch.manual_seed(0)
-    model = torch.nn.Linear(8, 1).to(DEVICE)
+    model = torch.nn.Linear(8, 1)
     checkpoint = Path(sys.argv[1], "checkpoint.pt")
     saved = torch.load(checkpoint) if checkpoint.exists() else {"next": 0, "model": model.state_dict()}
     model.load_state_dict(saved["model"])
@@ -77,7 +69,7 @@ def main():
     for step, batch in loader:
         suffer(fault_at(step))
         model.zero_grad()
-        model(batch.to(DEVICE)).square().mean().backward()
+        model(batch).square().mean().backward()
         with torch.no_grad():
             for parameter in model.parameters():
                 dist.all_reduce(parameter.grad)
@@ -87,9 +79,7 @@ def main():
             checkpoint.with_suffix(".tmp").replace(checkpoint)
             print(f"attempt {gpudoctor.attempt()} step {step}", flush=True)
     if RANK == 0:
-        print(
-            "weights", hashlib.sha256(model.weight.detach().cpu().numpy().tobytes()).hexdigest(), flush=True
-        )
+        print("weights", hashlib.sha256(model.weight.detach().numpy().tobytes()).hexdigest(), flush=True)
     dist.barrier()
     dist.destroy_process_group()
 

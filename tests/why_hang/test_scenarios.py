@@ -40,13 +40,7 @@ def test_every_wait_has_a_scenario():
     assert waits <= {scenario.cause for scenario in SCENARIOS.values()}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.gpu] * one.needs_gpu)
-        for name, one in list(SCENARIOS.items())[1:]
-    ],
-)
+@pytest.mark.parametrize("name", [name for name, one in list(SCENARIOS.items())[1:] if not one.needs_gpu])
 def test_scenario(name, tmp_path):
     scenario, saved = SCENARIOS[name], tmp_path / "evidence.json"
     with running(scenario) as launcher:

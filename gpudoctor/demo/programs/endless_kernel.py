@@ -1,4 +1,4 @@
-"""A kernel runs for an hour, and the host waits for its result."""
+"""A kernel runs for about a minute, and the host waits for its result."""
 
 import torch
 
@@ -6,6 +6,6 @@ from gpudoctor.demo.programs.loop import ready
 
 loss = torch.ones(1, device="cuda")
 loss.item()
-torch.cuda._sleep(3600 * 10**9)
+torch.cuda._sleep(120 * 10**9)  # Clock cycles. It ends by itself, in case a kill does not free the card.
 ready()
 print(loss.item())

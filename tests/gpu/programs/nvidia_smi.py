@@ -1,0 +1,24 @@
+"""A rehearsal's nvidia-smi. It answers the tests' queries from the stub NVML."""
+
+import sys
+
+import pynvml
+
+pynvml.nvmlInit()
+handle = pynvml.nvmlDeviceGetHandleByIndex(0)
+memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+gpu = {
+    "uuid": pynvml.nvmlDeviceGetUUID(handle),
+    "driver_version": pynvml.nvmlSystemGetDriverVersion(),
+    "memory.used": memory.used >> 20,
+    "memory.total": memory.total >> 20,
+}
+processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+tables = {
+    "--query-gpu": [gpu],
+    "--query-compute-apps": [{"pid": one.pid, "used_memory": one.usedGpuMemory >> 20} for one in processes],
+}
+for argument in sys.argv[1:]:
+    query, _, fields = argument.partition("=")
+    for row in tables.get(query, []):
+        print(*(row[field] for field in fields.split(",")), sep=", ")

@@ -1,0 +1,50 @@
+"""A forked worker pins its dead trainer's memory, unless the fork was guarded."""
+
+import psutil
+import pytest
+
+from tests.gpu.lab import GIB, MIB, by_key, codes
+
+pytestmark = pytest.mark.gpu
+
+HELD = 2 * GIB
+LESS_THAN_A_CONTEXT = 256 * MIB
+
+
+def orphan_a_worker(lab, *arguments):
+    """Kill a trainer. Return its worker's pid, and the memory that was in use before the trainer started."""
+    before = lab.memory_in_use()
+    trainer = lab.start(lab.python("trainer.py", *arguments))
+    assert lab.memory_in_use() - before > HELD
+    trainer.kill()
+    trainer.wait()
+    return lab.announced_pid("worker"), before
+
+
+@pytest.mark.parametrize("worker_name", ["named", "unnamed"])
+def test_the_leak_is_traced_and_reaped(lab, worker_name):
+    worker, before = orphan_a_worker(lab, worker_name)
+    fds, plan, check = lab.report("fds"), lab.report("reap", "--dry-run"), lab.report("check")
+    lab.gpudoctor("fds")
+    lab.run("nvidia-smi", ["nvidia-smi"])
+    leaked = lab.memory_in_use() - before
+    # By pid, because this is the real machine and may have orphans that are not ours.
+    reaped = lab.report("reap", worker, "--yes")
+
+    assert leaked > HELD
+    assert {"leaked-memory", "orphan-holder"} <= codes(fds)
+    [leak] = [leak for leak in fds["gpus"][0]["leaks"] if worker in leak["pinned_by"]]
+    assert leak["memory"] > HELD
+    assert by_key(plan["targets"], "pid")[worker]["outcome"] == "planned"
+    assert by_key(check["checks"], "name")["memory"]["status"] == "problem"
+    assert [(one["pid"], one["outcome"]) for one in reaped["targets"]] == [(worker, "terminated")]
+    assert reaped["freed_memory"] > HELD
+    lab.wait_for_memory_below(before + LESS_THAN_A_CONTEXT)
+
+
+@pytest.mark.parametrize("guard", ["guard_forks", "close_gpu_fds"])
+def test_a_guarded_worker_pins_nothing(lab, guard):
+    worker, before = orphan_a_worker(lab, guard)
+    lab.wait_for_memory_below(before + LESS_THAN_A_CONTEXT)
+    assert psutil.Process(worker).status() == psutil.STATUS_SLEEPING
+    assert "leaked-memory" not in codes(lab.report("fds"))
