@@ -1,4 +1,4 @@
-"""Why a live process stands still."""
+"""Why a live process stands still. Only the standard library's frames are here; others are in `frameworks/`."""
 
 from gpudoctor.causes import waits_local, waits_peers, waits_phases
 

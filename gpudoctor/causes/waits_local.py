@@ -22,9 +22,6 @@ CAUSES = (
             FrameSign(r"(^|/)(shutil|gzip|tarfile|zipfile|glob|genericpath|_pyio)(\.py|>)$", generic=True),
             FrameSign(r"(^|/)pathlib[\w/]*\.py$", "open read_bytes read_text write_bytes write_text stat"),
             FrameSign(r"(^|/|frozen )os(\.py|>)$", "walk _walk makedirs", generic=True),
-            FrameSign(
-                r"h5py/|PIL/Image(File)?\.py$|numpy/lib/_?npyio", "open load __getitem__", generic=True
-            ),
             FrameSign("", "open64 __libc_open64 fsync", generic=True),
         ),
         syscalls=(
@@ -59,10 +56,8 @@ CAUSES = (
         restart="yes",
         frames=(
             FrameSign(r"(^|/)(socket|ssl)\.py$", generic=True),
-            FrameSign(r"(^|/)(http/client\.py$|urllib3/|httpcore/|botocore/|grpc/_channel|redis/connection)"),
-            FrameSign(r"fsspec/asyn\.py$", "sync"),
+            FrameSign(r"(^|/)http/client\.py$"),
             FrameSign("", "sock_recv_impl sock_send_impl internal_connect getaddrinfo", generic=True),
-            FrameSign(r"wandb/sdk/wandb_init\.py$", "init", "wait{s} for wandb's server"),
         ),
         syscalls="connect accept accept4 recvfrom recvmsg sendto sendmsg",
         source=r"\.(recv|recv_into|sendall|connect|accept)\(",
@@ -94,12 +89,7 @@ CAUSES = (
         ),
         restart="once",
         blames_speaker=True,
-        frames=(
-            FrameSign(r"file_baton\.py$", "wait", "wait{s} for a build lock", tag="build-lock"),
-            FrameSign(r"filelock(/|\.py$)|portalocker/|fasteners/", "acquire _acquire lock __enter__"),
-            FrameSign(r"huggingface_hub/utils/_fixes\.py$", "WeakFileLock"),
-            FrameSign("", "flock fcntl_flock fcntl_lockf"),
-        ),
+        frames=(FrameSign("", "flock fcntl_flock fcntl_lockf"),),
         syscalls="flock fcntl",
         source=r"\b(flock|lockf)\(",
         lines=(
@@ -135,7 +125,6 @@ CAUSES = (
             FrameSign(r"(^|/)threading\.py$", "acquire __enter__"),
             FrameSign(r"logging/__init__\.py$", "acquire _acquireLock"),
             FrameSign(r"importlib[./]_bootstrap(\.py|>)$", "acquire"),
-            FrameSign(r"(^|/)synchronize\.py$", "__enter__ acquire", generic=True),
             FrameSign("", "PyThread_acquire_lock_timed pthread_mutex_lock __lll_lock_wait", generic=True),
         ),
         syscalls="futex",
@@ -159,10 +148,6 @@ CAUSES = (
                 r"(^|/)subprocess\.py$", "wait _wait _try_wait communicate _communicate _execute_child"
             ),
             FrameSign("", "os_waitpid os_waitpid_impl os_system os_system_impl", generic=True),
-            FrameSign(r"(^|/)popen_\w+\.py$", "poll wait"),
-            FrameSign(r"multiprocessing/(process|spawn)\.py$", "join"),
-            FrameSign(r"(^|/)pool\.py$", "wait get next join map"),
-            FrameSign(r"futures/process\.py$", "_chain_from_iterable_of_lists shutdown"),
         ),
         syscalls="wait4 waitid vfork clone clone3",
         source=r"\bos\.(system|wait|waitpid)\(",
@@ -186,14 +171,8 @@ CAUSES = (
         restart="once",
         blames_speaker=True,
         frames=(
-            FrameSign(
-                r"(^|/)(pdb|ipdb/\w+|debugger)\.py$", "interaction _cmdloop", "sit{s} at a debugger prompt"
-            ),
+            FrameSign(r"(^|/)pdb\.py$", "interaction _cmdloop", "sit{s} at a debugger prompt"),
             FrameSign(r"(^|/)(cmd|code|getpass)\.py$", "cmdloop raw_input _raw_input unix_getpass"),
-            FrameSign(r"debugpy/", "wait_for_client", "wait{s} for a debugger to attach"),
-            FrameSign(r"click/termui\.py$", "prompt confirm prompt_func"),
-            FrameSign(r"wandb/", "prompt_choices _prompt_choice prompt_api_key"),
-            FrameSign(r"dynamic_module_utils\.py$", "resolve_trust_remote_code"),
             FrameSign("", "builtin_input builtin_input_impl PyOS_Readline"),
         ),
         source=r"(?<![\w.])input\(|\bstdin\.read",
@@ -223,10 +202,7 @@ CAUSES = (
         ),
         remedies=("Get the reader going again (Ctrl-Q on a terminal), or send the output to a file.",),
         restart="once",
-        frames=(
-            FrameSign(r"logging/__init__\.py$", "flush emit", generic=True),
-            FrameSign(r"tqdm/(std|utils)\.py$", "fp_write inner", generic=True),
-        ),
+        frames=(FrameSign(r"logging/__init__\.py$", "flush emit", generic=True),),
         source=r"^print\(|\bstd(out|err)\.(write|flush)\(",
     ),
     Cause(
@@ -243,18 +219,6 @@ CAUSES = (
         remedies=("Look at the process at the other end, and wait with a timeout that checks it is alive.",),
         restart="yes",
         frames=(
-            FrameSign(
-                r"(^|/)(queues|managers|resource_sharer)\.py$", "get put join _callmethod", generic=True
-            ),
-            FrameSign(r"(multiprocessing/|^)connection\.py$", generic=True),
-            FrameSign(r"(^|/)synchronize\.py$", "wait"),
-            FrameSign(r"shm_broadcast\.py$|zmq/sugar/", generic=True),
-            FrameSign(r"_utils/worker\.py$|(^|/)pool\.py$", "_worker_loop worker", idle=True),
-            FrameSign(r"futures/(process|thread)\.py$", "_process_worker _worker", idle=True),
-            FrameSign(r"vllm/.*core_client\.py$", "get_output call_utility", "wait{s} for vLLM's engine"),
-            FrameSign(r"(resource_tracker|forkserver)\.py$|_inductor/compile_worker/", "main", idle=True),
-            FrameSign(r"vllm/|sglang/", "worker_busy_loop _process_input_queue recv_requests", idle=True),
-            FrameSign(r"ray/_private/worker\.py$", "main_loop get_objects wait", idle=True),
             FrameSign(
                 r"asyncio/base_events\.py$|(^|/)socketserver\.py$", "_run_once serve_forever", idle=True
             ),

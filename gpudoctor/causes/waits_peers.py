@@ -1,25 +1,8 @@
 """Waits for other ranks and for the GPU."""
 
-from gpudoctor.causes.entry import Cause, FrameSign
+from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.line_sign import LineSign, signs
 
-# Functions of torch.distributed that block, and the operation that each puts on the wire first.
-OPERATIONS = {
-    **{
-        name: name
-        for name in ("all_reduce", "all_gather", "all_to_all", "barrier", "broadcast", "gather", "reduce")
-    },
-    **{name: name for name in ("reduce_scatter", "scatter", "send", "recv")},
-    **dict.fromkeys(("all_gather_into_tensor", "_all_gather_base", "all_gather_object"), "all_gather"),
-    **dict.fromkeys(("reduce_scatter_tensor", "_reduce_scatter_base"), "reduce_scatter"),
-    **dict.fromkeys(("broadcast_object_list", "scatter_object_list"), "broadcast"),
-    "gather_object": "all_gather",
-    "all_to_all_single": "all_to_all",
-    "all_reduce_coalesced": "all_reduce",
-    "monitored_barrier": "barrier",
-    "send_object_list": "send",
-    "recv_object_list": "recv",
-}
 POINT_TO_POINT = ("send", "recv")
 
 CAUSES = (
@@ -42,30 +25,6 @@ CAUSES = (
         ),
         restart="yes",
         awaited="did not arrive at a collective, and the others wait",
-        frames=(
-            FrameSign(r"distributed_c10d\.py$", " ".join(OPERATIONS) + " isend irecv batch_isend_irecv"),
-            FrameSign(
-                r"autograd/(graph|__init__)\.py$",
-                "_engine_run_backward backward",
-                "wait{s} in backward",
-                tag="backward",
-            ),
-            FrameSign(
-                r"parallel/distributed\.py$",
-                "_pre_forward _sync_buffers _distributed_broadcast_coalesced _check_global_requires_backward_grad_sync "
-                "_match_all_reduce_for_bwd_pass",
-            ),
-            FrameSign(
-                r"distributed/utils\.py$", "_verify_param_shape_across_processes _sync_params_and_buffers"
-            ),
-            FrameSign(r"_functional_collectives\.py$", "wait_tensor"),
-            FrameSign(r"pynccl(_wrapper)?\.py$|custom_all_reduce\.py$|p2p_communication\.py$"),
-            FrameSign(r"horovod/.*mpi_ops\.py$", "synchronize"),
-            FrameSign(r"multihost_utils\.py$"),
-            FrameSign("", "ncclAllReduce ncclAllGather ncclBroadcast ncclReduceScatter ncclGroupEnd"),
-            FrameSign("", "finalize_backward waitSend waitRecv MPI_Allreduce MPI_Barrier PMPI_Allreduce"),
-            FrameSign("", "PMPI_Barrier MPI_Bcast PMPI_Bcast MPI_Allgather PMPI_Allgather"),
-        ),
         lines=(
             LineSign("missing ranks: ", r"missing ranks: (?P<ranks>\d[\d, ]*)", "wait"),
             *signs("wait", "waiting for remainder of ranks", "and may be stuck"),
@@ -126,15 +85,6 @@ CAUSES = (
             "CUDA_LAUNCH_BLOCKING=1 makes the stack show the kernel that does not return.",
         ),
         restart="yes",
-        frames=(
-            FrameSign(r"cuda/(__init__|streams)\.py$", "synchronize"),
-            FrameSign(r"grad_scaler\.py$", "_maybe_opt_step"),
-            FrameSign(
-                "", "cudaStreamSynchronize cudaDeviceSynchronize cudaEventSynchronize block_until_ready"
-            ),
-            FrameSign("", "cuStreamSynchronize cuCtxSynchronize cuEventSynchronize cudaMemcpyAsync"),
-            FrameSign("", "hipStreamSynchronize hipDeviceSynchronize hipMemcpyWithStream"),
-        ),
         source=r"\.(item|cpu|tolist|nonzero|synchronize)\(",
     ),
 )

@@ -20,10 +20,6 @@ CAUSES = (
         ),
         restart="yes",
         blames_speaker=True,
-        frames=(
-            FrameSign(r"(^|/)dataloader\.py$", "_next_data _get_data _try_get_data _reset"),
-            FrameSign(r"torchdata/.*\.py$|dali/plugin/.*\.py$", "__next__ _next_data"),
-        ),
         lines=(LineSign("_try_get_data", weight="wait"),),  # In dumps too torn to read.
     ),
     Cause(
@@ -43,10 +39,7 @@ CAUSES = (
         ),
         restart="yes",
         frames=(
-            FrameSign(r"(^|/)serialization\.py$", "save _save _legacy_save load _load _legacy_load"),
-            FrameSign(r"distributed/checkpoint/|dist_checkpointing/|checkpoint_engine/|orbax/checkpoint/"),
-            FrameSign(r"safetensors/\w+\.py$", "save_file save_model load_file"),
-            FrameSign("", "save_checkpoint _save_checkpoint load_checkpoint save_pretrained _atomic_save"),
+            FrameSign("", "save_checkpoint _save_checkpoint load_checkpoint"),  # In any framework.
         ),
     ),
     Cause(
@@ -66,14 +59,6 @@ CAUSES = (
             "If Inductor's pool is stuck, set TORCHINDUCTOR_COMPILE_THREADS=1.",
         ),
         restart="yes",
-        frames=(
-            FrameSign(r"(^|/)cpp_extension\.py$", "_jit_compile _run_ninja_build load load_inline"),
-            FrameSign(r"_dynamo/convert_frame\.py$|_inductor/(async_compile|codecache|cpp_builder)\.py$"),
-            FrameSign(r"_inductor/compile_fx\.py$", "compile_fx compile_fx_inner _compile_fx_inner"),
-            FrameSign(r"triton/(compiler/|runtime/(build|cache)\.py$)|flashinfer/jit/"),
-            FrameSign(r"op_builder/builder\.py$", "jit_load"),
-            FrameSign(r"jax/_src/compiler\.py$"),
-        ),
         lines=(LineSign("Very slow compile?", weight="wait"),),
     ),
     Cause(
@@ -95,20 +80,8 @@ CAUSES = (
         restart="once",
         frames=(
             FrameSign(r"(^|/)threading\.py$", "_shutdown", "wait{s} at exit for a thread"),
-            FrameSign(r"(^|/)util\.py$", "_exit_function", "wait{s} at exit for a child or a queue"),
-            FrameSign(r"futures/(thread|process)\.py$", "_python_exit", "wait{s} at exit for a pool"),
-            FrameSign(
-                r"distributed_c10d\.py$",
-                "destroy_process_group _shutdown_backend _abort_process_group",
-                "{is} stuck in destroy_process_group",
-                tag="teardown",
-            ),
-            FrameSign(
-                r"wandb/", "finish _finish teardown _teardown _atexit_cleanup", "wait{s} at exit for wandb"
-            ),
             FrameSign(r"(^|/)weakref\.py$", "_exitfunc"),
-            FrameSign("", "Py_FinalizeEx Py_Finalize __run_exit_handlers ncclCommDestroy ncclCommFinalize"),
-            FrameSign("", "~ProcessGroupNCCL ~ProcessGroupGloo"),
+            FrameSign("", "Py_FinalizeEx Py_Finalize __run_exit_handlers"),
         ),
     ),
     Cause(
@@ -128,17 +101,6 @@ CAUSES = (
             "Every rank must call new_group, in the same order. Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.",
         ),
         restart="yes",
-        frames=(
-            FrameSign(
-                r"distributed_c10d\.py$",
-                "init_process_group _new_process_group_helper _store_based_barrier new_group _new_group_with_tag",
-            ),
-            FrameSign(r"distributed/rendezvous\.py$|elastic/rendezvous/"),
-            FrameSign(r"elastic/agent/server/api\.py$", "_rendezvous"),
-            FrameSign(r"jax/_src/distributed\.py$", "initialize"),
-            FrameSign("", "ncclCommInitRank ncclCommInitRankConfig connectFullMesh broadcastUniqueNCCLID"),
-            FrameSign("", "ncclCommInitRankFunc bootstrapInit MPI_Init_thread PMPI_Init_thread"),
-        ),
         source=r"store\w*(\(\))?\.(wait|get)\(",
         lines=(
             *signs(

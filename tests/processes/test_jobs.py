@@ -127,3 +127,23 @@ def test_a_worker_that_ray_started_ahead_of_time_joins_its_job():
 def test_an_absurd_environment_is_not_believed():
     [job] = find_jobs(table(process(10, 1, RANK=0, WORLD_SIZE=10**12, LOCAL_RANK="²")))
     assert job.world_size is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "key"),
+    [
+        ({"MASTER_ADDR": "n1", "MASTER_PORT": 1, "SLURM_JOB_ID": 7, "SLURM_STEP_ID": 2}, "n1|1||7||||"),
+        ({"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 2}, "|||7|||||2|"),
+        ({}, None),
+    ],
+)
+def test_a_jobs_key_is_the_one_that_a_node_with_the_first_release_gives(variables, key):
+    [job] = find_jobs(table(process(10, 1, RANK=0, **variables)))
+    assert job.key == key
+
+
+def test_the_innermost_launchers_numbers_count():
+    nested = {"SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2, "PMI_RANK": 2, "HOROVOD_RANK": 3, "RANK": 4}
+    for innermost in ("RANK", "HOROVOD_RANK", "PMI_RANK", "SLURM_PROCID"):
+        [job] = find_jobs(table(process(10, 1, LOCAL_RANK=0, **nested)))
+        assert ranks(job) == {10: nested.pop(innermost)}

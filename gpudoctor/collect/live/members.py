@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from gpudoctor.diagnose.waits.frames import own_frames
-from gpudoctor.diagnose.waits.motion import is_gloo
+from gpudoctor.frameworks.registry.stacks import thread_is
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.job import Placement
 from gpudoctor.model.process import Process
 from gpudoctor.model.stacks import LOCALS, CounterSample, StackSample, Thread
 
 _LONGEST_COMMAND = 400
-_CUDA_THREADS = ("cuda-EvtHandlr", "pt_nccl")
 
 CountersByThread = Mapping[int, CounterSample]
 
@@ -43,7 +42,7 @@ def build_member(
         state=next((thread.state for thread in kernel_threads if thread.state != "Z"), process.state),
         tracer=process.tracer,
         forked=process.forked,
-        uses_gpu=any((thread.name or "").startswith(_CUDA_THREADS) for thread in kernel_threads),
+        uses_gpu=any(thread_is(thread, "gpu") for thread in kernel_threads),
         communicates=process.communicates,
         threads=threads,
         other_threads=others,
@@ -96,7 +95,7 @@ def _tells_something(thread: Thread, has_main: bool) -> bool:
     """Whether to list a thread that Python does not know, of which a rank has hundreds."""
     if thread.main:
         return not has_main
-    return is_gloo(thread) or (thread.name or "").startswith("pt_autograd")
+    return thread_is(thread, "transport") or thread_is(thread, "backward")
 
 
 def _samples_of(tid: int, readings: Sequence[CountersByThread]) -> list[CounterSample]:

@@ -17,10 +17,10 @@ from gpudoctor.diagnose.processes.roles import role_of, slurm_job
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
 from gpudoctor.diagnose.waits.blame import find_blame
-from gpudoctor.diagnose.waits.frames import bare_name
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.diagnose.waits.spawned_ranks import number_spawned_ranks
 from gpudoctor.diagnose.waits.thread_wait import main_thread, wait_of
+from gpudoctor.frameworks.registry.stacks import is_dataloader_loop
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.failures import Failures
 from gpudoctor.model.job import Placement
@@ -204,7 +204,7 @@ def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, CallTarg
     member = build_member(process, sampler.job.places[pid], kernel_threads, dumps, sampler.counters[pid])
     member.signalled = pid in sampler.signalled
     # Before 2.5, torch does not name its workers.
-    if any(bare_name(frame) == "_worker_loop" for frame in main_thread(member).frames[-1:]):
+    if any(is_dataloader_loop(frame) for frame in main_thread(member).frames[-1:]):
         member.role = "dataloader-worker"
     return member
 

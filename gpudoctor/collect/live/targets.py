@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpudoctor.diagnose.processes.jobs import find_jobs, jobs_of
 from gpudoctor.diagnose.processes.roles import identity, role_of
 from gpudoctor.diagnose.processes.tree import ProcessTree
+from gpudoctor.frameworks import torchrun
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.job import Job, Placement
@@ -100,7 +101,7 @@ def _add_current_environments(proc: ProcFs, table: dict[int, Process]) -> None:
         for process in table.values()
         if process.has_framework
         and role_of(process) == "other"
-        and "TORCHELASTIC_RUN_ID" not in (process.environment or {})
+        and torchrun.RUN_ID not in (process.environment or {})
         and (process.communicates or not identity(process))
     ]
     for process, variables in zip(unplaced, map_in_children(read, unplaced, 1.0, most_stalls=3), strict=True):

@@ -13,7 +13,8 @@ from gpudoctor.collect.node.selection import named_devices
 from gpudoctor.collect.node.slurm_jobs import find_jobs_by_sluid
 from gpudoctor.diagnose.holders.describe import judge_holders
 from gpudoctor.diagnose.holders.leaks import unlisted_memory
-from gpudoctor.diagnose.holders.orphans import WORKERS, creator_fate, is_part, own_role, role_in_stacks
+from gpudoctor.diagnose.holders.orphans import WORKERS, creator_fate, is_part, own_role
+from gpudoctor.frameworks.registry.stacks import proven_role
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import Driver
 from gpudoctor.model.holders import Holders, Selection, Survey
@@ -196,7 +197,7 @@ def _add_stack_roles(survey: Survey) -> None:
     # If time runs out, let it be on those whose creator lives.
     unnamed.sort(key=lambda process: not creator_fate(process, survey).gone)
     roles = map_in_children(
-        lambda process: role_in_stacks(dump_stacks(_proc.live_task(process))),
+        lambda process: proven_role(dump_stacks(_proc.live_task(process))),
         unnamed,
         _SECONDS_FOR_STACKS,
         width=4,

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from gpudoctor.diagnose.holders.leaks import is_normal, maps_a_device
-from gpudoctor.diagnose.holders.orphans import WORKERS, creator_fate, is_engine
+from gpudoctor.diagnose.holders.orphans import WORKERS, creator_fate
+from gpudoctor.diagnose.processes.roles import is_engine
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.gpus import Driver
 from gpudoctor.model.holders import GpuUse, Holder, Holders, Leak, Selection, Survey

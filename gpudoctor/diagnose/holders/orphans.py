@@ -5,20 +5,14 @@ A wrong answer costs a job, since a rank crashes when its worker is signalled: n
 """
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpudoctor.diagnose.processes.roles import identity, role_of
+from gpudoctor.diagnose.processes.roles import identity, is_engine, is_spawned, role_of
+from gpudoctor.frameworks import inductor, multiprocessing
 from gpudoctor.model.holders import Standing, Survey
 from gpudoctor.model.process import Process, Role
-from gpudoctor.model.stacks import Thread
 
 WORKERS: dict[Role, str] = {"dataloader-worker": "DataLoader worker", "compile-worker": "compile worker"}
-
-_ENGINE = re.compile(r"(?:VLLM|sglang)::|\w+::(?:Worker|EngineCor)")
-_WATCHDOG_FILE = re.compile(
-    r"torch/_inductor/(?:codecache|async_compile|compile_worker/(?:watchdog|utils))\.py$"
-)
 
 
 class Fate(NamedTuple):
@@ -33,29 +27,13 @@ class Judgement(NamedTuple):
     reason: str
 
 
-def role_in_stacks(threads: Iterable[Thread]) -> Role:
-    """For the versions of torch that do not name their workers."""
-    frames = [frame for thread in threads for frame in thread.frames]
-    if any(f.function == "_worker_loop" and f.file.endswith("utils/data/_utils/worker.py") for f in frames):
-        return "dataloader-worker"
-    in_pool = any(frame.function == "_process_worker" for frame in frames)
-    watched = any(frame.function == "run" and _WATCHDOG_FILE.search(frame.file) for frame in frames)
-    return "compile-worker" if in_pool and watched else "other"
-
-
 def own_role(process: Process, survey: Survey) -> Role:
     return survey.stack_roles.get(process.pid) or role_of(process)
 
 
-def is_engine(process: Process) -> bool:
-    """A part of a vLLM or SGLang server."""
-    return any(_ENGINE.match(title) for title in (process.name, *process.command[:1]))
-
-
 def is_part(process: Process) -> bool:
     """It was split off from a program, as opposed to being started as one."""
-    spawned = "from multiprocessing." in " ".join(process.command)
-    return process.forked or spawned or role_of(process) in WORKERS or is_engine(process)
+    return process.forked or is_spawned(process) or role_of(process) in WORKERS or is_engine(process)
 
 
 def judge_holder(process: Process, survey: Survey) -> Judgement:
@@ -173,12 +151,12 @@ def _uses_queues(process: Process, survey: Survey) -> bool:
 
 def _named_parent(process: Process) -> int | None:
     """Inductor tells its pool which process it serves."""
-    found = re.search(r"--parent[= ](\d{1,7})\b", " ".join(process.command))
+    found = re.search(inductor.PARENT_OPTION, " ".join(process.command))
     return int(found[1]) if found and role_of(process) == "compile-worker" else None
 
 
 def _from_fork_server(process: Process) -> bool:
-    return "from multiprocessing.forkserver" in " ".join(process.command)
+    return multiprocessing.FORK_SERVER in " ".join(process.command)
 
 
 def _is_fork_server(process: Process) -> bool:

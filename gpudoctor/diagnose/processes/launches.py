@@ -4,58 +4,88 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from gpudoctor.diagnose.processes.roles import (
+    Identity,
     can_be_rank,
     identity,
     made_by_multiprocessing,
-    number,
+    node_rank,
     role_of,
 )
 from gpudoctor.diagnose.processes.tree import ProcessTree
+from gpudoctor.frameworks import torch, torchrun
+from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.model.job import Job, Placement
 from gpudoctor.model.process import Process
 
-# Together these tell one launch from another, and agree on all of its nodes.
-_LAUNCH_VARIABLES = (
+_LAUNCH_VARIABLES = gather(lambda one: one.launch_variables)
+_WEAK_LAUNCH_VARIABLES = gather(lambda one: one.weak_launch_variables)
+# Nodes compare their keys, whichever release each runs, so the layout of a key is fixed: the values of these
+# variables, then NAME=value for any others that are set. Do not add to these two lists.
+_KEY_LAYOUT = (
     "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PMIX_NAMESPACE",
     "OMPI_MCA_ess_base_jobid", "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT",
 )  # fmt: skip
-# These count only where no port says more: a job's agents may be started by separate steps, and a worker
-# that Ray started ahead of time carries no job's id.
-_WEAKER_VARIABLES = ("SLURM_STEP_ID", "RAY_JOB_ID")
+_KEY_LAYOUT_WITHOUT_PORT = (*_KEY_LAYOUT, "SLURM_STEP_ID", "RAY_JOB_ID")
+_LOCAL_ADDRESSES = ("", "localhost", "127.0.0.1", "::1")
+_UNTOLD = Identity(None, None, None, None)
 
 
 def launched_jobs(tree: ProcessTree) -> list[Job]:
+    """Every job whose ranks have their numbers in their environments."""
     return [_launched_job(ranks, tree) for ranks in _group_by_launch(_launched_ranks(tree), tree)]
 
 
 def torchrun_folder(process: Process) -> str:
     """Where one torchrun keeps its ranks' error files. The variable outlives torchrun, in every descendant."""
-    return (process.environment or {}).get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")[0]
+    return _variable(process, torchrun.ERROR_FILE).rpartition("/attempt_")[0]
 
 
-def _launched_ranks(tree: ProcessTree) -> dict[int, Process]:
-    """Of each line of processes that inherited one identity, the one that does the training."""
-    ranks: dict[int, Process] = {}
-    for process in tree.table.values():
-        if not (can_be_rank(process) and (mine := identity(process))):
-            continue
-        if any(can_be_rank(above) and identity(above) == mine for above in tree.ancestors(process)):
-            continue
-        below = [child for child in tree.descendants(process) if child.communicates]
-        if not process.communicates and below:
-            # A wrapper with one heir, or a parent that inherited a node's identity and spawned many.
-            heirs = [child for child in below if identity(child) == mine]
-            if len(heirs) == 1:
-                ranks[heirs[0].pid] = heirs[0]
-        else:
-            ranks[process.pid] = process
-    return ranks
-
-
-def launch_of(process: Process) -> tuple[str, ...]:
+def launch_key(process: Process) -> str | None:
+    """A text that tells its launch from others, and is the same on all of that launch's nodes."""
     variables = process.environment or {}
-    weaker = () if "MASTER_PORT" in variables else _WEAKER_VARIABLES
-    return tuple(variables.get(name, "") for name in (*_LAUNCH_VARIABLES, *weaker))
+    layout: tuple[str, ...]
+    if torch.MASTER_PORT in variables:
+        names, layout = _LAUNCH_VARIABLES, _KEY_LAYOUT
+    else:
+        names, layout = _LAUNCH_VARIABLES + _WEAK_LAUNCH_VARIABLES, _KEY_LAYOUT_WITHOUT_PORT
+    values = {name: variables[name] for name in names if variables.get(name)}
+    if not values:
+        return None
+    parts = [values.get(name, "") for name in layout]
+    parts += [f"{name}={value}" for name, value in sorted(values.items()) if name not in layout]
+    return "|".join(parts)
+
+
+def _variable(process: Process, name: str) -> str:
+    return (process.environment or {}).get(name, "")
+
+
+def _identities(processes: list[Process]) -> list[Identity]:
+    return [who for process in processes if (who := identity(process))]
+
+
+def _launched_ranks(tree: ProcessTree) -> list[Process]:
+    """Of each line of processes that inherited one identity, the one that does the training."""
+    firsts = (process for process in tree.table.values() if _is_first_of_its_identity(process, tree))
+    trainers = (_trainer_at_or_below(process, tree) for process in firsts)
+    return list({trainer.pid: trainer for trainer in trainers if trainer}.values())
+
+
+def _is_first_of_its_identity(process: Process, tree: ProcessTree) -> bool:
+    """Whether it has an identity that it did not inherit from another possible rank."""
+    mine = identity(process) if can_be_rank(process) else None
+    if mine is None:
+        return False
+    return not any(can_be_rank(above) and identity(above) == mine for above in tree.ancestors(process))
+
+
+def _trainer_at_or_below(process: Process, tree: ProcessTree) -> Process | None:
+    """The process itself, or the one that it wraps. None if it inherited a node's identity and spawned many."""
+    below = [child for child in tree.descendants(process) if child.communicates]
+    if process.communicates or not below:
+        return process
+    heirs = [child for child in below if identity(child) == identity(process)]
+    return heirs[0] if len(heirs) == 1 else None
 
 
 def _origin(process: Process, tree: ProcessTree) -> Hashable:
@@ -66,16 +96,10 @@ def _origin(process: Process, tree: ProcessTree) -> Hashable:
     return next(launchers, process.parent)
 
 
-def _group_by_launch(ranks: dict[int, Process], tree: ProcessTree) -> list[list[Process]]:
-    by_origin: dict[Hashable, list[Process]] = defaultdict(list)
-    for process in ranks.values():
-        leader = _lightning_parent(process, tree)
-        if leader is None and any(_lightning_parent(child, tree) for child in tree.children(process)):
-            continue  # Its children bring it along.
-        group = by_origin[process.uid, process.pid_namespace, launch_of(process), _origin(process, tree)]
-        group += [leader, process] if leader and not group else [process]
+def _group_by_launch(ranks: list[Process], tree: ProcessTree) -> list[list[Process]]:
+    """The ranks of each job."""
     launches: list[list[Process]] = []
-    for group in by_origin.values():
+    for group in _group_by_origin(ranks, tree):
         if other := next((other for other in launches if _one_launch(group, other)), None):
             other += group
         else:
@@ -83,68 +107,116 @@ def _group_by_launch(ranks: dict[int, Process], tree: ProcessTree) -> list[list[
     return launches
 
 
+def _group_by_origin(ranks: list[Process], tree: ProcessTree) -> list[list[Process]]:
+    """The ranks that one launcher started together. Lightning's parent comes first among its children."""
+    groups: dict[Hashable, list[Process]] = defaultdict(list)
+    for process in ranks:
+        leader = _lightning_parent(process, tree)
+        if leader is None and any(_lightning_parent(child, tree) for child in tree.children(process)):
+            continue  # Its children bring it along.
+        group = groups[process.uid, process.pid_namespace, launch_key(process), _origin(process, tree)]
+        if leader and not group:
+            group.append(leader)
+        group.append(process)
+    return list(groups.values())
+
+
 def _one_launch(first: list[Process], second: list[Process]) -> bool:
     """Whether ranks with different parents are one job, as with two agents on one node."""
-    one, other = first[-1], second[-1]
-    launch = launch_of(one)
-    if not any(launch) or launch != launch_of(other) or one.uid != other.uid:
+    if not _meet_at_one_place(first[-1], second[-1]):
         return False
-    if one.pid_namespace != other.pid_namespace and launch[0] in ("", "localhost", "127.0.0.1", "::1"):
+    ours, theirs = _identities(first), _identities(second)
+    # Separate torchruns share a default port and run id. One that has all of its ranks needs no other.
+    if _variable(first[-1], torchrun.ERROR_FILE) and any(map(_is_on_one_node, ours + theirs)):
         return False
-    ours, theirs = ([who for process in group if (who := identity(process))] for group in (first, second))
-    whole = any(who.local_size and who.local_size == who.world_size for who in ours + theirs)
-    if whole and "TORCHELASTIC_ERROR_FILE" in (one.environment or {}):
+    if ours[-1].world_size != theirs[-1].world_size:
         return False
-    same_size = ours[-1].world_size == theirs[-1].world_size
-    return same_size and {who.rank for who in ours}.isdisjoint(who.rank for who in theirs)
+    return {who.rank for who in ours}.isdisjoint(who.rank for who in theirs)
+
+
+def _meet_at_one_place(one: Process, other: Process) -> bool:
+    """Whether two ranks have one owner and were told of the same launch."""
+    key = launch_key(one)
+    if key is None or key != launch_key(other) or one.uid != other.uid:
+        return False
+    if one.pid_namespace == other.pid_namespace:
+        return True
+    # Each container has a localhost of its own.
+    return _variable(one, torch.MASTER_ADDRESS) not in _LOCAL_ADDRESSES
+
+
+def _is_on_one_node(who: Identity) -> bool:
+    return bool(who.local_size) and who.local_size == who.world_size
 
 
 def _lightning_parent(process: Process, tree: ProcessTree) -> Process | None:
-    """Under Lightning, local rank 0 is the user's own process and runs the others as its children."""
+    """Its parent, if that is local rank 0. Under Lightning the user's own process starts the other ranks."""
     parent, mine = tree.table.get(process.parent), identity(process)
-    if not (parent and mine and mine.local_rank and can_be_rank(parent) and can_be_rank(process)):
+    if parent is None or mine is None or not mine.local_rank:
+        return None
+    if not can_be_rank(process) or made_by_multiprocessing(process):
+        return None
+    if not can_be_rank(parent) or not parent.has_framework:
         return None
     theirs = identity(parent)
-    if (theirs and theirs.local_rank) or made_by_multiprocessing(process) or not parent.has_framework:
+    if theirs and theirs.local_rank:
         return None
     return parent if parent.communicates or mine.rank is None else None
 
 
 def _launched_job(ranks: list[Process], tree: ProcessTree) -> Job:
-    known = [who for process in ranks if (who := identity(process))]
-    world_size = max((who.world_size or 0 for who in known), default=0) or None
-    per_node = 1 + max(who.local_rank or 0 for who in known)
-    node = number(ranks[-1].environment or {}, "NODE_RANK") or 0
-    by_local_rank = any(who.rank is None for who in known) or (
-        len(known) < len(ranks) or (per_node > 1 and len({who.rank for who in known}) == 1)
+    known = _identities(ranks)
+    numbers = _rank_numbers(ranks)
+    job = Job(
+        places=_place_ranks(ranks, numbers),
+        world_size=max((who.world_size for who in known if who.world_size), default=None),
+        key=launch_key(ranks[-1]),
     )
-    places: dict[int, Placement] = {}
-    numbers: set[int] = set()
-    # Where a stray descendant claims a rank's number, the likelier claimant comes first.
-    for process in sorted(ranks, key=lambda one: (not one.communicates, one.forked, one.start_ticks)):
-        who = identity(process)
-        rank = (
-            node * per_node + ((who and who.local_rank) or 0) if by_local_rank else ((who and who.rank) or 0)
-        )
-        places[process.pid] = Placement("other" if rank in numbers else "rank", rank)
-        numbers.add(rank)
-    key = "|".join(launch_of(ranks[-1]))
-    job = Job(places=places, world_size=world_size, key=key if key.strip("|") else None)
-    for who in known:
-        if who.rank is not None and who.local_rank is not None and who.local_size:
-            first = who.rank - who.local_rank
-            job.gone_ranks = sorted(set(range(max(first, 0), first + who.local_size)) - numbers)
-            break
+    job.gone_ranks = [rank for rank in _ranks_due_here(known) if rank not in numbers.values()]
     _add_launchers(job, tree)
     return job
 
 
+def _rank_numbers(ranks: list[Process]) -> dict[int, int]:
+    """Each one's global rank, by pid: as told, or else counted from its node's rank and its local rank."""
+    told = {process.pid: identity(process) or _UNTOLD for process in ranks}
+    per_node = 1 + max(who.local_rank or 0 for who in told.values())
+    stated = {pid: who.rank for pid, who in told.items() if who.rank is not None}
+    # Where all have one rank but several local ranks, that rank is the node's.
+    inherited = per_node > 1 and len(set(stated.values())) == 1
+    if len(stated) == len(told) and not inherited:
+        return stated
+    first = node_rank(ranks[-1]) * per_node
+    return {pid: first + (who.local_rank or 0) for pid, who in told.items()}
+
+
+def _place_ranks(ranks: list[Process], numbers: dict[int, int]) -> dict[int, Placement]:
+    """Make one process the rank for each number. Where a stray descendant claims one too, the likelier wins."""
+    places: dict[int, Placement] = {}
+    taken: set[int] = set()
+    for process in sorted(ranks, key=lambda one: (not one.communicates, one.forked, one.start_ticks)):
+        rank = numbers[process.pid]
+        places[process.pid] = Placement("other" if rank in taken else "rank", rank)
+        taken.add(rank)
+    return places
+
+
+def _ranks_due_here(known: list[Identity]) -> range:
+    """The ranks that the launcher started on this node, if it says."""
+    for who in known:
+        if who.rank is not None and who.local_rank is not None and who.local_size:
+            first = who.rank - who.local_rank
+            return range(max(first, 0), first + who.local_size)
+    return range(0)
+
+
 def _add_launchers(job: Job, tree: ProcessTree) -> None:
+    """Add to the job the program that spawned each rank, and the nearest launcher that is written in Python."""
     for pid in job.ranks:
         rank = tree.table[pid]
-        if made_by_multiprocessing(rank) and (parent := tree.table.get(rank.parent)):
-            if can_be_rank(parent) and parent.pid not in job.places:
-                job.places[parent.pid] = Placement("launcher", None)
+        parent = tree.table.get(rank.parent)
+        if parent and made_by_multiprocessing(rank) and can_be_rank(parent):
+            job.places.setdefault(parent.pid, Placement("launcher", None))
         for above in tree.ancestors(rank):
             if role_of(above) == "launcher" and above.python:
                 job.places.setdefault(above.pid, Placement("launcher", None))

@@ -4,49 +4,36 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from gpudoctor.frameworks import slurm
+from gpudoctor.frameworks.registry.entry import RankVariables
+from gpudoctor.frameworks.registry.known import gather
+from gpudoctor.frameworks.registry.patterns import any_of
 from gpudoctor.model.process import Process, Role
 
 FORK_MONITOR = "gpudoctor-mon"  # The parent that fork_and_monitor leaves behind.
+_WORKERS = gather(lambda one: one.workers)
+_SYSTEM_DAEMONS = (
+    "nvidia-persiste", "nv-fabricmanage", "nvidia-imex", "nvidia-cuda-mps", "nv-hostengine", "dcgm-exporter",
+    "nvidia-device-p", "gpu-feature-dis", "nvidia-powerd", "nvidia-gridd", "nvidia-vgpu-mgr", "nvidia-vgpud",
+    "Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "kwin_x11", "plasmashell",
+)  # fmt: skip
+_MONITORS = ("nvidia-smi", "nvtop", "nvitop", "gpustat", "rocm-smi", "amd-smi")
+_OUR_OWN = ("gpudoctor", "gpudoctor-watch", "output-relay")
 # Kernel names, which are cut to 15 bytes.
 _ROLE_BY_NAME: dict[str, Role] = {
-    "pt_data_worker": "dataloader-worker",
-    **dict.fromkeys(
-        (
-            "pt_elastic", "torchrun", "deepspeed", "horovodrun", "accelerate", "srun", "slurmstepd", "mpirun",
-            "mpiexec", "mpiexec.hydra", "hydra_pmi_proxy", "orterun", "orted", "prterun", "prted", "raylet",
-            FORK_MONITOR,
-        ),
-        "launcher",
-    ),
-    **dict.fromkeys(
-        (
-            "nvidia-persiste", "nv-fabricmanage", "nvidia-imex", "nvidia-cuda-mps", "nv-hostengine",
-            "dcgm-exporter", "nvidia-device-p", "gpu-feature-dis", "nvidia-powerd", "nvidia-gridd",
-            "nvidia-vgpu-mgr", "nvidia-vgpud", "Xorg", "Xwayland", "gnome-shell", "kwin_wayland", "kwin_x11",
-            "plasmashell",
-        ),
-        "system-daemon",
-    ),
-    **dict.fromkeys(("nvidia-smi", "nvtop", "nvitop", "gpustat", "rocm-smi", "amd-smi"), "monitor"),
-    **dict.fromkeys(("gpudoctor", "gpudoctor-watch", "output-relay"), "monitor"),
-}  # fmt: skip
-_LAUNCHER_MODULES = re.compile(
-    r"torch\.distributed\.(?:run|launch)|deepspeed\.launcher\.\w+|accelerate\.commands\.\w+|horovod\.runner\.\w+"
-)
-_RANK_TITLE = re.compile(r"(?:\w+::Worker|sglang::scheduler)((?:_[A-Z]+\d+)*)\b")
-_TITLE = re.compile(r"(?:VLLM|sglang|ray)::|\w+::(?:Worker|EngineCore)")
-
-# Rank, local rank, world size and local size. Launchers nest, so the innermost kind comes first.
-_RANK_VARIABLES = (
-    ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    ("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
-    *(
-        tuple(f"{mpi}_COMM_WORLD_{name}" for name in ("RANK", "LOCAL_RANK", "SIZE", "LOCAL_SIZE"))
-        for mpi in ("OMPI", "MV2")
-    ),
-    ("PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS", ""),
-)  # fmt: skip
+    **{name: worker.role for worker in _WORKERS for name in worker.names},
+    **dict.fromkeys((*gather(lambda one: one.launcher_names), FORK_MONITOR), "launcher"),
+    **dict.fromkeys(_SYSTEM_DAEMONS, "system-daemon"),
+    **dict.fromkeys(_MONITORS + _OUR_OWN, "monitor"),
+}
+_LAUNCHER_MODULES = re.compile(any_of(gather(lambda one: one.launcher_modules)))
+_RANK_TITLES = any_of(f"{title.program}::{title.part}" for title in gather(lambda one: one.rank_titles))
+_RANK_TITLE = re.compile(rf"{_RANK_TITLES}(?P<places>(?:_[A-Z]+\d+)*)\b")
+_ENGINE_TITLE = re.compile(any_of(gather(lambda one: one.engine_titles)))
+_PART_TITLE = re.compile(any_of(gather(lambda one: one.engine_titles + one.part_titles)))
+_IDLE_TITLE = re.compile(any_of(gather(lambda one: one.idle_titles)))
+_PART_COMMANDS = gather(lambda one: one.part_commands)
+_RANK_VARIABLES = sorted(gather(lambda one: one.rank_variables), key=lambda names: names.precedence)
 _LARGEST_NUMBER = 1 << 20  # An environment is the job's to choose, and we iterate over world sizes.
 
 
@@ -62,8 +49,9 @@ def role_of(process: Process) -> Role:
     if role := _ROLE_BY_NAME.get(process.name):
         return role
     program = _python_program(process)
-    if "_inductor/compile_worker" in program:
-        return "compile-worker"
+    for worker in _WORKERS:
+        if any(part in program for part in worker.programs):
+            return worker.role
     if _LAUNCHER_MODULES.fullmatch(program):
         return "launcher"
     role = _ROLE_BY_NAME.get(program.rpartition("/")[2])
@@ -71,6 +59,7 @@ def role_of(process: Process) -> Role:
 
 
 def can_be_rank(process: Process) -> bool:
+    """Whether it is a Python that has no other known role."""
     return process.python and role_of(process) == "other"
 
 
@@ -78,35 +67,77 @@ def identity(process: Process) -> Identity | None:
     """What its launcher told it. Every descendant of a rank inherits the same."""
     variables = process.environment or {}
     for names in _RANK_VARIABLES:
-        found = Identity(*(number(variables, name) for name in names))
-        # A batch script or an interactive allocation is task 0 of one, without being a rank.
-        if found.rank is not None and (names[0] != "SLURM_PROCID" or (found.world_size or 1) > 1):
+        if found := _identity_from(names, variables):
             return found
-    local_rank = number(variables, "LOCAL_RANK")
-    return None if local_rank is None else Identity(None, local_rank, number(variables, "WORLD_SIZE"), None)
+    return None
+
+
+def node_rank(process: Process) -> int:
+    """The number of its node, or 0 if its launcher does not say."""
+    for names in _RANK_VARIABLES:
+        if node := number(process.environment or {}, names.node_rank):
+            return node
+    return 0
 
 
 def number(values: Mapping[str, str], name: str) -> int | None:
+    """The value of a variable, if it is a believable rank or size."""
     value = values.get(name, "")
-    return int(value) if re.fullmatch(r"[0-9]{1,7}", value) and int(value) <= _LARGEST_NUMBER else None
+    if not re.fullmatch(r"[0-9]{1,7}", value) or int(value) > _LARGEST_NUMBER:
+        return None
+    return int(value)
 
 
 def slurm_job(process: Process) -> str | None:
+    """The id of the Slurm job that its environment names."""
     variables = process.environment or {}
-    job = variables.get("SLURM_JOB_ID") or variables.get("SLURM_JOBID") or ""
+    job = variables.get(slurm.JOB_ID) or variables.get(slurm.OLD_JOB_ID, "")
     return job if re.fullmatch(r"[0-9]{1,12}", job) else None
 
 
 def title_position(title: str) -> tuple[int, ...] | None:
-    """The parallelism coordinates in the title of a vLLM or SGLang rank, outermost first."""
+    """The parallelism coordinates in the title of a server's rank, outermost first."""
     found = _RANK_TITLE.match(title)
-    return tuple(map(int, re.findall(r"\d{1,6}", found[1]))) if found else None
+    return tuple(map(int, re.findall(r"\d{1,6}", found["places"]))) if found else None
+
+
+def is_engine(process: Process) -> bool:
+    """Whether it is a part of an inference server."""
+    return any(_ENGINE_TITLE.match(title) for title in (process.name, *process.command[:1]))
+
+
+def is_spare(process: Process) -> bool:
+    """Whether it was started ahead of time, and belongs to no job yet."""
+    return any(_IDLE_TITLE.match(title) for title in process.command[:1])
+
+
+def is_spawned(process: Process) -> bool:
+    """Whether its command shows a new interpreter that was started to run a part of a program."""
+    command = " ".join(process.command)
+    return any(mark in command for mark in _PART_COMMANDS)
 
 
 def made_by_multiprocessing(process: Process) -> bool:
-    """It is a part of its parent's program, rather than a program that the parent ran."""
-    command = " ".join(process.command)
-    return process.forked or "from multiprocessing." in command or bool(_TITLE.match(command))
+    """Whether it is a part of its parent's program, rather than a program that the parent ran."""
+    return process.forked or is_spawned(process) or bool(_PART_TITLE.match(" ".join(process.command)))
+
+
+def _identity_from(names: RankVariables, variables: Mapping[str, str]) -> Identity | None:
+    """What one launcher's variables say, if they make it a rank."""
+    if (names.rank or names.local_rank) not in variables:
+        return None
+    found = Identity(
+        rank=number(variables, names.rank),
+        local_rank=number(variables, names.local_rank),
+        world_size=number(variables, names.world_size),
+        local_size=number(variables, names.local_size),
+    )
+    own_number = found.rank if names.rank else found.local_rank
+    if own_number is None:
+        return None
+    if names.set_for_shells and (found.world_size or 1) == 1:
+        return None
+    return found
 
 
 def _python_program(process: Process) -> str:

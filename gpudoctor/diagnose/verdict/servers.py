@@ -2,8 +2,9 @@
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.diagnose.waits.blame import Blame
-from gpudoctor.diagnose.waits.frames import is_helper, is_training
+from gpudoctor.diagnose.waits.frames import is_helper
 from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of
+from gpudoctor.frameworks.registry.stacks import is_training
 from gpudoctor.model.evidence import Evidence, Member
 
 _QUEUE_READS = ("get", "recv")

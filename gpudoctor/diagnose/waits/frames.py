@@ -5,26 +5,20 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpudoctor.causes import waits
 from gpudoctor.causes.entry import Cause, FrameSign
-from gpudoctor.causes.libraries import is_users
 from gpudoctor.causes.wait_codes import COLLECTIVE_WAIT
-from gpudoctor.causes.waits_peers import OPERATIONS
+from gpudoctor.frameworks.registry.known import gather
+from gpudoctor.frameworks.registry.patterns import any_of
+from gpudoctor.frameworks.registry.signs import frame_signs
+from gpudoctor.frameworks.registry.stacks import bare_name as bare_name
+from gpudoctor.frameworks.registry.stacks import is_child_entry, is_users
 from gpudoctor.model.stacks import Frame, Thread
 
 # Threads that libraries keep in the background. They look blocked, or busy, in every job.
-_HELPERS = re.compile(
-    r"(?:queues\.py:_feed|pin_memory\.py:_pin_memory_loop|tqdm/_monitor\.py:run|subproc_pool\.py:_read_thread"
-    r"|resource_sharer\.py:_serve|pool\.py:_handle_\w+|futures/process\.py:run|event_file_writer\.py:_?run"
-    r"|(?:wandb|sentry_sdk|ipykernel|debugpy|mlflow|opentelemetry|fsspec)/.*"
-    r"|:\w*(?:watchdog|heartbeat|usage_worker)\w*)$"
-)
-_TRAINING = re.compile(r"torch/(?:autograd|optim|nn/modules|utils/data)/")
-_SIGNS = [
-    (cause, sign, re.compile(sign.path), sign.functions.split())
-    for cause in waits.CAUSES
-    for sign in cause.frames
-]
+_NAMED_AS_A_HELPER = r":\w*(?:watchdog|heartbeat)\w*"
+_HELPERS = re.compile(any_of((*gather(lambda one: one.helper_threads), _NAMED_AS_A_HELPER)) + "$")
+_OPERATIONS = dict(gather(lambda one: one.operations.items()))
+_SIGNS = [(cause, sign, re.compile(sign.path), sign.functions.split()) for cause, sign in frame_signs()]
 
 
 class SignMatch(NamedTuple):
@@ -41,18 +35,10 @@ class StackReading(NamedTuple):
     user_on_top: bool
 
 
-def bare_name(frame: Frame) -> str:
-    if frame.native:
-        return frame.function.partition("(")[0].rpartition("::")[2].strip()
-    return frame.function.rpartition(".")[2]
-
-
 def own_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
     """The frames that belong to this process. A forked child's stack runs on into its parent's."""
     for depth, frame in enumerate(frames):
-        if frame.function.endswith("_worker_loop") or (
-            frame.function.endswith("_bootstrap") and frame.file.endswith("process.py")
-        ):
+        if is_child_entry(frame):
             return frames[: depth + 1]
     return frames
 
@@ -63,10 +49,6 @@ def is_helper(thread: Thread) -> bool:
         return False
     entry = [frame for frame in thread.frames if not frame.native and not frame.file.endswith("threading.py")]
     return not entry or bool(_HELPERS.search(f"{entry[-1].file}:{bare_name(entry[-1])}"))
-
-
-def is_training(frames: Sequence[Frame]) -> bool:
-    return any(_TRAINING.search(frame.file) for frame in frames)
 
 
 def read_stack(frames: Sequence[Frame]) -> StackReading:
@@ -105,7 +87,7 @@ def _read_top(frames: Sequence[Frame]) -> tuple[SignMatch | None, bool, str | No
             if mechanism is None or _says_more(match, mechanism):
                 mechanism = match
         if mechanism and mechanism.cause.code == COLLECTIVE_WAIT:
-            operation = operation or OPERATIONS.get(bare_name(frame))
+            operation = operation or _OPERATIONS.get(bare_name(frame))
         if _is_users_own(frame):
             break
         library_calls += not frame.native

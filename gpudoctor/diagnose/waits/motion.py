@@ -8,14 +8,16 @@ from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.causes.waits_peers import POINT_TO_POINT
 from gpudoctor.diagnose.waits.activity import Activity, activity_of
 from gpudoctor.diagnose.waits.collective_rates import has_advanced, launches_advanced
-from gpudoctor.diagnose.waits.frames import is_training, read_stack
+from gpudoctor.diagnose.waits.frames import read_stack
 from gpudoctor.diagnose.waits.thread_wait import Wait
+from gpudoctor.frameworks.registry.known import gather
+from gpudoctor.frameworks.registry.stacks import is_training, thread_is
 from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.stacks import LOCALS, Thread
 from gpudoctor.model.wording import rank_list
 
-STEP_FACTS: Final = ("step", "global_step", "iteration", "batch_idx")
-BATCH_FACTS: Final = ("sample", "idx")
+STEP_FACTS: Final = gather(lambda one: one.step_variables)
+BATCH_FACTS: Final = gather(lambda one: one.batch_variables)
 _LOG_LINE_BYTES = 200
 _POLL_CPU_SECONDS = 0.0005  # A loop that only checks and sleeps again costs less than this a round.
 _STRAY_SLICES = 2  # A signal, or the kernel moving a thread, wakes it this often by chance.
@@ -40,7 +42,8 @@ def collective_progress(evidence: Evidence) -> str | None:
 
 
 def is_gloo(thread: Thread) -> bool:
-    return thread.name in ("pt_gloo_runloop", "gloo_tcp_loop")
+    """Whether its reads and writes are data that moves between ranks, as those of gloo's threads are."""
+    return thread_is(thread, "transport")
 
 
 def motion_of(wait: Wait) -> Motion:
@@ -122,7 +125,7 @@ def _motion_on_gpu(wait: Wait, activity: Activity) -> Motion:
 
 def _ran_backward(thread: Thread) -> bool:
     """Whether it is the autograd thread, woken again and again, as it is at every training step."""
-    if not (thread.name or "").startswith("pt_autograd"):
+    if not thread_is(thread, "backward"):
         return False
     activity = activity_of(thread.counters)
     return activity is not None and activity.slices > _STRAY_SLICES and activity.cpu_share < _SPINNING_SHARE

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 
+from gpudoctor.frameworks.registry.known import gather, thread_names
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.process import Process
 from gpudoctor.model.wording import listing
@@ -14,8 +15,8 @@ from gpudoctor.readers.proc.procfs import parse_cmdline, parse_environ, parse_st
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _SECONDS_PER_PROCESS = 1.0
 _MOST_STALLS = 12
-_FRAMEWORKS = (b"/libtorch", b"/libcuda.so", b"/jaxlib/", b"/libtensorflow")
-_GROUP_THREADS = (b"pt_gloo", b"gloo_tcp", b"pt_nccl")
+_FRAMEWORKS = tuple(part.encode() for part in gather(lambda one: one.libraries))
+_GROUP_THREADS = tuple(name.encode() for name in thread_names("group"))
 
 
 class ProcFs:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import msgspec
 from msgspec import Struct
 
-from gpudoctor.causes.libraries import is_users
+from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.collectives import Call
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.stacks import Frame

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpudoctor.causes import death_codes as codes
-from gpudoctor.causes.libraries import is_users
+from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.logs import Event, Weight
 from gpudoctor.readers.collectives.watchdog import group_rank_in
 from gpudoctor.readers.logs.exits import ProcessExit

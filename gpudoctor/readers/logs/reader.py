@@ -9,7 +9,7 @@ from itertools import pairwise
 from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
-from gpudoctor.causes.libraries import is_users
+from gpudoctor.frameworks.registry.stacks import is_users, likely_role
 from gpudoctor.model.stacks import Thread
 from gpudoctor.readers.collectives.watchdog import WatchdogLine, read_watchdog_lines
 from gpudoctor.readers.logs.attempts import Boundaries, is_late_output
@@ -19,7 +19,7 @@ from gpudoctor.readers.logs.exits import ExitReader, ProcessExit
 from gpudoctor.readers.logs.line_kinds import JobShapeHint, kind_of, shape_hint, uses_gpu
 from gpudoctor.readers.logs.timeline import LogEnding, Timeline
 from gpudoctor.readers.logs.tracebacks import Traceback, TracebackReader
-from gpudoctor.readers.stacks.merge import Dump, role_of
+from gpudoctor.readers.stacks.merge import Dump
 from gpudoctor.readers.stacks.text_dumps import StackReader
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
 
@@ -165,7 +165,7 @@ class _LogReader:
             self._event_set.supersede_exception(speaker)
         # A second Ctrl-C shows the shutdown that the first began, and a launcher only waits for its ranks.
         second = speaker in self._interrupted and (traceback.ignored or traceback.chained)
-        if traceback.frames and not second and role_of([Thread(frames=traceback.frames)]) != "launcher":
+        if traceback.frames and not second and likely_role([Thread(frames=traceback.frames)]) != "launcher":
             self._stacks.add(traceback.start, traceback.frames, traceback.source)
         self._interrupted.add(speaker)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from gpudoctor.causes.libraries import is_users
+from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.stacks import Frame
 from gpudoctor.readers.stacks.frames import read_frame
 from gpudoctor.readers.text.prefixes import LogLine, Speaker, quote

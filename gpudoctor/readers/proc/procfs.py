@@ -1,7 +1,6 @@
 """Parse the per-process files of /proc."""
 
-import re
-
+from gpudoctor.frameworks.registry.known import variable_names
 from gpudoctor.model.process import Process
 from gpudoctor.readers.text.secrets import mask_command
 
@@ -9,15 +8,7 @@ _LONGEST_WORD = 2048
 _MOST_WORDS = 256
 
 # An environment holds credentials, so only the keys that place a process in a job are kept.
-_KEPT_VARIABLES = re.compile(
-    rb"(?:LOCAL_|GROUP_|NODE_)?(?:RANK|WORLD_SIZE)|MASTER_(?:ADDR|PORT)"
-    rb"|TORCHELASTIC_(?:RUN_ID|ERROR_FILE|RESTART_COUNT)"
-    rb"|SLURM_(?:JOB_?ID|STEP_?ID|PROCID|LOCALID|NTASKS|STEP_NUM_TASKS)"
-    rb"|(?:OMPI|MV2)_COMM_WORLD_(?:LOCAL_)?(?:RANK|SIZE)|PMIX_NAMESPACE|OMPI_MCA_ess_base_jobid"
-    rb"|PMI_(?:RANK|SIZE)|MPI_LOCAL(?:RANKID|NRANKS)"
-    rb"|HOROVOD_(?:(?:LOCAL_)?(?:RANK|SIZE)|GLOO_RENDEZVOUS_(?:ADDR|PORT))"
-    rb"|RAY_JOB_ID|CUDA_(?:VISIBLE_DEVICES|DEVICE_ORDER)|NCCL_RAS_(?:ADDR|ENABLE)|GPUDOCTOR_(?:ATTEMPT|SUPERVISOR)"
-)
+_KEPT_VARIABLES = {name.encode() for name in (*variable_names(), "GPUDOCTOR_SUPERVISOR")}
 
 
 def text(raw: bytes) -> str:
@@ -60,6 +51,4 @@ def parse_environ(raw: bytes) -> dict[str, str] | None:
     if b"=" not in raw:
         return None
     pairs = (entry.partition(b"=") for entry in raw.split(b"\0"))
-    return {
-        text(key): text(value[:_LONGEST_WORD]) for key, _, value in pairs if _KEPT_VARIABLES.fullmatch(key)
-    }
+    return {text(key): text(value[:_LONGEST_WORD]) for key, _, value in pairs if key in _KEPT_VARIABLES}

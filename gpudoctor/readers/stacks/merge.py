@@ -1,12 +1,12 @@
 """Join the dumps of each process, whichever tools took them, into one member of the job."""
 
-import re
 from collections.abc import Hashable, Iterable
 from itertools import takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpudoctor.frameworks.registry.stacks import is_dataloader_loop, likely_role
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.findings import Citation
 from gpudoctor.model.process import Role
@@ -14,12 +14,6 @@ from gpudoctor.model.stacks import Frame, StackSample, Thread
 from gpudoctor.readers.text.prefixes import Speaker
 from gpudoctor.readers.text.ranks import RankBook
 
-_LAUNCHER = re.compile(
-    r"torch/distributed/(?:run|launch|launcher/api|elastic/agent/.*)\.py$|deepspeed/launcher/"
-    r"|accelerate/commands/launch\.py$|horovod/runner/"
-)
-_SPAWNER = re.compile(r"torch/multiprocessing/spawn\.py$")
-_COMPILE_WORKER = re.compile(r"compile_worker/__main__\.py$")
 _MOST_SAMPLES = 8
 
 
@@ -41,7 +35,7 @@ def fuse_dumps(dumps: Iterable[Dump], book: RankBook) -> list[Member]:
     key: Hashable = None
     for dump in dumps:
         _mark_main(dump)
-        role = role_of(dump.threads)
+        role = likely_role(dump.threads)
         ranks: list[int | None] = [*dump.ranks] or [
             None if role == "launcher" else book.resolve(dump.speaker)
         ]
@@ -57,28 +51,12 @@ def fuse_dumps(dumps: Iterable[Dump], book: RankBook) -> list[Member]:
     return list(members.values())
 
 
-def role_of(threads: list[Thread]) -> Role:
-    frames = [frame for thread in threads for frame in thread.frames]
-    if any(_is_worker_loop(frame) for frame in frames):
-        return "dataloader-worker"
-    if any(_COMPILE_WORKER.search(frame.file) for frame in frames):
-        return "compile-worker"
-    spawned = any(_SPAWNER.search(frame.file) and frame.function.endswith("_wrap") for frame in frames)
-    if not spawned and any(_LAUNCHER.search(frame.file) or _SPAWNER.search(frame.file) for frame in frames):
-        return "launcher"
-    return "rank"
-
-
 def is_main_stack(frames: list[Frame]) -> bool:
     python = _python(frames)
     started_as_thread = (
         python and python[-1].file.endswith("threading.py") and "_shutdown" not in python[-1].function
     )
-    return bool(python) and (not started_as_thread or any(map(_is_worker_loop, python)))
-
-
-def _is_worker_loop(frame: Frame) -> bool:
-    return frame.function == "_worker_loop" and frame.file.endswith("worker.py")
+    return bool(python) and (not started_as_thread or any(map(is_dataloader_loop, python)))
 
 
 def _mark_main(dump: Dump) -> None:

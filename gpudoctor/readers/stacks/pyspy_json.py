@@ -6,22 +6,15 @@ import zlib
 import msgspec
 from msgspec import Struct
 
+from gpudoctor.frameworks.registry.entry import KeptLocals
+from gpudoctor.frameworks.registry.known import gather
+from gpudoctor.frameworks.registry.stacks import is_dataloader_loop
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.stacks import LOCALS, Frame, Thread
 
-# Locals hold tokens and training text, so only these are kept: (a part of the file's path, the names).
-_KEPT_LOCALS = (
-    ("torch/distributed/distributed_c10d.py", {"dst", "src", "group_dst", "group_src", "rank", "world_size"}),
-    ("torch/multiprocessing/spawn.py", {"i"}),
-    ("torch/utils/cpp_extension.py", {"build_directory"}),
-    ("torch/utils/data/_utils/fetch.py", {"idx"}),
-    ("torch/utils/data/_utils/worker.py", {"idx", "worker_id"}),
-    ("torch/utils/data/dataloader.py", {"worker_id"}),
-    ("/filelock/", {"lock_filename"}),
-)
-_PATH_LOCALS = {"build_directory", "lock_filename"}
-# Kept from any frame, as whole numbers only.
-_KEPT_NUMBERS = {"step", "global_step", "iteration", "batch_idx", "global_rank", "rank", "world_size"}
+# Locals hold tokens and training text, so only those that a framework's file names are kept.
+_KEPT_LOCALS = gather(lambda one: one.kept_locals)
+_KEPT_ELSEWHERE = KeptLocals("", gather(lambda one: one.step_variables + one.number_variables))
 _NUMBER = re.compile(r"[0-9]{1,18}")
 # A retry loop changes these without getting anywhere.
 _RETRY_COUNTER = re.compile(r"attempt|retr|tries|wait|elapsed|delay|backoff|poll|^(?:_|now|e|err|exc|error)$")
@@ -88,19 +81,17 @@ def _facts(frames: list[_Frame]) -> dict[str, str]:
     facts: dict[str, str] = {}
     checksum = 0
     for frame in frames:
-        allowed = next((names for part, names in _KEPT_LOCALS if part in frame.filename), _KEPT_NUMBERS)
+        kept = next((one for one in _KEPT_LOCALS if one.path in frame.filename), _KEPT_ELSEWHERE)
         for local in frame.locals or ():
             value = local.repr or ""
             if "/lib/python" not in frame.filename and not _RETRY_COUNTER.search(local.name):
                 checksum = zlib.crc32(value.encode(), checksum)
-            if local.name not in allowed:
-                continue
-            if local.name in _PATH_LOCALS and len(value) > 2 and value[0] == value[-1] == '"':
-                facts.setdefault(local.name, value[1:-1])
-            elif _NUMBER.fullmatch(value):
-                # Both the fetcher and the worker loop have an `idx`: the sample's and the batch's.
-                facts.setdefault("sample" if frame.filename.endswith("fetch.py") else local.name, value)
-        if frame.name.endswith("_worker_loop"):
+            name = kept.kept_as.get(local.name, local.name)
+            if local.name in kept.paths and len(value) > 2 and value[0] == value[-1] == '"':
+                facts.setdefault(name, value[1:-1])
+            elif local.name in kept.numbers and _NUMBER.fullmatch(value):
+                facts.setdefault(name, value)
+        if is_dataloader_loop(Frame(frame.name, frame.filename)):
             break  # The frames beyond are the parent's, frozen at the fork.
     if checksum:
         facts[LOCALS] = str(checksum)

@@ -6,7 +6,9 @@ from collections import defaultdict
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpudoctor.causes.libraries import is_users
+from gpudoctor.frameworks.registry.known import gather
+from gpudoctor.frameworks.registry.patterns import any_of
+from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.stacks import Frame, Thread
 from gpudoctor.readers.stacks.frames import Style, read_frame
@@ -48,7 +50,8 @@ _TORN_TOO = re.compile(
     r'File |, line |\.py"|^\S*( in \S*)?$|^in |Thread 0x|most recent call first|no Python frame'
 )
 _WRAPPED_PLACE = re.compile(r"from (\S+)$|at (\S+):\d+$")
-_RANK_IN_COMMAND = re.compile(r"--(local[-_])?rank[= ](\d{1,6})|(?:scheduler|Worker)_TP(\d{1,6})\b")
+_RANK_TITLE = any_of(title.part for title in gather(lambda one: one.rank_titles))
+_RANK_IN_COMMAND = re.compile(rf"--(local[-_])?rank[= ](\d{{1,6}})|{_RANK_TITLE}_TP(\d{{1,6}})\b")
 
 SKIM_MARKS = (
     r"[Tt]hread (?:0x|\d|#)",

@@ -1,0 +1,17 @@
+"""Hugging Face: transformers, datasets, safetensors and the Hub's client."""
+
+from gpudoctor.causes.entry import FrameSign
+from gpudoctor.frameworks.registry.entry import FinishLine, Framework
+
+FRAMEWORK = Framework(
+    packages=("transformers", "datasets", "huggingface_hub"),
+    waits={
+        "checkpoint-wait": (
+            FrameSign(r"safetensors/\w+\.py$", "save_file save_model load_file"),
+            FrameSign("", "save_pretrained"),
+        ),
+        "file-lock": (FrameSign(r"huggingface_hub/utils/_fixes\.py$", "WeakFileLock"),),
+        "stdin-wait": (FrameSign(r"dynamic_module_utils\.py$", "resolve_trust_remote_code"),),
+    },
+    finish_lines=(FinishLine("train_runtime", skimmed=True),),
+)

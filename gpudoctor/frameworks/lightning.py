@@ -1,0 +1,19 @@
+"""PyTorch Lightning. Local rank 0 is the user's own process, and starts the others as its children."""
+
+from gpudoctor.causes.entry import FrameSign
+from gpudoctor.frameworks.registry.entry import FinishLine, Framework, Precedence, RankVariables
+
+FRAMEWORK = Framework(
+    rank_variables=(
+        RankVariables(
+            local_rank="LOCAL_RANK",
+            world_size="WORLD_SIZE",
+            node_rank="NODE_RANK",
+            precedence=Precedence.LAST_RESORT,
+        ),
+    ),
+    packages=("lightning", "pytorch_lightning"),
+    waits={"checkpoint-wait": (FrameSign("", "_atomic_save"),)},
+    finish_lines=(FinishLine("trainer.fit` stopped"),),
+    gpu_lines=("GPU available: True",),
+)

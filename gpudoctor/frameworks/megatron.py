@@ -1,0 +1,14 @@
+"""Megatron-LM."""
+
+from gpudoctor.causes.entry import FrameSign
+from gpudoctor.frameworks.registry.entry import FinishLine, Framework
+
+FRAMEWORK = Framework(
+    waits={
+        "checkpoint-wait": (FrameSign(r"dist_checkpointing/"),),
+        "collective-wait": (FrameSign(r"p2p_communication\.py$"),),
+    },
+    finish_lines=(
+        FinishLine("exiting program", r"exiting program (?:after [\d.]+ minutes|at iteration)", skimmed=True),
+    ),
+)

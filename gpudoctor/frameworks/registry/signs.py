@@ -1,0 +1,29 @@
+"""Every frame that signals a wait, in order of precedence."""
+
+from gpudoctor.causes import waits
+from gpudoctor.causes.entry import Cause, FrameSign
+from gpudoctor.frameworks.registry.known import FRAMEWORKS, gather
+
+
+def frame_signs() -> list[tuple[Cause, FrameSign]]:
+    """The signs of the causes and of the frameworks. Of several that fit a frame, the first counts.
+
+    Causes keep the catalogue's order: phases, then waits for peers and the GPU, then local waits.
+    Within a cause, signs that name a file come before those that fit a function in any file.
+    After that the cause's own come first, and then the frameworks' in the order of their names.
+    """
+    _check_codes()
+    return [(cause, sign) for cause in waits.CAUSES for sign in _signs_of(cause)]
+
+
+def _signs_of(cause: Cause) -> list[FrameSign]:
+    signs = cause.frames + gather(lambda one: one.waits.get(cause.code, ()))
+    return sorted(signs, key=lambda sign: not sign.path)
+
+
+def _check_codes() -> None:
+    """Refuse signs that are filed under something that is not a wait, since they would never be used."""
+    codes = {cause.code for cause in waits.CAUSES}
+    for name, framework in FRAMEWORKS.items():
+        if unknown := sorted(framework.waits.keys() - codes):
+            raise ValueError(f"frameworks/{name}.py has signs for {unknown[0]!r}, which is not a wait's code")

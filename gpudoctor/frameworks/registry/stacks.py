@@ -1,0 +1,93 @@
+"""Recognise the frameworks in a stack: whose code a frame is, and what kind of process or thread runs it."""
+
+import functools
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+from gpudoctor.frameworks.registry.entry import Frames, ThreadMeaning
+from gpudoctor.frameworks.registry.known import gather, thread_names
+from gpudoctor.model.process import Role
+from gpudoctor.model.stacks import Frame, Thread
+
+_INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib(?:64)?/python\d|\.pyx$|^<(?!string|stdin|ipython)")
+# py-spy's text shortens an installed package's path to begin at the package.
+_PACKAGES = sys.stdlib_module_names.union(gather(lambda one: one.packages))
+_WORKERS = gather(lambda one: one.workers)
+_DATALOADER_LOOPS = tuple(worker.loop for worker in _WORKERS if worker.role == "dataloader-worker")
+_CHILD_ENTRIES = _DATALOADER_LOOPS + gather(lambda one: one.child_entry_frames)
+_TRAINING = gather(lambda one: one.training_frames)
+_LAUNCHERS = gather(lambda one: one.launcher_frames)
+_SPAWNED_RANKS = gather(lambda one: one.spawned_rank_frames)
+_thread_names = functools.cache(thread_names)
+
+
+def bare_name(frame: Frame) -> str:
+    """Its function's name, without a class, a namespace or arguments."""
+    if frame.native:
+        return frame.function.partition("(")[0].rpartition("::")[2].strip()
+    return frame.function.rpartition(".")[2]
+
+
+def is_users(frame: Frame) -> bool:
+    """Whether it is the user's own code, as opposed to a library's."""
+    return not frame.native and _is_users_file(frame.file)
+
+
+def is_dataloader_loop(frame: Frame) -> bool:
+    """Whether it is the main loop of a DataLoader worker."""
+    return _matches(frame, _DATALOADER_LOOPS)
+
+
+def is_child_entry(frame: Frame) -> bool:
+    """Whether a forked child's own stack begins here. The frames beyond are its parent's."""
+    return _matches(frame, _CHILD_ENTRIES)
+
+
+def is_training(frames: Sequence[Frame]) -> bool:
+    return _shows(frames, _TRAINING)
+
+
+def thread_is(thread: Thread, meaning: ThreadMeaning) -> bool:
+    """Whether its name has this meaning."""
+    return (thread.name or "").startswith(_thread_names(meaning))
+
+
+def likely_role(threads: Iterable[Thread]) -> Role:
+    """The role of a process of which we have only a stack dump."""
+    frames = [frame for thread in threads for frame in thread.frames]
+    for worker in _WORKERS:
+        if _shows(frames, (worker.loop,)):
+            return worker.role
+    if _shows(frames, _LAUNCHERS) and not _shows(frames, _SPAWNED_RANKS):
+        return "launcher"
+    return "rank"
+
+
+def proven_role(threads: Iterable[Thread]) -> Role:
+    """The kind of worker that these stacks prove a process to be, or `other`."""
+    frames = [frame for thread in threads for frame in thread.frames]
+    for worker in _WORKERS:
+        if worker.proof and all(_shows(frames, (pattern,)) for pattern in worker.proof):
+            return worker.role
+    return "other"
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users_file(file: str) -> bool:
+    return not _INSTALLED.search(file) and file.partition("/")[0].removesuffix(".py") not in _PACKAGES
+
+
+def _shows(frames: Sequence[Frame], patterns: tuple[Frames, ...]) -> bool:
+    return any(_matches(frame, patterns) for frame in frames)
+
+
+@functools.lru_cache(maxsize=8192)  # Thousands of ranks share a handful of frames.
+def _matches(frame: Frame, patterns: tuple[Frames, ...]) -> bool:
+    name = bare_name(frame)
+    for pattern in patterns:
+        if pattern.functions and name not in pattern.functions.split():
+            continue
+        if re.search(pattern.path, frame.file):
+            return True
+    return False

@@ -1,0 +1,12 @@
+"""What people call things in a training loop of their own, under any framework."""
+
+from gpudoctor.frameworks.registry.entry import Framework
+
+_STEP_WORDS = ("step", "iter", "iteration", "batch", "update")
+
+FRAMEWORK = Framework(
+    step_variables=("step", "global_step", "iteration", "batch_idx"),
+    number_variables=("global_rank", "rank", "world_size"),
+    counter_words=(*_STEP_WORDS, "batch_idx"),
+    progress_words=(*_STEP_WORDS, "it", "epoch", "episode", "round"),
+)

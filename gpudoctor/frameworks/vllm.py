@@ -1,0 +1,25 @@
+"""vLLM. Its titles begin with `VLLM::` unless the user sets another prefix."""
+
+from gpudoctor.causes.entry import FrameSign
+from gpudoctor.frameworks.registry.entry import Framework, RankTitle
+from gpudoctor.frameworks.registry.patterns import CLOCK, LEVEL, NUMBER, SOURCE
+
+FRAMEWORK = Framework(
+    rank_titles=(RankTitle(r"\w+", "Worker"),),
+    engine_titles=("VLLM::", r"\w+::Worker", r"\w+::EngineCor"),  # The kernel cuts `VLLM::EngineCore` short.
+    helper_threads=(r":\w*usage_worker\w*",),
+    waits={
+        "collective-wait": (FrameSign(r"pynccl(_wrapper)?\.py$|custom_all_reduce\.py$"),),
+        "ipc-wait": (
+            FrameSign(r"shm_broadcast\.py$", generic=True),
+            FrameSign(r"vllm/.*core_client\.py$", "get_output call_utility", "wait{s} for vLLM's engine"),
+            FrameSign(r"vllm/", "worker_busy_loop _process_input_queue", idle=True),
+        ),
+    },
+    log_prefixes=(
+        rf"\(\w{{0,30}}Worker\w{{0,9}}?(?: rank=|(?<!\d)_TP)(?P<rank>{NUMBER})(?:_EP\d+)? "
+        rf"pid=(?P<pid>{NUMBER})(?:, ip=(?P<host>[\d.]+))?\)",
+        rf"\(\w{{1,79}} pid=(?P<pid>{NUMBER})\)",
+        rf"(?P<level>{LEVEL}) \d\d-\d\d {CLOCK} \[?{SOURCE}\]",
+    ),
+)
