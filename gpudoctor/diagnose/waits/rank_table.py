@@ -11,6 +11,8 @@ from gpudoctor.model.evidence import Evidence, Member
 # in it (`hasProxyOps` in src/enqueue.cc). That difference grows with every step, and a real lead does not.
 _LONGEST_REAL_LEAD = 100
 
+_RasKey = tuple[str | None, int | None]  # How RAS names a process: by address and pid.
+
 
 def named(rank_ids: Iterable[int]) -> list[int]:
     """The global ranks among some ids."""
@@ -24,49 +26,51 @@ class RankTable:
         self.members: dict[int, Member] = {}  # The processes that we saw.
         self.known_from_ras: dict[int, RasRank] = {}  # Those that only RAS told us of.
         self._anonymous = 0
-        self._by_ras_pid: dict[tuple[str | None, int | None], int] = {}
+        self._by_ras_pid: dict[_RasKey, int] = {}
         reply = evidence.ras[-1] if evidence.ras else RasReply()
         communicators = reply.communicators
         self._world = _world_communicator(reply, evidence.world_size)
-        self._seat(evidence)
+        self._add_members(evidence, reply)
         self.tracks = evidence.tracks + [track for one in communicators for track in self._ras_tracks(one)]
         self.world_size = evidence.world_size or (self._world.size if self._world else reply.processes)
 
     def id_of(self, member: Member) -> int | None:
+        """Its id, or that of the rank that it works for."""
         if member.rank is not None and member.rank in self.members:
             return member.rank
         return next((rank_id for rank_id, one in self.members.items() if one is member), None)
 
     def unseen(self) -> list[int]:
+        """The ranks whose process we did not see."""
         return [rank for rank in range(self.world_size or 0) if rank not in self.members]
 
-    def _seat(self, evidence: Evidence) -> None:
-        for one in self._world.ranks if self._world else ():
-            self._by_ras_pid[one.address, one.pid] = one.rank
-        everyone = [
-            one for reply in evidence.ras[-1:] for group in reply.communicators for one in group.ranks
-        ]
-        addresses = {one.address for one in everyone if one.address}
-        homes = {node.host: addresses.intersection(node.addresses) for node in evidence.nodes}
-        # A launcher whose ranks have not started, or a lone worker's dump, is all there is to go on.
-        ranks = [member for member in evidence.members if member.role == "rank" and not member.outsider]
-        for member in ranks or [member for member in evidence.members if not member.outsider][:1]:
-            pid = member.inner_pid or member.pid
-            places = homes.get(member.host or "") or (addresses if len(addresses) == 1 else ())
-            keys = [(address, pid) for address in places] if pid else []
-            rank_id = member.rank if member.role == "rank" else None
-            if rank_id is None:
-                rank_id = next((self._by_ras_pid[key] for key in keys if key in self._by_ras_pid), None)
+    def _add_members(self, evidence: Evidence, reply: RasReply) -> None:
+        """Give an id to each rank that we saw, and note under which address and pid RAS would name it."""
+        if self._world:
+            self._by_ras_pid = {(one.address, one.pid): one.rank for one in self._world.ranks}
+        addresses = {one.address for group in reply.communicators for one in group.ranks if one.address}
+        by_host = {node.host: addresses.intersection(node.addresses) for node in evidence.nodes}
+        only_address = addresses if len(addresses) == 1 else set()
+        for member in _participants(evidence):
+            keys = _ras_keys(member, by_host.get(member.host or "") or only_address)
+            rank_id = self._known_rank(member, keys)
             if rank_id is None or rank_id in self.members:
                 rank_id = self._new_id()
             self.members[rank_id] = member
             self._by_ras_pid.update(dict.fromkeys(keys, rank_id))
+
+    def _known_rank(self, member: Member, keys: list[_RasKey]) -> int | None:
+        """Its rank as its launcher gave it, or else as RAS does."""
+        if member.role == "rank" and member.rank is not None:
+            return member.rank
+        return next((self._by_ras_pid[key] for key in keys if key in self._by_ras_pid), None)
 
     def _new_id(self) -> int:
         self._anonymous -= 1
         return self._anonymous
 
     def _ras_id(self, communicator: Communicator, one: RasRank) -> int:
+        """The id of a process that RAS lists. One that we have not met gets a new id."""
         key = one.address, one.pid
         if one.pid is None:
             is_global = communicator is self._world and one.rank != UNNUMBERED
@@ -78,24 +82,55 @@ class RankTable:
         return rank_id
 
     def _ras_tracks(self, communicator: Communicator) -> list[Track]:
-        """RAS counts launches, so a rank is known to wait only where it is ahead of another."""
+        """A track for each member, unless all are level.
+
+        RAS counts launches, so a rank is known to wait only where it is ahead of another.
+        """
         ranks = _comparable_ranks(communicator)
         answers = [one.counts for one in ranks if one.responsive]
-        if len(answers) == len(ranks) and all(counts == answers[0] for counts in answers):
+        all_answered = len(answers) == len(ranks)
+        if all_answered and all(counts == answers[0] for counts in answers):
             return []
-        least = {op: min(counts.get(op, 0) for counts in answers) for op in (answers[0] if answers else ())}
-        tracks = []
-        for one in ranks:
-            total = sum(one.counts.values()) if one.responsive else -1
-            ahead = [op for op, launched in one.counts.items() if launched > least.get(op, 0)]
-            calls = []
-            if one.responsive and (ahead or len(answers) < len(ranks)):
-                calls = [Call(sum(least.values()) + bool(ahead), ahead[0] if len(ahead) == 1 else None)]
-            rank_id = self._ras_id(communicator, one)
-            tracks.append(
-                Track(source="ras", rank=rank_id, group=communicator.hash, enqueued=total, calls=calls)
+        least = _least_counts(answers)
+        return [
+            Track(
+                source="ras",
+                rank=self._ras_id(communicator, one),
+                group=communicator.hash,
+                enqueued=sum(one.counts.values()) if one.responsive else -1,
+                calls=_open_calls(one, least, all_answered),
             )
-        return tracks
+            for one in ranks
+        ]
+
+
+def _participants(evidence: Evidence) -> list[Member]:
+    """The ranks. Without any, a launcher whose ranks have not started, or a lone worker's dump, stands in."""
+    own = [member for member in evidence.members if not member.outsider]
+    return [member for member in own if member.role == "rank"] or own[:1]
+
+
+def _ras_keys(member: Member, addresses: Iterable[str]) -> list[_RasKey]:
+    pid = member.inner_pid or member.pid
+    return [(address, pid) for address in addresses] if pid else []
+
+
+def _least_counts(answers: list[dict[str, int]]) -> dict[str, int]:
+    """For each operation, how many every member has launched."""
+    if not answers:
+        return {}
+    return {op: min(counts.get(op, 0) for counts in answers) for op in answers[0]}
+
+
+def _open_calls(one: RasRank, least: dict[str, int], all_answered: bool) -> list[Call]:
+    """The call that a member waits in: the one that it is ahead by, or its last if another member is silent."""
+    if not one.responsive:
+        return []
+    level = sum(least.values())
+    ahead = [op for op, launched in one.counts.items() if launched > least.get(op, 0)]
+    if ahead:
+        return [Call(level + 1, ahead[0] if len(ahead) == 1 else None)]
+    return [] if all_answered else [Call(level, None)]
 
 
 def _comparable_ranks(communicator: Communicator) -> list[RasRank]:
