@@ -7,6 +7,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpudoctor.frameworks.registry.known import gather
+from gpudoctor.frameworks.registry.patterns import any_of
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
 
 LineKind = Literal["progress", "finish", "alarm", "relief", "start", "other"]
@@ -22,16 +24,19 @@ _RELIEF = re.compile(
     r"lock \d+ acquired|nfs: server \S+ ok|completed store-based barrier|network error resolved"
     r"|connection restored to"
 )
+_FINISH_LINES = gather(lambda one: one.finish_lines)
 SKIM_MARKS = (
     "(?i:acquired on|nfs: server|completed store-based barrier|error resolved|connection restored)",
-    "(?i:training (?:complete|finished|done)|finished training|train_runtime|final model|exiting program)",
+    "(?i:training (?:complete|finished|done)|finished training|final model)",
+    *(f"(?i:{re.escape(line.words)})" for line in _FINISH_LINES if line.skimmed),
 )
+_PROGRESS_WORD = any_of(gather(lambda one: one.progress_words))
 _PROGRESS = re.compile(
-    r"(?<![a-z])(?<!max_)(?<!global )(?:step|iter|iteration|it|epoch|update|batch|episode"
-    r"|round)[ =:#\[(\"']{0,4}\d"
-    r"|(?:loss|\bacc(?:uracy)?|ppl|perplexity|reward|mse)[\"']?[ =:]+\d|\d+/\d+ \[\d|\d ?(?:it/s|s/it)"
+    rf"(?<![a-z])(?<!max_)(?<!global ){_PROGRESS_WORD}[ =:#\[(\"']{{0,4}}\d"
+    r"|(?:loss|\bacc(?:uracy)?|ppl|perplexity|reward|mse)[\"']?[ =:]+\d"
     r"|[1-9][\d.,]* ?(?:tok\w*|samples|img|images)/s"
-    r"|\(token/s\): [1-9]|\"post [^\"]{1,200}\" 200|[a-z]:? \[?\d+ ?/ ?\d+\b"
+    r"|\"post [^\"]{1,200}\" 200|[a-z]:? \[?\d+ ?/ ?\d+\b"
+    rf"|{any_of(gather(lambda one: one.progress_lines))}"
 )
 _NONZERO = re.compile(r"(?<!\d)(?!200\b)0*[1-9]\d*")
 _START = re.compile(r"\W*(?:saving|writing|compiling|building|loading|initiali[sz]ing|connecting|entering)\b")
@@ -41,13 +46,12 @@ _PREPARATION = re.compile(
 _WORK = r"(?<![a-z])(?<!auto-)(?:(?:pre-?)?train(?:ing)?|(?:fine-?)?tuning|inference)"
 _FINISH = re.compile(
     rf"{_WORK}(?: has| is| was)?(?: successfully)? (?:completed?|finish(?:ed)?|done|succeeded)"
-    r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)|train_runtime"
+    r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)"
     rf"|(?:^\W*|(?:{_WORK}|\b(?:job|run|script|program|experiment))(?: [\w'-]*\d[\w'-]*)?(?: has| was)? )"
     r"(?:finished|completed) successfully"
-    r"|job succeeded|trainer\.fit` stopped|^\W*all done\W*$"
+    r"|^\W*all done\W*$"
     r"|(?:saved|wrote) (?:the )?final (?:model|checkpoint|weights)|final (?:model|checkpoint|weights) (?:saved|written)"
-    r"|state[:=] ?completed|^\d+(?:_\d+)?[ |].*\bcompleted[ |]+0:0"
-    r"|exiting program (?:after [\d.]+ minutes|at iteration)"
+    rf"|{any_of(line.pattern or re.escape(line.words) for line in _FINISH_LINES)}"
 )
 # Each of those holds one of these, which are far quicker to look for.
 _FINISH_WORDS = (
@@ -56,10 +60,8 @@ _FINISH_WORDS = (
     "done",
     "succe",
     "end of",
-    "train_runtime",
-    "stopped",
     "final",
-    "exiting",
+    *(line.words for line in _FINISH_LINES),
 )
 # Words just before or after a finish that confine it to a part of the job, or put it in the future.
 _PART = r"(?:epoch|fold|trial|stage|phase|round|shard|chunk|batch|task|seed|warm-?up)"
@@ -79,8 +81,9 @@ _PID = re.compile(r"\b(?:pid[ =:]{1,2}|process (?=\d+ spawned))(\d{1,7})\b")
 _NCCL_RANK = re.compile(r"rank (\d{1,6}) nranks (\d{1,6})")
 _WORLD_SIZE = re.compile(r"(?:world[ _-]?size[\"']?[ =:]{1,3}|^rank \d+(?: of |/))(\d{1,6})\b")
 _NODES = re.compile(r"(?:nnodes|num_nodes|min_nodes)[\"']?[ =:]+(?:[2-9]|[1-9]\d)|node[_-]rank[ =:]+[1-9]")
-_LAUNCHER_BANNERS = ("setting omp_num_threads environment variable for each", "world info dict")
-_USES_GPU = re.compile(r"NCCL|cuda:\d|GPU available: True|CudaDevice\(|Created device /")
+_LAUNCHER_BANNERS = gather(lambda one: one.launcher_banners)
+_IGNORED_LINES = gather(lambda one: one.ignored_lines)
+_USES_GPU = re.compile(any_of(gather(lambda one: one.gpu_lines)))
 
 
 class JobShapeHint(Struct):
@@ -102,8 +105,8 @@ def kind_of(text: str) -> LineKind:
 def _kind_of(text: str) -> LineKind:
     if _RELIEF.search(text):
         return "relief"
-    if text.startswith("wandb:") or "warning: " in text:
-        return "other"  # wandb's closing summary repeats the metrics, after a crash too.
+    if text.startswith(_IGNORED_LINES) or "warning: " in text:
+        return "other"
     if _ALARM.search(text) and _ALARM.search(_NONE_OF_THEM.sub("", _QUEUE.sub("", text))):
         return "alarm"
     if _finishes_the_job(text):

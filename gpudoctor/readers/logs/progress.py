@@ -4,6 +4,8 @@ import re
 import zlib
 from collections.abc import Iterator
 
+from gpudoctor.frameworks.registry.known import gather
+from gpudoctor.frameworks.registry.patterns import any_of
 from gpudoctor.injob.children import exit_status
 from gpudoctor.model.output import OutputLine
 from gpudoctor.readers.proc.procfs import text
@@ -12,8 +14,9 @@ from gpudoctor.readers.text.secrets import mask_text
 TAIL_BYTES = 1 << 16  # How much of the output `read_last_lines` can use.
 
 _COLOUR = re.compile(rb"\x1b\[[\d;]*m")
+_COUNTER_WORD = any_of(gather(lambda one: one.counter_words)).encode()
 _COUNTER = re.compile(
-    rb"(?<![a-z])(?:(epoch)|step|iter(?:ation)?|batch(?:_idx)?|update)['\"]?[ =:#\[(]{0,10}(\d{1,12})"
+    rb"(?<![a-z])(?:(epoch)|" + _COUNTER_WORD + rb")['\"]?[ =:#\[(]{0,10}(\d{1,12})"
     rb"|\| *(\d{1,12})/\d+ \[\d"  # A tqdm bar.
 )
 # What comes before a total, a setting, or the place that it resumed from.

@@ -7,6 +7,8 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpudoctor.frameworks.registry.known import gather
+from gpudoctor.frameworks.registry.patterns import CLOCK, LEVEL, NUMBER, SOURCE, STAMP, any_of
 from gpudoctor.model.findings import Citation
 from gpudoctor.readers.text.secrets import mask_text
 
@@ -36,51 +38,42 @@ class LogLine(Struct, gc=False):
         return Citation(self.speaker.file, self.number, quote(self.text[start:]))
 
 
-_CLOCK = r"\d\d:\d\d:\d\d(?:[.,:]\d{1,9})?"
-_DATE = r"\d{4}[-/]\d\d[-/]\d\d|\d\d/\d\d/\d{2,4}"
-_STAMP = rf"(?:(?:{_DATE})[T _])?{_CLOCK}(?:Z| ?[+-]\d\d:?\d\d| UTC)?"
 _MONTHS = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split()  # noqa: SIM905
 _MONTH = "|".join(_MONTHS)
-_LEVEL = "DEBUG|INFO|WARNING|WARN|ERROR|CRITICAL|FATAL"
-_SOURCE = r"[\w./<>-]{1,200}:\d{1,6}"
-_NUMBER = r"\d{1,7}"
 
-# A group's name, up to any digit, is the field that it fills.
-_SHAPES = (
-    rf"\[rank(?P<rank>{_NUMBER})\]:",
-    rf"\[(?i:(?:global[ _])?rank)[ :=_]{{0,2}}(?P<rank1>{_NUMBER})(?:/\d+)?\]:?",
-    rf"(?i:rank) ?(?P<rank2>{_NUMBER})(?::(?= )| \|)",
-    rf"\[(?:[\w.@-]{{1,80}},(?:mpirank:)?)?(?P<task>{_NUMBER})(?:,[\w-]+)?\] ?<std(?:out|err)>:",
-    rf" {{0,3}}(?P<task1>{_NUMBER}):(?= |$)(?! <?\w+(?:::| as )| main$)",  # srun, not a Rust backtrace
-    r"\[(?P<host>[A-Za-z][\w.-]{0,60}):(?P<local_rank>\d{1,2})\]:",
-    r"\[[a-z_]{1,30}(?P<local_rank1>\d{1,2})\]:",
-    r"\[(?P<host1>[A-Za-z][\w.-]{0,60}):(?P<pid>\d{3,7})(?: *:\d+(?::\d+)?)?\]",  # Open MPI, UCX
-    rf"(?P<host2>[\w.-]{{1,80}}):(?P<pid1>{_NUMBER}):\d+ \[\d+\]",  # NCCL; the bracket is a device.
-    # Ray and vLLM
-    rf"\((?:\w{{0,30}}Worker\w{{0,9}}?(?: rank=|(?<!\d)_TP)(?P<rank3>{_NUMBER})(?:_EP\d+)? "
-    rf"|[\w.:<> -]{{0,80}}?)"
-    rf"pid=(?P<pid2>{_NUMBER})(?:, ip=(?P<host3>[\d.]+))?\)",
-    r"[\w./-]{0,200}?(?:(?<![a-z_-])rank[_-]?(?P<rank5>\d{1,6}))?\.(?:log|out|err)[:-](?:\d+[:-])?",  # grep
-    r" {1,8}(?=\[(?:rank|default)\d)",
-    r"\((?:raylet|autoscaler)[^)]{0,60}\)",
-    rf"\[{_STAMP}(?: TP(?P<rank4>{_NUMBER})(?: EP\d+)?|(?: [A-Z]{{2,4}}\d+)+"
-    rf"|: (?P<level>{_LEVEL})/[\w-]+)?\]:?",
-    rf"{_STAMP}(?: std(?:out|err) [FP]|:(?= )| +[|-](?= )|\t)?",
-    rf"(?:{_MONTH}) [ \d]\d {_CLOCK}(?: (?P<host4>[\w.-]+) [\w.@/-]+(?:\[\d+\])?:)?",  # syslog
-    rf"\[\w{{3}} (?:{_MONTH}) [ \d]\d {_CLOCK} \d{{4}}\]|(?:<\d>)?\[ *\d+\.\d{{6}}\]|kernel:",
-    rf"\[?(?P<level1>[DIWEF])(?:\d{{3,4}} {_CLOCK}(?: +\d+)?)? {_SOURCE}\]",  # glog and c10
-    rf"(?P<level2>{_LEVEL}) \d\d-\d\d {_CLOCK} \[?{_SOURCE}\]",  # vLLM
-    rf"\[(?P<level3>{_LEVEL})(?:\|{_SOURCE})? *\](?: \[{_SOURCE}(?::[\w<>]+)?\])?",
-    rf"(?:[\w.]{{1,80}}(?: -|:) )?\[?(?P<level4>{_LEVEL})(?:\]|:[a-z_][\w.]*:| +[|-](?= )| {_SOURCE} --)",
-    r"(?P<level5>DEBUG|INFO|WARNING|ERROR)(?::|(?= ))",
-    r"(?!step|epoch|iter)(?P<host5>[a-z][a-z_.-]{0,40}\d[a-z\d_.-]{0,40}|\d+\.\d+\.\d+\.\d+):(?= |$)",  # pdsh
-    r"(?P<host6>[a-z][\w.-]{0,60}[-_]\d+) +\|",  # docker compose
-    r"\[(?:pod/)?(?P<host7>[a-z][\w.-]{0,80})/[\w.-]+\]",  # kubectl
-    rf"[^\t]{{1,80}}\t[^\t]{{1,80}}\t(?={_STAMP})|##\[\w+\]",  # GitHub Actions
+# A group's name is the field that it fills. The first shape that fits counts: those that state
+# a rank outright, then the frameworks' own, then those of loggers and viewers.
+_RANK_SHAPES = (
+    rf"\[rank(?P<rank>{NUMBER})\]:",
+    rf"\[(?i:(?:global[ _])?rank)[ :=_]{{0,2}}(?P<rank>{NUMBER})(?:/\d+)?\]:?",
+    rf"(?i:rank) ?(?P<rank>{NUMBER})(?::(?= )| \|)",
+)
+# Of two frameworks' shapes, one that gives a rank says more.
+_FRAMEWORK_SHAPES = sorted(gather(lambda one: one.log_prefixes), key=lambda shape: "(?P<rank>" not in shape)
+_GENERAL_SHAPES = (
+    r"[\w./-]{0,200}?(?:(?<![a-z_-])rank[_-]?(?P<rank>\d{1,6}))?\.(?:log|out|err)[:-](?:\d+[:-])?",  # grep
+    rf"\[{STAMP}(?:: (?P<level>{LEVEL})/[\w-]+)?\]:?",
+    rf"{STAMP}(?: std(?:out|err) [FP]|:(?= )| +[|-](?= )|\t)?",
+    rf"(?:{_MONTH}) [ \d]\d {CLOCK}(?: (?P<host>[\w.-]+) [\w.@/-]+(?:\[\d+\])?:)?",  # syslog
+    rf"\[\w{{3}} (?:{_MONTH}) [ \d]\d {CLOCK} \d{{4}}\]|(?:<\d>)?\[ *\d+\.\d{{6}}\]|kernel:",
+    rf"\[?(?P<level>[DIWEF])(?:\d{{3,4}} {CLOCK}(?: +\d+)?)? {SOURCE}\]",  # glog and c10
+    rf"\[(?P<level>{LEVEL})(?:\|{SOURCE})? *\](?: \[{SOURCE}(?::[\w<>]+)?\])?",
+    rf"(?:[\w.]{{1,80}}(?: -|:) )?\[?(?P<level>{LEVEL})(?:\]|:[a-z_][\w.]*:| +[|-](?= )| {SOURCE} --)",
+    r"(?P<level>DEBUG|INFO|WARNING|ERROR)(?::|(?= ))",
+    r"(?!step|epoch|iter)(?P<host>[a-z][a-z_.-]{0,40}\d[a-z\d_.-]{0,40}|\d+\.\d+\.\d+\.\d+):(?= |$)",  # pdsh
+    r"(?P<host>[a-z][\w.-]{0,60}[-_]\d+) +\|",  # docker compose
+    r"\[(?:pod/)?(?P<host>[a-z][\w.-]{0,80})/[\w.-]+\]",  # kubectl
+    rf"[^\t]{{1,80}}\t[^\t]{{1,80}}\t(?={STAMP})|##\[\w+\]",  # GitHub Actions
     r">(?= |>|$)|\[\d+\](?= |$)| *\d+\t",  # Markdown quoting, and a viewer's line numbers
 )
-_PREFIX = re.compile(f"(?:{'|'.join(_SHAPES)}) ?")
+_GROUP_NAME = re.compile(r"\(\?P<([a-z_]+)>")
+_SHAPES = [
+    _GROUP_NAME.sub(rf"(?P<\g<1>{position}>", shape)  # A pattern may use a name only once.
+    for position, shape in enumerate((*_RANK_SHAPES, *_FRAMEWORK_SHAPES, *_GENERAL_SHAPES))
+]
+_PREFIX = re.compile(f"{any_of(_SHAPES)} ?")
 _FIELDS = {index: name.rstrip("0123456789") for name, index in _PREFIX.groupindex.items()}
+_MOST_GROUPS = max(shape.count("(?P<") for shape in _SHAPES)
 _MOST_PREFIXES = 10
 
 _TIME = re.compile(
@@ -99,7 +92,7 @@ def read_line(number: int, whole: str, file: str) -> LogLine:
         position = found.end()
         if (last := found.lastindex) is None:
             continue
-        for index in range(max(1, last - 2), last + 1):
+        for index in range(max(1, last + 1 - _MOST_GROUPS), last + 1):
             if not (value := found[index]):
                 continue
             if _FIELDS[index] == "level":
