@@ -1,5 +1,7 @@
 """The engine on constructed evidence: the shapes that are hard to stage with real processes."""
 
+import ast
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,6 +15,7 @@ from gpudoctor.model.collectives import Call, Track
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.stacks import CounterSample, Frame, Resource, Syscall, Thread
 from gpudoctor.model.wording import rank_list
+from gpudoctor.readers.stacks.rank_tests import rank_test_around
 
 C10D = "/env/site-packages/torch/distributed/distributed_c10d.py"
 
@@ -213,3 +216,81 @@ def test_a_rank_whose_counters_were_not_read_is_not_called_still():
     unmeasured = rank(1, "nanosleep")
     unmeasured.threads[0].counters = []
     assert live([rank(0, op="all_reduce"), unmeasured]).verdict == "unclear"
+
+
+def parked(number, call="futex"):
+    """A rank in the C code of a library that we know nothing of."""
+    member = rank(number, call)
+    member.threads[0].frames.insert(0, Frame("exchange", "/env/site-packages/novel/stage.py", 1))
+    return member
+
+
+@pytest.mark.parametrize("call", ["futex", "clock_nanosleep"])
+def test_unknown_waits_are_presumed_victims_of_a_wait_that_was_seen(call):
+    report = live([parked(0, call), rank(1, "openat"), parked(2, call)])
+    assert outcome(report) == ("hung", "file-io", [1])
+    assert (report.chain[0].ranks, report.chain[0].victim) == ([0, 2], True)
+    assert "presumably" in " ".join(report.findings[0].inferred)
+
+
+def test_an_unknown_wait_that_is_behind_is_still_a_victim_of_one_that_was_seen():
+    tracks = [at(0, 9), at(1, 8, done=True), at(2, 8, done=True)]
+    assert outcome(live([rank(0, op="all_reduce"), rank(1, "openat"), parked(2)], tracks)) == (
+        "hung",
+        "file-io",
+        [1],
+    )
+
+
+def test_an_unknown_wait_is_blamed_only_on_other_evidence():
+    assert outcome(live([parked(0), parked(1)])) == ("hung", None, [])
+    assert live([rank(0, op="all_reduce"), parked(1), parked(2)]).culprit_ranks == []
+    assert live([rank(0, op="all_reduce"), rank(1, op="all_reduce"), parked(2)]).culprit_ranks == [2]
+    assert live([parked(0), parked(1)], [at(0, 9), at(1, 8, done=True)]).culprit_ranks == [1]
+
+
+@pytest.mark.parametrize("counted", [True, False])
+def test_hardware_is_suspected_only_on_sequence_numbers(counted):
+    tracks = [at(n, 9) for n in range(2)] if counted else []
+    [finding] = live([rank(n, op="all_reduce") for n in range(2)], tracks).findings
+    assert ("GPU or the fabric" in " ".join(finding.inferred), "Xid" in finding.remedy) == (counted, counted)
+
+
+def test_a_group_that_one_rank_has_never_used_is_a_mismatch_and_the_source_breaks_the_tie():
+    members = [rank(0, op="barrier"), rank(1, op="all_reduce")]
+    tracks = [at(0, 1, "barrier"), at(0, 16, group="1", done=True), at(1, 17, group="1")]
+    assert outcome(live(members, tracks)) == ("hung", "collective-mismatch", [])
+    members[0].threads[0].rank_test = "if rank == 0"
+    report = live(members, tracks)
+    assert outcome(report) == ("hung", "collective-mismatch", [0])
+    assert "`if rank == 0`" in " ".join(report.findings[0].inferred)
+
+
+@pytest.mark.parametrize(
+    ("op", "cause"), [("all_reduce", "collective-mismatch"), ("broadcast", "collective-wait")]
+)
+def test_one_operation_from_different_lines(op, cause):
+    members = [rank(n, op=op) for n in range(3)]
+    members[2].threads[0].frames[-1] = Frame("evaluate", "/job/train.py", 70)
+    assert live(members, [at(n, 9, op) for n in range(3)]).cause == cause
+
+
+@pytest.mark.parametrize(
+    ("line", "test"),
+    [(2, None), (4, "if trainer.is_global_zero and step"), (6, "else of if trainer.is_global_zero and step"),
+     (8, None), (11, None)],
+)  # fmt: skip
+def test_the_rank_test_around_a_line(line, test):
+    source = """for step in steps:
+    train()
+    if trainer.is_global_zero and step:
+        save()
+    else:
+        wait()
+    if lora_rank > 8 and ranking:
+        merge()
+if rank == 0:
+    def helper():
+        work()
+"""
+    assert rank_test_around(ast.parse(source), line) == test

@@ -4,18 +4,20 @@ import contextlib
 import os
 import time
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from gpudoctor.causes.wait_codes import IPC_WAIT
 from gpudoctor.collect.live.members import build_member
 from gpudoctor.collect.live.sampler import Sampler
 from gpudoctor.diagnose.waits.frames import is_helper, read_stack
 from gpudoctor.diagnose.waits.thread_wait import wait_of
+from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.job import Placement
 from gpudoctor.model.stacks import Resource, Thread
 from gpudoctor.probes.deadline import NoAnswer, in_child
-from gpudoctor.probes.proc.as_owner import become_owner, file_age, source_lines
+from gpudoctor.probes.proc.as_owner import Place, become_owner, file_age, rank_tests, source_lines
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.proc.threads import CallTarget, read_counters, read_threads
 from gpudoctor.probes.proc.wait_targets import Resources
@@ -27,6 +29,12 @@ _SECONDS_TO_READ = 1.0
 _SECONDS_ON_OUTSIDERS = 0.25
 
 Blocked = tuple[int, Thread]
+
+
+class _FileFacts(NamedTuple):
+    lines: dict[Place, str]
+    rank_tests: dict[Place, str]
+    lock_ages: dict[str, float]
 
 
 def follow_waits(sampler: Sampler, members: list[Member], targets: Mapping[int, CallTarget]) -> list[Gap]:
@@ -122,30 +130,43 @@ def _add_file_facts(proc: ProcFs, blocked: Sequence[Blocked]) -> list[Gap]:
         for _, thread in blocked
         if thread.resource and thread.resource.mount and thread.resource.mount != "/"
     }
-    places = {}
-    for _, thread in blocked:
-        frame = read_stack(thread.frames).user_frame
-        if frame and frame.line and not frame.file.startswith(tuple(stalled)):
-            places[id(thread)] = frame.file, frame.line
+    places = [_users_places(thread, tuple(stalled)) for _, thread in blocked]
     # Only a lock that is held by existing can go stale; the kernel releases an flock.
     locks = [
         thread.resource for _, thread in blocked if thread.resource and "build_directory" in thread.facts
     ]
 
-    def read() -> tuple[dict[tuple[str, int], str], dict[str, float]]:
+    def read() -> _FileFacts:
         become_owner(proc, blocked[0][0])
         ages = {}
         for lock in locks:
             with contextlib.suppress(OSError):
                 ages[lock.name] = file_age(lock.name)
-        return source_lines(set(places.values())), ages
+        lines = source_lines({own[0] for own in places if own})
+        # A test of the rank matters only where the ranks have gone different ways.
+        paths = {tuple(own) for own, (_, thread) in zip(places, blocked, strict=True) if own and thread.main}
+        tests = rank_tests({place for path in paths for place in path}) if len(paths) > 1 else {}
+        return _FileFacts(lines, tests, ages)
 
+    if not (any(places) or locks):
+        return []
     try:
-        lines, ages = in_child(read, _SECONDS_TO_READ) if places or locks else ({}, {})
+        facts = in_child(read, _SECONDS_TO_READ)
     except (NoAnswer, OSError, KeyError) as error:
         return [Gap("the job's source lines", str(error), "check the mount that the script is on")]
     for lock in locks:
-        lock.idle_seconds = ages.get(lock.name)
-    for _, thread in blocked:
-        thread.source = lines.get(places.get(id(thread), ("", 0)))
+        lock.idle_seconds = facts.lock_ages.get(lock.name)
+    for (_, thread), own in zip(blocked, places, strict=True):
+        thread.source = facts.lines.get(own[0]) if own else None
+        thread.rank_test = next(filter(None, map(facts.rank_tests.get, own)), None)
     return []
+
+
+def _users_places(thread: Thread, stalled: tuple[str, ...]) -> list[Place]:
+    """The lines of the user's own code on its stack, innermost first. None if that one is on a stalled mount."""
+    innermost = read_stack(thread.frames).user_frame
+    if innermost is None or not innermost.line or innermost.file.startswith(stalled):
+        return []
+    callers = [frame for frame in thread.frames[thread.frames.index(innermost) + 1 :] if is_users(frame)]
+    frames = [innermost, *(frame for frame in callers if not frame.file.startswith(stalled))]
+    return [(frame.file, frame.line) for frame in frames if frame.line]

@@ -5,7 +5,6 @@ from collections import Counter
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import CATALOGUE, traits_of
-from gpudoctor.causes.death_codes import COLLECTIVE_TIMEOUT
 from gpudoctor.diagnose.processes.roles import number
 from gpudoctor.diagnose.verdict.live import gpu_traffic
 from gpudoctor.diagnose.waits.blame import Blame
@@ -16,6 +15,10 @@ from gpudoctor.model.stacks import Resource
 from gpudoctor.model.wording import listing, rank_list
 
 _SEVERAL = 2  # From this many culprits on, something that they share is worth pointing out.
+_FIND_WHO_IS_BEHIND = (
+    "Nothing shows whether the ranks are in the same call. Compare their lines with `gpudoctor stacks`, and run "
+    "the job under `gpudoctor run`, which turns torch's flight recorder on."
+)
 _BREAK_THE_CYCLE = "Post sends and receives together with batch_isend_irecv, or let one side receive first."
 
 
@@ -29,9 +32,11 @@ def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
         finding.commands += _commands(chains[0], evidence, blame)
         if particular := _remedy_at_the_end(chains[0], finding.code):
             remedies = [particular, *remedies[:1]]
-    if _all_have_entered(finding.code, blame):
+    if _all_have_entered(blame, evidence):
         finding.inferred.append("every rank has entered it, so suspect a GPU or the fabric, not the code")
         remedies = list(CATALOGUE[codes.COLLECTIVE_WAIT].remedies[1:])
+    elif finding.code == codes.COLLECTIVE_WAIT:
+        remedies = remedies[:1] if blame.shape != "together" else [_FIND_WHO_IS_BEHIND]
     if finding.code == codes.RENDEZVOUS_WAIT:
         finding.inferred += _never_joined(blame)
     if finding.code == codes.GPU_SYNC_WAIT:
@@ -44,14 +49,17 @@ def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
     finding.remedy = " ".join(remedies)
 
 
-def _all_have_entered(code: str, blame: Blame) -> bool:
-    if blame.shape != "together" or not blame.sync_points:
+def _all_have_entered(blame: Blame, evidence: Evidence) -> bool:
+    """Whether sequence numbers show all members of a group inside one and the same call."""
+    if blame.shape != "together":
         return False
-    if code not in (codes.COLLECTIVE_WAIT, COLLECTIVE_TIMEOUT):
-        return False
-    if blame.coverage.ranks_sought:
-        return True
-    return any(len(point.present) == blame.rank_table.world_size for point in blame.sync_points)
+    for point in blame.sync_points:
+        if point.kind != "collective" or point.track is None or point.track.source == "ras":
+            continue
+        size = len(evidence.groups.get(point.track.group, ())) or blame.rank_table.world_size
+        if len(point.waiters) == size:
+            return True
+    return False
 
 
 def _inferred_about_gpu_wait(evidence: Evidence, blame: Blame) -> list[str]:

@@ -134,8 +134,7 @@ def _sync_point_link(blame: Blame, points: list[SyncPoint], depth: int) -> Link 
         _place(link, seen.frame)
         if len(ranks) == 1:
             link.pid, link.host = seen.member.pid, seen.member.host
-        if not link.victim:
-            link.source = seen.thread.source
+        link.source = seen.thread.source
     return link
 
 

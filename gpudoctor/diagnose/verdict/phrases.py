@@ -60,6 +60,8 @@ def sync_point_phrase(points: list[SyncPoint]) -> Phrase:
     first = points[0]
     if first.kind == "rendezvous":
         return Phrase("wait{s} for the others to join")
+    if first.kind == "unknown":
+        return Phrase("wait{s} in C code, presumably for a peer")
     if first.kind == "teardown":
         return Phrase("wait{s} in destroy_process_group")
     same_op = all(point.op == first.op for point in points)

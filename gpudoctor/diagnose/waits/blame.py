@@ -15,9 +15,10 @@ from gpudoctor.diagnose.waits.from_counters import SyncPoint, sync_points_from_t
 from gpudoctor.diagnose.waits.from_stacks import StackInference
 from gpudoctor.diagnose.waits.graph import dead_ends, distances_to
 from gpudoctor.diagnose.waits.local_chain import ChainFollower, LocalChain
-from gpudoctor.diagnose.waits.rank_table import RankTable
+from gpudoctor.diagnose.waits.rank_table import RankTable, named
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.failures import Failures
+from gpudoctor.model.wording import rank_list
 
 Vertex = int | SyncPoint  # An int is an id in the rank table.
 Shape = Literal[
@@ -102,7 +103,14 @@ class _WaitGraph:
             blame.shape = "unseen" if lone_ranks and self._coverage.ranks_sought else "together"
             blame.cause = self._shared_cause()
         elif lone_ranks:
-            blame.shape, blame.cause = "together", self._chains[lone_ranks[0]].code
+            first = self._chains[lone_ranks[0]].first
+            blame.shape, blame.cause = "together", None if first.unknown else first.code
+        if presumed := named(
+            rank for point in self._points if point.kind == "unknown" for rank in point.waiters
+        ):
+            blame.inferred.append(
+                f"nothing shows what the wait of {rank_list(presumed)} is for; presumably the culprit"
+            )
         blame.depths = distances_to(reached, self._edges)
         leading = (point for point in self._points if point in blame.depths)
         blame.sync_points = sorted(leading, key=lambda point: (-blame.depths[point], -len(point.waiters)))
@@ -151,16 +159,22 @@ class _WaitGraph:
             return False
         if chain.with_peers:
             return self._table.world_size == 1
+        if chain.first.unknown:
+            return not self._has_peers
         if chain.code or self._coverage.motion_measured:
             return True
         return chain.last.thread.active is False
 
+    @property
+    def _has_peers(self) -> bool:
+        return max(self._table.world_size or 0, len(self._chains)) > 1
+
     def _is_doubtful(self, rank: int) -> bool:
-        """Whether files show it to be elsewhere without showing what it does."""
+        """Whether it seems to be elsewhere than the others, without anything showing what it does."""
         chain = self._chains.get(rank)
         if chain is None:
             return not self._coverage.ranks_sought
-        # A line of the user's in a dump: it may be a GPU sync.
+        # A wait in C code, or a line of the user's in a dump: either may hide a wait for peers.
         return not chain.with_peers and chain.code != codes.RENDEZVOUS_WAIT
 
     def _blame_ranks(self, blame: Blame, culprits: list[int]) -> None:
@@ -174,7 +188,9 @@ class _WaitGraph:
             blame.local_chains = paired
             blame.inferred.append("the stack that waits in no collective is that of the rank that is behind")
         chains = blame.local_chains
-        culprits = [rank for rank in culprits if not _may_await_a_peer(chains.get(rank))] or culprits
+        culprits = [
+            rank for rank in culprits if not (rank in chains and chains[rank].may_await_a_peer)
+        ] or culprits
         counts = Counter(chains[rank].code for rank in culprits if rank in chains)
         blame.shape, blame.culprits = "ranks", sorted(culprits)
         blame.cause = next((code for code, _ in counts.most_common() if code), None)
@@ -199,6 +215,8 @@ class _WaitGraph:
             blame.culprits = sorted({rank for side in sides for rank in side.waiters})
         else:
             blame.culprits = self._minority(sides)
+            if not blame.culprits:
+                self._break_tie_by_source(blame, sides)
             if {chain.code for chain in blame.culprit_chains} == {codes.RENDEZVOUS_WAIT}:
                 blame.cause = codes.RENDEZVOUS_WAIT
 
@@ -213,6 +231,22 @@ class _WaitGraph:
         smaller = (ranks for size, ranks in by_size.items() if size + len(unknown) < largest)
         return sorted({rank for ranks in smaller for rank in ranks} - by_size[largest])
 
+    def _break_tie_by_source(self, blame: Blame, sides: list[SyncPoint]) -> None:
+        """Blame the one side whose call stands under a test of the rank, if there is just one."""
+        tests = [(side, self._rank_test_of(side)) for side in sides]
+        guarded = [(side, test) for side, test in tests if test]
+        if len(guarded) != 1 or self._table.unseen():
+            return
+        [(side, test)] = guarded
+        blame.culprits = sorted(side.waiters)
+        blame.inferred.append(
+            f"no side is a minority; this one is blamed because its call stands under `{test}`"
+        )
+
+    def _rank_test_of(self, side: SyncPoint) -> str | None:
+        tests = (self._chains[rank].last.thread.rank_test for rank in side.waiters if rank in self._chains)
+        return next(tests, None)
+
     def _shared_cause(self) -> str:
         """The name for a standstill in which everybody waits, and nobody can be blamed."""
         if all(point.kind == "rendezvous" for point in self._starts):
@@ -222,13 +256,3 @@ class _WaitGraph:
         waiters = (rank for point in self._starts for rank in point.waiters)
         mechanisms = {self._chains[rank].last.mechanism for rank in waiters if rank in self._chains}
         return codes.GPU_SYNC_WAIT if mechanisms == {codes.GPU_SYNC_WAIT} else codes.COLLECTIVE_WAIT
-
-
-def _may_await_a_peer(chain: LocalChain | None) -> bool:
-    """Whether it is idle or polls, and so is probably behind any other rank that is stuck."""
-    if chain is None:
-        return False
-    if chain.first.idle:
-        return True
-    activity = chain.first.activity
-    return chain.code == codes.SLEEP and activity is not None and activity.slices > 0

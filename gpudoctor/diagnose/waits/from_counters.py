@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpudoctor.causes.waits_peers import POINT_TO_POINT
 from gpudoctor.model.collectives import Call, Track
 
-SyncKind = Literal["collective", "exchange", "rendezvous", "teardown"]
+SyncKind = Literal["collective", "exchange", "rendezvous", "teardown", "unknown"]
 _Sides = dict[tuple[str, str | None], list[tuple[Track, Call]]]  # By operation and shape.
 _SOURCES = ("recorder", "log", "ras")  # The most exact first.
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.waits_peers import POINT_TO_POINT
 from gpudoctor.diagnose.processes.roles import number
@@ -11,8 +13,11 @@ from gpudoctor.diagnose.waits.from_counters import SyncKind, SyncPoint, await_ea
 from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.diagnose.waits.rank_table import RankTable
 from gpudoctor.diagnose.waits.thread_wait import Wait
+from gpudoctor.model.stacks import Frame
 
 _DEFAULT_GROUP = "0"
+# The root of these, and each end of a transfer, commonly has a line of its own.
+_CALLED_FROM_TWO_PLACES = ("broadcast", "gather", "reduce", "scatter", *POINT_TO_POINT)
 
 
 class StackInference:
@@ -40,20 +45,52 @@ class StackInference:
         _leave_out(counted, {rank for rank, chain in self._chains.items() if chain.code == codes.STOPPED})
         explained = [point for point in counted if point.awaited and point.waiters]
         free = {rank for rank, chain in self._chains.items() if _on_its_own(chain)} - _waiters(explained)
+        # An unknown wait is no evidence of being elsewhere than in a call that the rank has entered.
+        free -= {rank for rank in _waiters(counted) if rank in free and self._chains[rank].first.unknown}
+        presumed = self._presumed_victims(free)
+        free -= _waiters(presumed)
 
         # At these nobody is behind by the numbers. A rank whose stack is elsewhere only enqueued the call.
         full = [point for point in counted if not point.awaited]
         _leave_out(full, _waiters(explained) | {rank for rank in free if self._chains[rank].code})
         full = [point for point in full if point.waiters]
 
-        waiting = _waiters(explained + full)
+        waiting = _waiters(explained + full + presumed)
         free -= waiting
         from_stacks = self._from_stacks(waiting)
         for point in full:
             point.awaited = self._missing_from(point, free, waiting)
             point.by_elimination = True
         self._fill_in_awaited(from_stacks, sorted(free), explained + full)
-        return explained + full + from_stacks
+        points = explained + full + from_stacks + presumed
+        return self._split_by_call_site(points[0]) if len(points) == 1 else points
+
+    def _presumed_victims(self, free: set[int]) -> list[SyncPoint]:
+        """Where some rank is in a local wait that was seen, those whose wait is unknown presumably wait for it."""
+        unknown = sorted(rank for rank in free if self._chains[rank].first.unknown)
+        others = sorted(free.difference(unknown))
+        stuck = [rank for rank in others if not self._chains[rank].may_await_a_peer]
+        # Polling for a peer is likelier than an unknown wait that the numbers show to be in no call.
+        if not stuck and not self._rank_table.tracks:
+            stuck = others
+        if not (unknown and stuck):
+            return []
+        return [SyncPoint(kind="unknown", waiters=unknown, awaited=stuck, by_elimination=True)]
+
+    def _split_by_call_site(self, point: SyncPoint) -> list[SyncPoint]:
+        """Ranks that all wait in one operation, called from different lines, are out of step with each other."""
+        if point.awaited or point.kind != "collective" or point.op in _CALLED_FROM_TWO_PLACES:
+            return [point]
+        by_site: dict[Frame | None, list[int]] = defaultdict(list)
+        for rank in point.waiters:
+            wait = self._chains[rank].last if rank in self._chains else None
+            # With NCCL a rank may wait at any later GPU sync, so only the call itself counts.
+            by_site[wait.frame if wait and wait.operation else None].append(rank)
+        if len(by_site) < 2 or None in by_site:
+            return [point]
+        sides = [replace(point, waiters=ranks, disputed=True) for ranks in by_site.values()]
+        await_each_other(sides)
+        return sides
 
     def _missing_from(self, point: SyncPoint, free: set[int], waiting: set[int]) -> list[int]:
         """Whom a sync point waits for, when nobody whose numbers we have is behind."""
@@ -65,11 +102,19 @@ class StackInference:
         if not self._coverage.ranks_sought:
             return self._missing_from_files(point, unlisted, waiting) or sorted(free)
         if members is not None:
-            return unlisted
+            return unlisted or self._never_in_group(point, members)
         if point.call and point.call.seq == 1:
             # Nobody else has used this group yet, so anybody may belong to it.
             return sorted(free or waiting - point.present) or self._unseen
         return self._unseen
+
+    def _never_in_group(self, point: SyncPoint, members: set[int]) -> list[int]:
+        """Members whose recorder we read, and which holds no call of this group."""
+        if point.track is None or point.track.source != "recorder":
+            return []
+        tracks = self._rank_table.tracks
+        read = {one.rank for one in tracks if (one.source, one.backend) == ("recorder", point.track.backend)}
+        return sorted((members & read) - point.present)
 
     def _missing_from_files(self, point: SyncPoint, unlisted: list[int], waiting: set[int]) -> list[int]:
         """Those that left no dump, or else no log line. With most dumps missing, they were just not collected."""

@@ -38,6 +38,13 @@ class LocalChain(Struct):
         return self.first.code
 
     @property
+    def may_await_a_peer(self) -> bool:
+        """Whether it is idle or polls, and so is probably behind any other rank that is stuck."""
+        if self.first.idle:
+            return True
+        return self.code == codes.SLEEP and self.first.activity is not None and self.first.activity.slices > 0
+
+    @property
     def with_peers(self) -> bool:
         """Whether it ends in the rank's own collective, or in a GPU sync that may hide one."""
         return self.last.spins and self.last.member is self.first.member

@@ -16,6 +16,7 @@ from gpudoctor.model.stacks import Frame, Thread
 _BY_SYSCALL = {name: cause.code for cause in CAUSES for name in cause.syscalls.split()}
 _BY_RESOURCE = {kind: cause.code for cause in CAUSES for kind in cause.resources.split()}
 _BY_SOURCE = [(re.compile(cause.source), cause.code) for cause in CAUSES if cause.source]
+_PARKED = (codes.LOCK_WAIT, codes.SLEEP)  # All that the kernel can say of a futex or a nap.
 _WRITES = ("write", "writev")
 _POLLS = ("poll", "ppoll", "select", "pselect6")
 # A FUSE waiter shows state S, so the state alone does not tell.
@@ -43,6 +44,11 @@ class Wait(Struct, kw_only=True):
     def spins(self) -> bool:
         """Whether it is in a collective, or in a GPU sync that may hide one."""
         return traits_of(self.mechanism).spins
+
+    @property
+    def unknown(self) -> bool:
+        """Whether it is parked in C code, which is how a wait for a peer looks in a library that we do not know."""
+        return self.guessed and self.mechanism in _PARKED
 
     @property
     def in_plumbing(self) -> bool:
@@ -107,14 +113,31 @@ def _seen_mechanism(wait: Wait, reading: StackReading) -> str | None:
     blocked = _by_kernel(thread)
     if blocked == codes.NETWORK_IO and _by_source(thread, reading) == codes.RENDEZVOUS_WAIT:
         return codes.RENDEZVOUS_WAIT  # A key in the store is for another rank to set.
-    if blocked == codes.LOCK_WAIT and member.communicates:
-        if not framed and _in_collective(member, thread):
-            return codes.COLLECTIVE_WAIT
-        if not thread.frames:
-            return None
+    if blocked in _PARKED and not framed:
+        return _while_parked(member, thread, reading, blocked)
     if framed and (blocked is None or framed.cause.waits_for == "signal"):
         return framed.cause.code
     return blocked or _by_source(thread, reading)
+
+
+def _while_parked(member: Member, thread: Thread, reading: StackReading, blocked: str | None) -> str | None:
+    """Classify a futex or a nap that no frame explains. Any C library waits that way, for anything."""
+    written = _by_source(thread, reading)
+    if written == blocked or (written == codes.GPU_SYNC_WAIT and member.uses_gpu):
+        return written
+    if blocked == codes.SLEEP:
+        return codes.SLEEP if _is_pythons_sleep(thread, reading) else None
+    if member.communicates and _in_collective(member, thread):
+        return codes.COLLECTIVE_WAIT
+    # Only a rank's main thread has peers to wait for.
+    return None if thread.main and member.role == "rank" else codes.LOCK_WAIT
+
+
+def _is_pythons_sleep(thread: Thread, reading: StackReading) -> bool:
+    """Whether it is `time.sleep`, whose deadline we can read, or there is no sign of any C library."""
+    if thread.syscall and thread.syscall.seconds_left is not None:
+        return True
+    return not thread.main or not thread.frames or (reading.user_on_top and thread.source is None)
 
 
 def _while_running(member: Member, thread: Thread, reading: StackReading) -> str | None:
@@ -179,8 +202,11 @@ def _guessed_mechanism(wait: Wait, reading: StackReading) -> str | None:
         return codes.GPU_SYNC_WAIT
     if thread.syscall is None:
         return None
-    if thread.syscall.name == "futex":
+    parked = _BY_SYSCALL.get(thread.syscall.name)
+    if parked == codes.LOCK_WAIT and wait.member.communicates and not thread.frames:
         return codes.COLLECTIVE_WAIT
+    if parked in _PARKED:
+        return parked
     if thread.syscall.name in _POLLS:
         return codes.IPC_WAIT
     return None

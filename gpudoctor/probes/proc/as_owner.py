@@ -1,5 +1,8 @@
 """Look at files that a job names with the job's own rights, so that it cannot borrow root's."""
 
+import ast
+import contextlib
+import functools
 import os
 import stat
 import sys
@@ -9,7 +12,10 @@ from collections.abc import Iterable
 from gpudoctor.probes.deadline import die_with_parent
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.readers.proc.procfs import parse_status, text
+from gpudoctor.readers.stacks.rank_tests import rank_test_around
 from gpudoctor.readers.text.secrets import mask_text
+
+Place = tuple[str, int]  # A file and a line.
 
 _LARGEST_SOURCE = 4 << 20
 _LONGEST_LINE = 160
@@ -33,18 +39,40 @@ def become_owner(proc: ProcFs, pid: int) -> None:
     os.fchdir(folder)
 
 
-def source_lines(places: Iterable[tuple[str, int]]) -> dict[tuple[str, int], str]:
+def source_lines(places: Iterable[Place]) -> dict[Place, str]:
     lines = {}
     for path, number in places:
-        try:
-            if not (path.endswith(".py") and stat.S_ISREG(os.stat(path).st_mode)):
-                continue
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                line = file.read(_LARGEST_SOURCE).splitlines()[number - 1]
-        except (OSError, IndexError, ValueError):
-            continue
-        lines[path, number] = mask_text(text(line.strip()[: _LONGEST_LINE * 4]))[:_LONGEST_LINE]
+        with contextlib.suppress(OSError, IndexError, ValueError):
+            line = _read_source(path).splitlines()[number - 1]
+            lines[path, number] = _quotable(text(line.strip()[: _LONGEST_LINE * 4]))
     return lines
+
+
+def rank_tests(places: Iterable[Place]) -> dict[Place, str]:
+    """For those of the lines that stand under a test of the rank, that test."""
+    tests = {}
+    for path, number in places:
+        with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+            if test := rank_test_around(_parse(path), number):
+                tests[path, number] = _quotable(test)
+    return tests
+
+
+@functools.cache
+def _read_source(path: str) -> bytes:
+    if not (path.endswith(".py") and stat.S_ISREG(os.stat(path).st_mode)):
+        raise ValueError("not a Python file")
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        return file.read(_LARGEST_SOURCE)
+
+
+@functools.cache
+def _parse(path: str) -> ast.Module:
+    return ast.parse(text(_read_source(path)).removeprefix("\ufeff"))
+
+
+def _quotable(code: str) -> str:
+    return mask_text(code)[:_LONGEST_LINE]
 
 
 def file_age(path: str) -> float:
