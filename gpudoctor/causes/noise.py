@@ -34,7 +34,6 @@ CAUSES = (
                 "outside",
                 "SignalException: Process",
                 "death signal, shutting down workers",
-                "the job was told to stop by",
                 "Received SIGTERM: 15",
                 "exiting program after receiving SIGTERM",
             ),

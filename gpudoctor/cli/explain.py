@@ -57,5 +57,5 @@ def command(
         print_json(report)
     else:
         print_report(Screen(), report)
-    write_html(html, report, attempts)
+    write_html(html, report, [attempt.evidence for attempt in attempts])
     raise typer.Exit(report.exit_status)

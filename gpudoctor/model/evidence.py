@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from gpudoctor.model.collectives import RasReply, Track
 from gpudoctor.model.findings import Citation, Gap
-from gpudoctor.model.logs import LogFacts
 from gpudoctor.model.output import Output
 from gpudoctor.model.process import Role
 from gpudoctor.model.stacks import CounterSample, Thread
@@ -78,7 +77,6 @@ class Evidence(Struct, kw_only=True, omit_defaults=True):
     ras: list[RasReply] = []  # Oldest first.
     unasked_ras: RasService | None = None
     output: list[Output] = []
-    log: LogFacts | None = None
     gaps: list[Gap] = []
 
     @property

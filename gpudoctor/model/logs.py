@@ -1,9 +1,10 @@
 """What one attempt's logs say."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Citation
 from gpudoctor.model.stacks import Frame
 
@@ -73,3 +74,11 @@ class LogFacts(Struct, kw_only=True, omit_defaults=True):
     working: bool = False
     dumped: bool = False  # Stacks were dumped, and no progress followed.
     used_gpu: bool = False
+    supervised: bool = False  # gpudoctor itself ran the job.
+
+
+class AttemptInput(NamedTuple):
+    """All that was read about one attempt. The log's events are our reading of it, and are never saved."""
+
+    evidence: Evidence
+    log: LogFacts | None = None

@@ -65,6 +65,7 @@ class Report(Result, kw_only=True):
     world_size: int | None = None
     chain: list[Link] = []
     rank_groups: list[RankGroup] = []
+    evidence_index: int = 0  # Which of the jobs or attempts that were judged together it is about.
     attempts: list[Attempt] = []  # Every attempt, where the input holds several.
     other_jobs: "list[Report]" = []  # The node's other jobs, when no pid was given.
 

@@ -84,7 +84,7 @@ def test_the_form_of_a_file_does_not_matter(log, form, tmp_path):
 
 def judge_in_process(data):
     source = read_source(io.BufferedReader(io.BytesIO(data)), "job.log", lambda _: None)
-    return [answer_of(judge(fuse_logs([part], RankBook()))) for log in source.logs for part in log]
+    return [answer_of(judge(*fuse_logs([part], RankBook()))) for log in source.logs for part in log]
 
 
 @settings(max_examples=150)

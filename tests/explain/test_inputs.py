@@ -184,10 +184,11 @@ def test_the_kernels_log_turns_a_kill_into_an_oom(tmp_path):
     assert answer_of(explain(DATA / "recorded-logs/nccl-killed", dmesg)) == ("failed", "host-oom", [1])
 
 
-def test_what_logs_say_survives_saving(tmp_path):
-    log = DATA / "recorded-logs/nccl-groups3"
-    save_evidence(tmp_path / "saved", read_inputs([log]))
-    assert explain(tmp_path / "saved") == explain(log)
+def test_the_stacks_and_collectives_in_logs_survive_saving(tmp_path):
+    [(evidence, _)] = read_inputs([DATA / "recorded-logs/nccl-groups3"])
+    save_evidence(tmp_path / "saved", [evidence])
+    assert evidence.tracks
+    assert read_inputs([tmp_path / "saved"]) == [(evidence, None)]
 
 
 def test_evidence_saved_on_two_nodes_is_one_job(tmp_path):
@@ -198,7 +199,7 @@ def test_evidence_saved_on_two_nodes_is_one_job(tmp_path):
             job="train.py", job_key="7", window=2, world_size=2, nodes=[Node(host=host)], members=members
         )
         save_evidence(tmp_path / host, [look])
-    [evidence] = read_inputs([tmp_path])
+    [(evidence, _)] = read_inputs([tmp_path])
     assert [(member.rank, member.host) for member in evidence.members] == [(0, "n1"), (1, "n2")]
 
 

@@ -25,12 +25,10 @@ def findings(source):
     """Each attempt's answer, its events other than noise by line, and its stacks."""
     found = []
     for part in (part for log in source.logs for part in log):
-        evidence = fuse_logs([part], RankBook())
+        evidence, facts = fuse_logs([part], RankBook())
         evidence.ras = source.ras
-        events = [
-            (event.code, event.citation.line) for event in evidence.log.events if event.weight != "noise"
-        ]
-        found.append((answer_of(judge(evidence)), events, [dump.threads for dump in part.dumps]))
+        events = [(event.code, event.citation.line) for event in facts.events if event.weight != "noise"]
+        found.append((answer_of(judge(evidence, facts)), events, [dump.threads for dump in part.dumps]))
     return found
 
 

@@ -30,7 +30,7 @@ def test_repeated_faulthandler_dumps_are_samples_of_one_process():
 
 
 def test_four_views_of_a_process_fuse_into_one():
-    [evidence] = read_inputs([DATA / "recorded-logs/nccl-dataloader/stacks"])
+    [(evidence, _)] = read_inputs([DATA / "recorded-logs/nccl-dataloader/stacks"])
     roles = {member.pid: member.role for member in evidence.members}
     assert roles == {1196: "launcher", 1217: "rank", 1218: "rank", 1219: "rank", 1251: "dataloader-worker"}
     [main] = [t for member in evidence.members if member.pid == 1217 for t in member.threads if t.main]

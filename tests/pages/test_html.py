@@ -14,6 +14,7 @@ from gpudoctor.diagnose.verdict.judge import judge, most_urgent
 from gpudoctor.model.checkup import Check, Checkup
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.findings import Finding, Gap
+from gpudoctor.model.logs import AttemptInput
 from gpudoctor.model.report import Link, RankGroup, Report
 from gpudoctor.model.stacks import Frame, Thread
 from tests.support.browser import inspect
@@ -188,7 +189,7 @@ def test_each_job_gets_its_own_stacks(tmp_path):
 
 def test_the_stacks_are_those_of_the_attempt_that_is_reported(tmp_path):
     attempts = [stuck_job(3, 0), stuck_job(3, 2)]
-    write_html(tmp_path / "page.html", judge_attempts(attempts), attempts)
+    write_html(tmp_path / "page.html", judge_attempts([AttemptInput(one) for one in attempts]), attempts)
     page = (tmp_path / "page.html").read_text()
     assert "<h2>Attempts" in page and re.search(r"<summary>\s*<b>(.*?)</b>", page)[1] == "rank 2"
 

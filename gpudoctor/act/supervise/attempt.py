@@ -4,6 +4,8 @@ import signal
 import time
 from collections.abc import Generator, Iterator
 
+import msgspec
+
 from gpudoctor.act.supervise.evidence_folder import EvidenceFolder, remove_empty_crash_files
 from gpudoctor.act.supervise.job_environment import armed_environment, request_recorder_dumps
 from gpudoctor.act.supervise.relay import reader_has_gone
@@ -13,6 +15,7 @@ from gpudoctor.collect.saved import encode_evidence
 from gpudoctor.diagnose.verdict.without_evidence import report_stop, report_success, report_unread_failure
 from gpudoctor.injob.children import describe_end, describe_signal, exit_status
 from gpudoctor.model.report import Report
+from gpudoctor.model.run_end import END_FILE, OUTPUT_FILE, EndRecord
 from gpudoctor.model.stall import StallState
 from gpudoctor.model.supervision import AttemptEnd, AttemptProgress, Notice, RunEvent
 from gpudoctor.model.wording import duration
@@ -111,16 +114,21 @@ class SupervisedAttempt:
 
     def _keep_standstill(self, output: bytes, report: Report) -> None:
         self._keep_observation()
-        self._evidence.keep(f"{self._name}/output.log", _log(output, "was ended by the supervisor"))
+        self._keep_output(output, EndRecord(ended_by_supervisor=True))
         self._evidence.keep_json(f"{self._name}/report.json", report)
         if self._folder and self._evidence.scratch:
             request_recorder_dumps(self._folder, self._evidence.scratch)
 
+    def _keep_output(self, output: bytes, end: EndRecord) -> bool:
+        """Write the output and the record of its end. Return whether both were written."""
+        files = _output_files(output, end)
+        return all(self._evidence.keep(f"{self._name}/{name}", data) for name, data in files.items())
+
     def _examine_end(self, output: bytes) -> Report:
         stop, returncode = self._stop_signal(), self._job.returncode
-        how = f"was told to stop by {stop}" if stop or returncode is None else describe_end(returncode)
-        log = _log(output, how)
-        kept = self._evidence.keep(f"{self._name}/output.log", log)
+        end = EndRecord(returncode=returncode, stop_signal=stop)
+        how = _describe(end)
+        kept = self._keep_output(output, end)
         if self._told and returncode == 0 and not stop:
             self._evidence.discard(f"{self._name}/evidence.json")
         if stop:
@@ -128,27 +136,30 @@ class SupervisedAttempt:
         elif returncode == 0:
             report = report_success(how)
         else:
-            report = self._diagnose(self._folder if kept else None, log, how)
+            report = self._diagnose(self._folder if kept else None, output, end)
         self._evidence.keep_json(f"{self._name}/report.json", report)
         return report
 
-    def _diagnose(self, folder: str | None, log: bytes, how: str) -> Report:
-        """Just as `explain` would later. With no folder to read, the log alone will do."""
+    def _diagnose(self, folder: str | None, output: bytes, end: EndRecord) -> Report:
+        """Judge the attempt as `explain` would later. With no folder to read, the output alone will do."""
 
         def judge(_: None) -> Report:
             # Loaded here, so that the job's start does not wait for it.
             from gpudoctor.collect.files.attempts import read_inputs
             from gpudoctor.diagnose.verdict.attempts import judge_attempts
 
-            return judge_attempts(read_inputs([folder or self._evidence.spill("output.log", log)]))
+            if folder:
+                return judge_attempts(read_inputs([folder]))
+            paths = [self._evidence.spill(name, data) for name, data in _output_files(output, end).items()]
+            return judge_attempts(read_inputs(paths))
 
         [report] = map_in_children(judge, [None], _SECONDS_TO_DIAGNOSE)
         if isinstance(report, Report):
             return report
-        return report_unread_failure(how, str(report))
+        return report_unread_failure(_describe(end), str(report))
 
     def _stop_signal(self) -> str | None:
-        """Dying of a signal that we passed on is obedience too."""
+        """The signal that told us to stop, or one that we passed on and that the job died of."""
         fatal = -(self._job.returncode or 0)
         signum = self._signals.stop or (fatal if fatal in self._signals.passed_on else None)
         return describe_signal(signum) if signum else None
@@ -172,5 +183,20 @@ class SupervisedAttempt:
             remove_empty_crash_files(self._folder)
 
 
-def _log(output: bytes, how: str) -> bytes:
-    return output + f"gpudoctor: the job {how}\n".encode()
+def _describe(end: EndRecord) -> str:
+    """Completes "the job ..."."""
+    if end.ended_by_supervisor:
+        return "was ended by the supervisor"
+    if end.stop_signal or end.returncode is None:
+        return f"was told to stop by {end.stop_signal}"
+    return describe_end(end.returncode)
+
+
+def _output_files(output: bytes, end: EndRecord) -> dict[str, bytes]:
+    """The output with a last line for people, which a report can cite, and the same fact as a record."""
+    if output and not output.endswith(b"\n"):
+        output += b"\n"
+    return {
+        OUTPUT_FILE: output + f"gpudoctor: the job {_describe(end)}\n".encode(),
+        END_FILE: msgspec.json.encode(end) + b"\n",
+    }

@@ -26,7 +26,7 @@ class EvidenceFolder:
     """It holds:
 
     attempts.json
-    attempt-N/report.json, output.log, evidence.json, stacks/, recorder/
+    attempt-N/report.json, output.log, end.json, evidence.json, stacks/, recorder/
     run-2/...    a later run that was given the same folder
     """
 

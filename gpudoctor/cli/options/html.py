@@ -36,12 +36,4 @@ def write_html(path: Path | None, result: Report | Checkup, judged: Sequence[Evi
 
 
 def _evidence_behind(report: Report, judged: Sequence[Evidence]) -> Evidence:
-    if report.attempts:
-        matches = [
-            evidence
-            for attempt, evidence in zip(report.attempts, judged, strict=False)
-            if (attempt.verdict, attempt.headline) == (report.verdict, report.headline)
-        ]
-    else:
-        matches = [evidence for evidence in judged if evidence.job == report.job]
-    return matches[-1] if matches else Evidence()
+    return judged[report.evidence_index] if judged else Evidence()

@@ -14,6 +14,7 @@ from gpudoctor.model.cluster import Answers, JobPart, NodeView
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.logs import AttemptInput
 from gpudoctor.model.wording import listing
 from gpudoctor.readers.collectives.recorder_tracks import fuse_recordings
 from gpudoctor.readers.logs.merge import fuse_logs
@@ -32,8 +33,8 @@ class _Attempt(Struct):
 
 def read_inputs(
     paths: Sequence[str | os.PathLike[str]], progress: ProgressCallback | None = None
-) -> list[Evidence]:
-    """One Evidence for each attempt, oldest first. `-` is stdin. Raises UserError if nothing can be read."""
+) -> list[AttemptInput]:
+    """What the files say of each attempt, oldest first. `-` is stdin. Raises UserError if nothing can be read."""
     sources, gaps = read_sources([os.fspath(path) for path in paths], progress)
     if all(source.is_report for source in sources):
         why, fix = (
@@ -46,11 +47,11 @@ def read_inputs(
         raise UserError(f"cannot read {first.what}{others}: {first.why}", first.fix)
     attempts = []
     for number, attempt in enumerate(_attempts(sources)):
-        for evidence in _evidence(attempt):
-            evidence.attempt += number
-            attempts.append(evidence)
+        for job in _jobs_in(attempt):
+            job.evidence.attempt += number
+            attempts.append(job)
     gaps = _folded(gaps + [gap for source in sources for gap in source.gaps])
-    for evidence in attempts:
+    for evidence, _ in attempts:
         evidence.gaps += gaps
     return attempts
 
@@ -91,25 +92,25 @@ def _went_wrong(attempt: _Attempt) -> bool:
     return any(raw_event.event.fatal for part in attempt.parts for raw_event in part.raw_events)
 
 
-def _evidence(attempt: _Attempt) -> list[Evidence]:
-    """Several only where a node's other jobs were saved too. Logs and dumps go with the first."""
+def _jobs_in(attempt: _Attempt) -> list[AttemptInput]:
+    """The attempt's job, and any others that were saved with it. Logs and dumps go with the first."""
     sources = sorted(attempt.sources, key=lambda source: natural_order(source.name))
     jobs = _saved_jobs([source.saved for source in sources if source.saved]) or [Evidence()]
     evidence, book = jobs[0], RankBook()
     ranks = [member for member in evidence.members if member.role == "rank"]
     for member in ranks:
         book.learn(Speaker(rank=member.rank, pid=member.pid, host=member.host))
+    log = None
     if attempt.parts:
-        logged = fuse_logs(attempt.parts, book)
+        logged, log = fuse_logs(attempt.parts, book)
         _add(evidence, logged)
-        evidence.log = logged.log
         # A live look shows more than a dump of the same rank.
         seen = {member.rank for member in ranks} | ({None} if ranks else set())
         evidence.members += [member for member in logged.members if member.rank not in seen]
     evidence.ras += [reply for source in sources for reply in source.ras]
     if recordings := [source.recording for source in sources if source.recording]:
         _add(evidence, fuse_recordings(recordings))
-    return jobs
+    return [AttemptInput(evidence, log), *map(AttemptInput, jobs[1:])]
 
 
 def _saved_jobs(files: list[list[Evidence]]) -> list[Evidence]:
@@ -124,7 +125,9 @@ def _saved_jobs(files: list[list[Evidence]]) -> list[Evidence]:
         for jobs in files
         for node in jobs[0].nodes
     }
-    return join_jobs(Answers(views)) if len(views) > 1 else files[-1] if files else []
+    if len(views) > 1:
+        return join_jobs(Answers(views))
+    return files[-1] if files else []
 
 
 def _add(evidence: Evidence, more: Evidence) -> None:

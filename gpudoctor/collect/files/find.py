@@ -1,5 +1,6 @@
 """Find the files behind the paths that were given, and read them without ever getting stuck."""
 
+import contextlib
 import io
 import mmap
 import os
@@ -8,11 +9,13 @@ import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
+import msgspec
 from msgspec import Struct
 
 from gpudoctor.collect.files.formats import InputFile, read_source
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
+from gpudoctor.model.run_end import END_FILE, OUTPUT_FILE, EndRecord
 from gpudoctor.model.wording import size
 from gpudoctor.probes.deadline import NoAnswer, map_in_children
 
@@ -24,6 +27,7 @@ ProgressCallback = Callable[[str, float | None], None]  # Takes a label, and the
 _SECONDS_TO_LIST = 60
 _SECONDS_TO_READ = 60  # And a second more for each megabyte.
 _MOST_READERS = 4
+_MOST_END_BYTES = 4096
 # A job's folder also holds its code and settings, which mention errors without having had any.
 _NOT_OUTPUT = re.compile(
     r"\.(?:py[ci]?|ipynb|sh|sbatch|ya?ml|toml|c|cc|cpp|cu|h|html|safetensors|pth?|ckpt|npy)$"
@@ -70,7 +74,9 @@ def _read_all(inputs: list[_Input], progress: ProgressCallback | None) -> list[I
 
         one = inputs[index]
         with open(stdin, "rb") if stdin is not None and one.path == STDIN else _open(one) as stream:
-            return read_source(stream, "stdin" if one.path == STDIN else one.path, on_read)
+            return read_source(
+                stream, "stdin" if one.path == STDIN else one.path, on_read, _end_beside(one.path)
+            )
 
     seconds = 86400 * 7 if patient else _SECONDS_TO_READ + max((one.size for one in inputs), default=0) / 1e6
     try:
@@ -79,6 +85,20 @@ def _read_all(inputs: list[_Input], progress: ProgressCallback | None) -> list[I
     finally:
         if stdin is not None:
             os.close(stdin)
+
+
+def _end_beside(path: str) -> EndRecord | None:
+    """The record that `run` keeps beside an attempt's output. Without one, the output's last line serves."""
+    folder, name = os.path.split(path)
+    if name != OUTPUT_FILE:
+        return None
+    with (
+        contextlib.suppress(OSError, ValueError, msgspec.DecodeError),
+        _open(_Input(os.path.join(folder, END_FILE))) as file,
+    ):
+        record = msgspec.json.decode(file.read(_MOST_END_BYTES) or b"", type=EndRecord)
+        return None if record == EndRecord() else record  # Another program's end.json has none of our keys.
+    return None
 
 
 def _open(one: _Input) -> io.BufferedReader:

@@ -16,6 +16,7 @@ from gpudoctor.model.collectives import RasReply
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Citation, Gap
+from gpudoctor.model.run_end import EndRecord
 from gpudoctor.readers.collectives import ras
 from gpudoctor.readers.collectives.recorder import Recording, is_json_dump, is_pickle, read_recording
 from gpudoctor.readers.logs.prefilter import Skimmer
@@ -36,6 +37,7 @@ _PYSPY_MARK = '"owns_gil"'
 _RAS_JSON = re.compile(rb'(?:OK|SERVER PROTOCOL \d|\s)*\{\s*"(?:nccl_version|communicators)"')
 # Our own reports quote the errors of a log that is probably among the inputs too.
 _KEYS_OF_A_REPORT = (re.compile(rb'"schema"\s*:\s*\d'), re.compile(rb'"findings"\s*:\s*\['))
+_END_RECORD = re.compile(rb'\s*\{[^{}]*"ended_by_supervisor"')  # It is read with the output beside it.
 _ASK_RAS_AGAIN = "copy the whole reply again"
 _DUMP_AGAIN = "dump the process again"
 
@@ -52,8 +54,10 @@ class InputFile(Struct, kw_only=True):
     is_report: bool = False
 
 
-def read_source(stream: io.BufferedReader, name: str, on_read: Callable[[int], None]) -> InputFile:
-    """Raises UserError for what is not ours to read."""
+def read_source(
+    stream: io.BufferedReader, name: str, on_read: Callable[[int], None], end: EndRecord | None = None
+) -> InputFile:
+    """Read one input; `end` is the record that `run` kept beside it. Raises UserError for what is not ours to read."""
     unpacked = Unpacked(stream, on_read)
     blocks = iter(unpacked)
     head = next(blocks, b"")
@@ -68,7 +72,7 @@ def read_source(stream: io.BufferedReader, name: str, on_read: Callable[[int], N
         raise UserError(
             "it is binary, and no format that gpudoctor reads", "unpack archives, and pass logs or dumps"
         )
-    source = _read_text(head, chain([head], text), name)
+    source = _read_text(head, chain([head], text), name, end)
     if unpacked.damaged:
         source.gaps.append(
             Gap(f"the end of {name}", "the compressed data is cut off or damaged", "copy it again")
@@ -76,7 +80,7 @@ def read_source(stream: io.BufferedReader, name: str, on_read: Callable[[int], N
     return source
 
 
-def _read_text(head: bytes, blocks: Iterator[bytes], name: str) -> InputFile:
+def _read_text(head: bytes, blocks: Iterator[bytes], name: str, end: EndRecord | None) -> InputFile:
     source = InputFile(name=name)
     if is_saved(head):
         source.saved = read_saved(_whole(blocks))
@@ -92,10 +96,10 @@ def _read_text(head: bytes, blocks: Iterator[bytes], name: str) -> InputFile:
         _add_ras_replies(source, _whole(blocks))
         if not source.ras:
             raise UserError("this RAS reply is cut off or damaged", _ASK_RAS_AGAIN)
-    elif _is_our_report(head):
+    elif _is_our_report(head) or _END_RECORD.match(head):
         source.is_report = True
     else:
-        _add_log(source, blocks)
+        _add_log(source, blocks, end)
     return source
 
 
@@ -103,10 +107,10 @@ def _is_our_report(head: bytes) -> bool:
     return head.lstrip().startswith(b"{") and all(key.search(head) for key in _KEYS_OF_A_REPORT)
 
 
-def _add_log(source: InputFile, blocks: Iterator[bytes]) -> None:
+def _add_log(source: InputFile, blocks: Iterator[bytes], end: EndRecord | None) -> None:
     """Read a log, and the JSON dumps and RAS replies that were printed into it."""
     skimmer = Skimmer((_PYSPY_MARK, *ras.MARKS))
-    source.logs = read_logs(skimmer.lines(at_line_ends(blocks), source.name))
+    source.logs = read_logs(skimmer.lines(at_line_ends(blocks), source.name), end)
     documents = bytes(skimmer.documents)
     if _PYSPY_MARK.encode() in documents:
         _add_pyspy_dumps(source, documents)

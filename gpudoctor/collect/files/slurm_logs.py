@@ -101,7 +101,9 @@ def _patterns(record: Record) -> Iterator[str]:
             return f"{record.get('JobId', '')}*"
         if known and known.isdecimal():
             return known.zfill(int(width or 0))
-        return glob.escape(known) if known else "%" if letter == "%" else "*"
+        if known:
+            return glob.escape(known)
+        return "%" if letter == "%" else "*"
 
     for stream in ("StdOut", "StdErr"):
         if name := record.get(stream):

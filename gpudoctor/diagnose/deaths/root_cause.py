@@ -32,6 +32,7 @@ def examine(log: LogFacts) -> Failures:
         failed=any(event and event.weight != "wait" for event in (root, symptom, *events)),
         finished=log.finished and all_well,
         working=log.working and all_well,
+        supervised=log.supervised,
         launcher_blames=log.launcher_blames,
         notes=notes(root or symptom, failures, events, log),
     )

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 
 from gpudoctor.diagnose.verdict.judge import judge, most_urgent
 from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.logs import AttemptInput
 from gpudoctor.model.report import Attempt, Report
 
 
-def judge_attempts(attempts: Sequence[Evidence]) -> Report:
+def judge_attempts(attempts: Sequence[AttemptInput]) -> Report:
     """The latest attempt that went wrong, with a line for each of the others."""
-    reports = [judge(one) for one in attempts or [Evidence()]]
-    looks = [evidence for evidence in attempts if evidence.window]
-    if len({look.job for look in looks}) > len({look.attempt for look in looks}):  # Jobs side by side.
+    reports = [judge(evidence, log) for evidence, log in attempts] or [judge(Evidence())]
+    if _are_jobs_side_by_side(attempts):
         return most_urgent(reports)
-    wrong = [report for report in reports if report.verdict in ("hung", "failed")]
-    chosen = (wrong or reports)[-1]
+    wrong = [index for index, report in enumerate(reports) if report.verdict in ("hung", "failed")]
+    latest = max(wrong, default=len(reports) - 1)
+    chosen = reports[latest]
+    chosen.evidence_index = latest
     if len(reports) > 1:
         chosen.attempts = [
             Attempt(
@@ -27,3 +29,9 @@ def judge_attempts(attempts: Sequence[Evidence]) -> Report:
             for n, one in enumerate(reports)
         ]
     return chosen
+
+
+def _are_jobs_side_by_side(attempts: Sequence[AttemptInput]) -> bool:
+    """Whether these are a node's several jobs, saved in one look, and not attempts of one job."""
+    looks = [evidence for evidence, _ in attempts if evidence.window]
+    return len({look.job for look in looks}) > len({look.attempt for look in looks})

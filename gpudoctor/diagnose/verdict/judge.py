@@ -22,6 +22,7 @@ from gpudoctor.diagnose.waits.rank_table import named
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.failures import Death, Failures
 from gpudoctor.model.findings import Finding
+from gpudoctor.model.logs import LogFacts
 from gpudoctor.model.report import RankGroup, RankState, Report
 from gpudoctor.model.wording import duration
 
@@ -29,9 +30,9 @@ _BY_URGENCY = ("hung", "failed", "unclear", "progressing", "healthy")
 _ALL_WELL = ("progressing", "healthy")
 
 
-def judge(evidence: Evidence) -> Report:
-    """The verdict on one attempt of one job."""
-    failures = examine(evidence.log) if evidence.log else Failures()
+def judge(evidence: Evidence, log: LogFacts | None = None) -> Report:
+    """The verdict on one attempt of one job, and on its logs if they were read."""
+    failures = examine(log) if log else Failures()
     blame = find_blame(evidence, failures)
     ranks_seen = _count_ranks_seen(evidence, blame, failures)
     if root := _death_that_explains_it(blame, failures):
@@ -49,6 +50,8 @@ def judge(evidence: Evidence) -> Report:
 
 def most_urgent(reports: Sequence[Report]) -> Report:
     """One report for a node's jobs: the worst, carrying the others."""
+    for index, report in enumerate(reports):
+        report.evidence_index = index
     first, *others = sorted(reports, key=lambda report: _BY_URGENCY.index(report.verdict))
     first.other_jobs = others
     return first
@@ -86,7 +89,7 @@ def _wait_report(evidence: Evidence, blame: Blame, failures: Failures, ranks_see
     finding = _finding(report, ruling, blame, failures, ranks_seen)
     advise(finding, evidence, blame)
     if report.verdict == "unclear" or cause is None:
-        suggest_a_better_look(finding, evidence, blame)
+        suggest_a_better_look(finding, evidence, blame, failures)
     offer_ras(finding, evidence, blame)
     report.findings = [finding]
     return report

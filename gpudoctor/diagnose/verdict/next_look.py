@@ -4,15 +4,16 @@ import shlex
 
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.failures import Failures
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.hosts import fold_hosts, host_list
 
 
-def suggest_a_better_look(finding: Finding, evidence: Evidence, blame: Blame) -> None:
+def suggest_a_better_look(finding: Finding, evidence: Evidence, blame: Blame, failures: Failures) -> None:
     one_node = len(evidence.nodes) <= 1
     pid = next((member.pid for member in blame.rank_table.members.values()), None)
     if not blame.coverage.ranks_sought:
-        finding.remedy += " " + _more_files(evidence)
+        finding.remedy += " " + _more_files(failures)
     elif evidence.silent_hosts and blame.shape == "unseen":
         finding.remedy = f"Check whether {host_list(evidence.silent_hosts)} is up."
         if evidence.slurm_job:
@@ -28,9 +29,8 @@ def suggest_a_better_look(finding: Finding, evidence: Evidence, blame: Blame) ->
     finding.remedy = finding.remedy.strip() or "Look again, with the missing nodes."
 
 
-def _more_files(evidence: Evidence) -> str:
-    events = evidence.log.events if evidence.log else []
-    if any(event.citation.text.startswith("gpudoctor: the job ") for event in events):
+def _more_files(failures: Failures) -> str:
+    if failures.supervised:
         return "Read the end of its output, any logs of its own, and the node's `dmesg -T`."
     return (
         "Add the other ranks' output and each node's `dmesg -T`, if you have them. Next time, start "

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from gpudoctor.readers.logs.events import RawEvent
+from gpudoctor.readers.logs.own_notices import RESTART_NOTICE
 from gpudoctor.readers.logs.timeline import Timeline
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
 
@@ -17,7 +18,7 @@ _START = re.compile(
     r"|[Rr]esum(?:ing|ed) (?:training )?from|Initializing distributed: GLOBAL_RANK: 0"
 )
 _RESTART = re.compile(
-    r"\d+/\d+ attempts left|will restart worker group|gpudoctor: starting attempt \d+"
+    rf"\d+/\d+ attempts left|will restart worker group|{RESTART_NOTICE}"
     r"|^\W*(?i:(?:starting |launching )?(?:attempt|restart)[ #]+\d+(?: ?(?:/|of) ?\d+)?(?:\W*$"
     r"|[:,]? \(?(?:start|on |at |job|resum)))"
     r"|(?i:restart[ _]count)\W{1,3}[1-9]\d*"

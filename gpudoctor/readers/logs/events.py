@@ -137,6 +137,11 @@ def exit_event(line: LogLine, ended: ProcessExit) -> RawEvent:
     return RawEvent(event, ended.speaker)
 
 
+def stop_event(line: LogLine) -> RawEvent:
+    """The event of a supervisor that was told to stop."""
+    return RawEvent(_event(line, codes.ENDED_FROM_OUTSIDE, "outside"), line.speaker)
+
+
 def _xid_event(line: LogLine) -> RawEvent | None:
     if not (xid := read_xid(line.text)):
         return None

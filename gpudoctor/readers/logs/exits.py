@@ -31,8 +31,8 @@ _EXITS = [
         rf"rank (?P<rank>\d{{1,6}}) (?:exited with status {_STATUS}|was killed by signal {_SIGNAL})",
         rf"Child process with PID {_PID} terminated with code {_STATUS}",
         rf"Process {_PID} exits (?P<well>successfully)",
-        rf"(?:died with <Signals\.|KILLED BY SIGNAL: |the job was killed by signal ){_SIGNAL}",
-        rf"(?:exits with return code = |the job exited with status |EXIT CODE: ){_STATUS}",
+        rf"(?:died with <Signals\.|KILLED BY SIGNAL: ){_SIGNAL}",
+        rf"(?:exits with return code = |EXIT CODE: ){_STATUS}",
         rf"(?:^|line \d+: +\d+ |^\[\d+\][+-]? +(?:\d+ )?){_TEXT}(?: *\(core dumped\)|$|  )",
     )
 ]
@@ -108,6 +108,10 @@ class ExitReader:
             return [ProcessExit(speaker=line.speaker, status=_status(found.groupdict()), certain=False)]
         return []
 
+    def exit_of_job(self, line: LogLine, returncode: int) -> ProcessExit:
+        """The exit of the whole job, which its supervisor saw at this line."""
+        return self._exit(line, line.speaker, _as_signal(returncode))
+
     def widths(self) -> dict[Speaker, int]:
         """How many ranks each torchrun ran, at least: one that failed, and those that it then ended."""
         return {agent: 1 + self._closings[agent] // n for agent, n in self._failures.items()}
@@ -167,6 +171,9 @@ def _status(part: dict[str, str | None]) -> int:
         return -int(name) if name.isdecimal() else -int(getattr(signal, name, signal.SIGTERM))
     if text := part.get("text"):
         return -_SIGNAL_TEXTS[text]
-    status = int(part.get("status") or 0)
-    # Shells report a signal as 128 + N, and launchers that pass on -N exit with 256 - N.
+    return _as_signal(int(part.get("status") or 0))
+
+
+def _as_signal(status: int) -> int:
+    """-N for a status that stands for signal N. Shells report 128 + N, and some launchers 256 - N."""
     return next((-n for n in _SIGNAL_TEXTS.values() if status in (128 + n, 256 - n)), status)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Gap
-from gpudoctor.model.logs import Event, LogFacts
+from gpudoctor.model.logs import AttemptInput, Event, LogFacts
 from gpudoctor.readers.collectives.watchdog import WatchdogLine, tracks_of
 from gpudoctor.readers.logs.events import RawEvent
 from gpudoctor.readers.logs.reader import LogPart
@@ -20,8 +20,8 @@ _TORN = Gap(
 )
 
 
-def fuse_logs(parts: Sequence[LogPart], book: RankBook) -> Evidence:
-    """`book` may already know ranks from other sources."""
+def fuse_logs(parts: Sequence[LogPart], book: RankBook) -> AttemptInput:
+    """The stacks, collectives and events in one attempt's logs. `book` may already know ranks from other sources."""
     for part in parts:
         _teach(book, part)
     watchdog_lines = [seen for part in parts for seen in part.watchdog_lines]
@@ -59,10 +59,11 @@ def fuse_logs(parts: Sequence[LogPart], book: RankBook) -> Evidence:
         # A dump in a file of its own may be later than all progress.
         working=any(part.ending.working for part in parts) and not (stalled or alarmed),
         dumped=stalled,
+        supervised=any(part.supervised for part in parts),
         used_gpu=any(part.used_gpu for part in parts),
     )
     gaps = [_TORN] if any(part.torn for part in parts) else []
-    return Evidence(world_size=size, members=members, tracks=tracks, log=log, gaps=gaps)
+    return AttemptInput(Evidence(world_size=size, members=members, tracks=tracks, gaps=gaps), log)
 
 
 def _teach(book: RankBook, part: LogPart) -> None:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from gpudoctor.readers.collectives import watchdog
-from gpudoctor.readers.logs import attempts, exits, line_kinds, tracebacks
+from gpudoctor.readers.logs import attempts, exits, line_kinds, own_notices, tracebacks
 from gpudoctor.readers.stacks import frames, text_dumps
 from gpudoctor.readers.text.prefixes import LogLine
 from gpudoctor.readers.text.repair import read_lines
@@ -19,7 +19,7 @@ from gpudoctor.readers.text.signs import depends_on_numbers, match_sign, telling
 if TYPE_CHECKING:
     import hyperscan
 
-_READERS = (attempts, exits, line_kinds, text_dumps, tracebacks, watchdog)
+_READERS = (attempts, exits, line_kinds, own_notices, text_dumps, tracebacks, watchdog)
 # Marks are regular expressions without repeats: a single `\d+` or `000` makes compiling take ten times as long.
 _MARKS = (r"Xid \(", *(mark for reader in _READERS for mark in reader.SKIM_MARKS))
 _TAIL_BLOCKS = 2

@@ -3,20 +3,22 @@
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import pairwise
 
 from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
 from gpudoctor.frameworks.registry.stacks import is_users, likely_role
+from gpudoctor.model.run_end import EndRecord
 from gpudoctor.model.stacks import Thread
 from gpudoctor.readers.collectives.watchdog import WatchdogLine, read_watchdog_lines
 from gpudoctor.readers.logs.attempts import Boundaries, is_late_output
 from gpudoctor.readers.logs.event_set import MOST_KEPT, EventSet
-from gpudoctor.readers.logs.events import RawEvent, exit_event
+from gpudoctor.readers.logs.events import RawEvent, exit_event, stop_event
 from gpudoctor.readers.logs.exits import ExitReader, ProcessExit
 from gpudoctor.readers.logs.line_kinds import JobShapeHint, kind_of, shape_hint, uses_gpu
+from gpudoctor.readers.logs.own_notices import end_in_notice
 from gpudoctor.readers.logs.timeline import LogEnding, Timeline
 from gpudoctor.readers.logs.tracebacks import Traceback, TracebackReader
 from gpudoctor.readers.stacks.merge import Dump
@@ -44,21 +46,38 @@ class LogPart(Struct, kw_only=True):
     blamed: Speaker | None = None
     ending: LogEnding = field(default_factory=LogEnding)
     used_gpu: bool = False
-    torn: bool = False
+    torn: bool = False  # Several processes dumped their stacks into it at once.
+    supervised: bool = False  # gpudoctor itself ran the job.
 
 
-def read_logs(lines: Iterable[LogLine]) -> list[list[LogPart]]:
-    """The attempts of each log in a file. There are several logs where files were pasted together."""
+def read_logs(lines: Iterable[LogLine], end: EndRecord | None = None) -> list[list[LogPart]]:
+    """The attempts of each log in a file. There are several logs where files were pasted together.
+
+    `end` is the supervisor's record of how the job ended, if the file is the output that it kept.
+    """
     readers: dict[str, _LogReader] = defaultdict(_LogReader)
     section = ""
-    for line in lines:
+    for line, end_here in _with_ends(lines, end):
         if (found := _SECTION.match(line.whole)) and len(readers) < _MOST_SECTIONS:
             section = found[found.lastindex or 0].strip(" =#*-")
             continue
         if section:
             line.speaker = replace(line.speaker, section=section)
-        readers[section].feed(line)
+        readers[section].feed(line, end_here)
     return [reader.parts() for reader in readers.values()]
+
+
+def _with_ends(
+    lines: Iterable[LogLine], record: EndRecord | None
+) -> Iterator[tuple[LogLine, EndRecord | None]]:
+    """Each line, with the end of a supervised job if one came there. The record belongs to the last line."""
+    previous = None
+    for line in lines:
+        if previous:
+            yield previous, end_in_notice(previous.text)
+        previous = line
+    if previous:
+        yield previous, record or end_in_notice(previous.text)
 
 
 class _LogReader:
@@ -76,12 +95,13 @@ class _LogReader:
         self._interrupted: set[Speaker] = set()
         self._shape_hints: dict[Hashable, JobShapeHint] = {}
         self._used_gpu = False
+        self._supervised = False
 
-    def feed(self, line: LogLine) -> None:
+    def feed(self, line: LogLine, end: EndRecord | None) -> None:
         self._timeline.position += 1
         if self._boundaries.feed(line):
             self._new_round()
-        exits = self._exits.feed(line)
+        exits = [] if end else self._exits.feed(line)
         line.speaker = self._exits.speaker_of(line)
         if len(self._speakers) < MOST_KEPT:
             self._speakers.add(line.speaker)
@@ -95,9 +115,11 @@ class _LogReader:
             if traceback:
                 self._traceback(traceback)
             if not inside and line.text.strip(" `*=-"):
-                self._message(line, is_exit=bool(exits))
+                self._message(line, is_exit=bool(exits or end))
         for ended in exits:
             self._exit(line, ended)
+        if end:
+            self._end(line, end)
         self._note_dumps()
 
     def parts(self) -> list[LogPart]:
@@ -117,6 +139,7 @@ class _LogReader:
             widths=self._exits.widths(),
             used_gpu=self._used_gpu,
             torn=self._stacks.torn,
+            supervised=self._supervised,
         )
         parts = [
             replace(common, raw_events=[], dumps=[], watchdog_lines=[], ending=self._timeline.ending(span))
@@ -201,3 +224,12 @@ class _LogReader:
             self._timeline.mark("clean exit")
         elif self._timeline.last_progress:
             self._timeline.mark("nameless exit")
+
+    def _end(self, line: LogLine, end: EndRecord) -> None:
+        self._supervised = True
+        if end.ended_by_supervisor:
+            self._timeline.mark("alarm")
+        elif end.stop_signal or end.returncode is None:
+            self._event_set.add(stop_event(line))
+        else:
+            self._exit(line, self._exits.exit_of_job(line, end.returncode))

@@ -1,0 +1,61 @@
+"""The folders that `run` writes say how each attempt ended: in a record, or in the last line of old ones."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from gpudoctor.model.run_end import EndRecord
+from gpudoctor.readers.logs.own_notices import end_in_notice
+from tests.support.cli import DATA, gpudoctor
+from tests.support.logs import answer_of, explain
+
+OLD_FOLDER = DATA / "evidence/run-0.1"
+KILLS_ITSELF = "import os; print('step 1 loss 2', end='', flush=True); os.kill(os.getpid(), 9)"
+
+
+def test_the_record_and_not_the_sentence_says_how_it_ended(tmp_path):
+    done = gpudoctor(
+        "run", "--max-restarts", "0", "--evidence", tmp_path, "--", sys.executable, "-c", KILLS_ITSELF
+    )
+    assert end_in_notice(done.stderr) == EndRecord(returncode=-9)  # A scheduler's log has only this.
+    log = tmp_path / "attempt-0/output.log"
+    log.write_text("step 1 loss 2\ngpudoctor: other words\n")
+    report = explain(tmp_path)
+    assert answer_of(report) == ("failed", "sigkill", [])
+    assert report.findings[0].evidence == [f"{log}:2: gpudoctor: other words"]
+
+
+def test_a_folder_of_the_first_release_gives_the_answers_that_it_recorded():
+    recorded = json.loads((OLD_FOLDER / "attempts.json").read_text())["attempts"]
+    report = explain(OLD_FOLDER)
+    assert [(one.verdict, one.cause) for one in report.attempts] == [
+        (row["verdict"], row["cause"]) for row in recorded
+    ]
+    assert [one.cause for one in report.attempts] == ["sigkill", "user-exception", "sleep", None, None]
+    assert not [gap for gap in report.gaps if str(OLD_FOLDER) in gap.what]
+
+
+@pytest.mark.parametrize("record", ["", '{"returncode": ', '{"loss": 1}', "[]"])
+def test_a_damaged_or_foreign_record_loses_nothing(record, tmp_path):
+    shutil.copy(OLD_FOLDER / "attempt-0/output.log", tmp_path)
+    (tmp_path / "end.json").write_text(record)
+    assert explain(tmp_path / "output.log").cause == "sigkill"
+
+
+@pytest.mark.parametrize(
+    ("sentence", "record"),
+    [
+        ("the job exited with status 3", EndRecord(returncode=3)),
+        (
+            "attempt 1 failed: the job was killed by signal 11 (SIGSEGV); restarting",
+            EndRecord(returncode=-11),
+        ),
+        ("the job was told to stop by signal 15 (SIGTERM)", EndRecord(stop_signal="signal 15 (SIGTERM)")),
+        ("the job was ended by the supervisor", EndRecord(ended_by_supervisor=True)),
+        ("the job is making progress again", None),
+    ],
+)
+def test_the_sentences_of_the_first_release(sentence, record):
+    assert end_in_notice(f"gpudoctor: {sentence}") == record
