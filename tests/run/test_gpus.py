@@ -46,6 +46,7 @@ def test_stops_when_a_gpu_has_come_to_need_a_reset(supervised, gpus):
     ("before", "afterwards", "reason"),
     [
         ([{}, {}], [{}, {"error": 999}], "GPU 1 is not fit for another attempt: reset it"),
+        ([{}, {}], [], "this node is not fit for another attempt: NVML no longer lists any GPU"),
         ([{}], [{"error": 999}], "GPU 0 is not fit for another attempt: NVML can no longer reach it"),
         (
             [{"uuid": "GPU-a"}, {"uuid": "GPU-b"}],

@@ -92,8 +92,9 @@ class ThisNode:
 
 def _newly_unfit(host: str, at_start: list[Gpu], gpus: list[Gpu]) -> str | None:
     """A GPU that was broken before the job began is somebody else's, unless its node has no other."""
-    # With no list at all, NVML itself did not answer, which shows nothing about a GPU.
-    if gpus and len(gpus) < len(at_start):
+    if at_start and not gpus:
+        return f"{host or 'this node'} is not fit for another attempt: NVML no longer lists any GPU"
+    if len(gpus) < len(at_start):
         left = {gpu.uuid for gpu in gpus}
         for gpu in at_start:
             if not gpu.fault and gpu.uuid not in left:
