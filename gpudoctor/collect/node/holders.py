@@ -18,9 +18,9 @@ from gpudoctor.frameworks.registry.stacks import proven_role
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import Driver
 from gpudoctor.model.holders import Holders, Selection, Survey
-from gpudoctor.model.process import Process
+from gpudoctor.model.process import Process, Role
 from gpudoctor.model.wording import count, listing
-from gpudoctor.probes.deadline import NotTried, Stalled, leftover_gaps, map_in_children
+from gpudoctor.probes.deadline import NotTried, Stalled, leftover_gaps, map_in_children, note_progress
 from gpudoctor.probes.gpu.nvml import read_driver
 from gpudoctor.probes.holders.descriptors import private_pipes, same_open_file
 from gpudoctor.probes.holders.devices import FileId, GpuDevices
@@ -31,6 +31,7 @@ from gpudoctor.readers.proc.procfs import text
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"
 _SECONDS_FOR_STACKS = 6.0
+_STACK_READERS = 4  # We give up once as many reads have stalled, which can be all at the same time.
 _SECONDS_FOR_USERS = 1.0
 _SECONDS_TO_SETTLE = 0.3
 _proc = ProcFs()
@@ -194,14 +195,18 @@ def _add_stack_roles(survey: Survey) -> None:
         return
     from gpudoctor.probes.job.pyspy import dump_stacks
 
-    # If time runs out, let it be on those whose creator lives.
+    def read_role(process: Process) -> Role:
+        note_progress()  # So that `check`, or whoever asked this node, keeps waiting too.
+        return proven_role(dump_stacks(_proc.live_task(process)))
+
+    # If we have to give up, let it be on those whose creator lives.
     unnamed.sort(key=lambda process: not creator_fate(process, survey).gone)
     roles = map_in_children(
-        lambda process: proven_role(dump_stacks(_proc.live_task(process))),
+        read_role,
         unnamed,
         _SECONDS_FOR_STACKS,
-        width=4,
-        total_seconds=_SECONDS_FOR_STACKS,
+        width=_STACK_READERS,
+        most_stalls=_STACK_READERS,
     )
     unread: dict[str, list[int]] = defaultdict(list)
     out_of_time = {str(role) for role in roles if isinstance(role, (NotTried, Stalled))}
