@@ -124,3 +124,4 @@ class SlurmJob(Struct, frozen=True):
     hosts: list[str]
     ending: bool = False
     components: dict[str, str] = {}  # In a heterogeneous job, the id of each host's component.
+    het_groups: dict[str, int] = {}  # The same component's position in the job, by which srun knows it.

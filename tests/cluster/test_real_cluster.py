@@ -207,6 +207,9 @@ def test_run_diagnoses_reaps_and_restarts_inside_the_allocation(cluster):
         ("-N2 --ntasks-per-node=4 --gpus-per-task=1", [4, 4]),
         ("-N2 --gpus=8", [4, 4]),
         ("-N2 --gpus=dummy:8", [4, 4]),
+        ("-N2 --gpus=7", [3, 4]),
+        ("-N2 -n7 --gpus-per-task=1", [3, 4]),
+        ("-w node1 -n2 --gpus-per-task=1 : -w node2 --gpus=3", [2, 3]),
     ],
 )
 def test_our_step_is_given_all_of_the_jobs_gpus(cluster, shape, counts):

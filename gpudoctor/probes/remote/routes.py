@@ -36,6 +36,10 @@ class Srun(Route):
 
     def __init__(self, job: SlurmJob, gpu_counts: Mapping[str, int], takes_many: bool) -> None:
         self._job, self._gpu_counts = job, gpu_counts
+        self._fewest_gpus: dict[int | None, int] = {}  # On a node of each component.
+        for host, count in gpu_counts.items():
+            group = job.het_groups.get(host)
+            self._fewest_gpus[group] = min(count, self._fewest_gpus.get(group, count))
         self.takes_many = takes_many
         self.environment: dict[str, str] | None = clean_environment()
 
@@ -43,7 +47,8 @@ class Srun(Route):
         """A step lies in one component of a job, and asks each of its nodes for as many GPUs."""
         alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for host in hosts:
-            alike[self._step(host)].append(host)
+            key = (host,) if self._needs_own_step(host) else self._step(host)
+            alike[key].append(host)
         return list(alike.values())
 
     def argv(self, hosts: Sequence[str], command: str) -> list[str]:
@@ -59,12 +64,33 @@ class Srun(Route):
         return f"{shlex.join([*self._step(host), '-N1', '-n1', '-w', host])} {_as_arguments(command)}"
 
     def _step(self, host: str) -> tuple[str, ...]:
-        step = ("srun", f"--jobid={self._job.components.get(host, self._job.id)}", "--overlap")
-        # Otherwise Slurm applies the job's --gpus-per-task or --gpus to our one task a node, which is then
-        # confined to some of the GPUs, or refused.
-        if count := self._gpu_counts.get(host):
-            return (*step, f"--gres=gpu:{count}")
-        return step
+        return ("srun", f"--jobid={self._job.id}", "--overlap", *self._component(host), *self._gpus(host))
+
+    def _component(self, host: str) -> list[str]:
+        """srun takes only the id of a heterogeneous job's leader, and then must be told the component."""
+        group = self._job.het_groups.get(host)
+        return [] if group is None else [f"--het-group={group}"]
+
+    def _gpus(self, host: str) -> list[str]:
+        """Ask for all of the job's GPUs on the node.
+
+        Otherwise Slurm applies the job's --gpus-per-task or --gpus to our one task a node, which is then
+        confined to some of the GPUs, or refused.
+        """
+        count = self._gpu_counts.get(host)
+        if not count:
+            return []
+        if self._needs_own_step(host):
+            return [f"--gpus={count}"]
+        return [f"--gres=gpu:{count}"]
+
+    def _needs_own_step(self, host: str) -> bool:
+        """Whether the node has more GPUs than another node of its component.
+
+        Slurm 22.05 refuses a --gres above the smallest node's count. It grants --gpus, but spreads those
+        over a step's nodes as it likes, so that is exact only on one node.
+        """
+        return self._gpu_counts.get(host, 0) > self._fewest_gpus.get(self._job.het_groups.get(host), 0)
 
 
 class Ssh(Route):

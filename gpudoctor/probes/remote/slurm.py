@@ -1,5 +1,6 @@
 """Ask Slurm about a job."""
 
+import itertools
 import os
 import re
 from typing import NamedTuple
@@ -32,6 +33,10 @@ class _Row(NamedTuple):
     @property
     def heterogeneous(self) -> bool:
         return "+" in self.name
+
+    @property
+    def het_group(self) -> int:
+        return int(self.name.partition("+")[2])
 
     @property
     def leader(self) -> str:
@@ -108,18 +113,24 @@ def _job_from(rows: list[_Row]) -> SlurmJob:
         hosts=list(numbers),
         ending=all(row.state == "COMPLETING" for row in rows),
         components=numbers if first.heterogeneous else {},
+        het_groups={
+            host: row.het_group for row in rows if row.heterogeneous for host in expand_hosts(row.hosts)
+        },
     )
 
 
 def allocated_job() -> SlurmJob:
     """The job in whose allocation we run, from the environment alone."""
-    job, components = os.environ["SLURM_JOB_ID"], {}
-    for name, number in sorted(os.environ.items()):
-        if name.startswith("SLURM_JOB_ID_HET_GROUP_"):
-            hosts = os.environ.get(name.replace("JOB_ID", "JOB_NODELIST"), "")
-            components.update(dict.fromkeys(expand_hosts(hosts), number))
-    hosts_in_all = list(components) or expand_hosts(os.environ["SLURM_JOB_NODELIST"])
-    return SlurmJob(job, None, hosts_in_all, components=components)
+    components: dict[str, str] = {}
+    het_groups: dict[str, int] = {}
+    for group in itertools.count():
+        number = os.environ.get(f"SLURM_JOB_ID_HET_GROUP_{group}")
+        if number is None:
+            break
+        for host in expand_hosts(os.environ.get(f"SLURM_JOB_NODELIST_HET_GROUP_{group}", "")):
+            components[host], het_groups[host] = number, group
+    hosts = list(components) or expand_hosts(os.environ["SLURM_JOB_NODELIST"])
+    return SlurmJob(os.environ["SLURM_JOB_ID"], None, hosts, components=components, het_groups=het_groups)
 
 
 def gpu_counts(job: SlurmJob) -> dict[str, int]:
