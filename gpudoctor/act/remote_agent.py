@@ -180,7 +180,9 @@ def _unplaced_gaps(task: Observe, jobs: list[list[Process]], jobs_by_sluid: Mapp
         return []
     what = f"whether the training job of pid {listing(unplaced)} is part of Slurm job {task.slurm_job}"
     why = "neither its environment nor its cgroup names a job"
-    return [Gap(what, why, "name the nodes with --hosts alone, to look at every job on them")]
+    return [
+        Gap(what, why, "name the nodes with --hosts alone, to look at every job on them", kind="unplaced-job")
+    ]
 
 
 def _report_progress(node: str) -> None:

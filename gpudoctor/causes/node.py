@@ -2,6 +2,16 @@
 
 from gpudoctor.causes.entry import Cause
 
+# Remedies that findings choose among, by what was seen.
+END_ORPHANS = "End the orphans with `gpudoctor reap`, which spares live jobs."
+END_IF_UNWANTED = "If the left-over processes' work is not needed, end them with `gpudoctor reap PID`."
+RESET_GPU = (
+    "If nothing pins the memory and it stays in use, reset the idle GPU with `nvidia-smi --gpu-reset`."
+)
+LOOK_FROM_HOST = "In a container, run `gpudoctor fds` on the host, which sees every container's processes."
+LOOK_AS_ROOT = "Look again as root, who sees every user's processes."
+REVIVE_OR_REBOOT = "No signal can help. Revive the mount or driver that the process waits for, or reboot."
+
 CAUSES: tuple[Cause, ...] = (
     Cause(
         code="orphan-holder",
@@ -10,7 +20,7 @@ CAUSES: tuple[Cause, ...] = (
         explanation="A forked DataLoader or compile worker inherits its rank's /dev/nvidia* descriptors. "
         "If the rank dies while the worker is busy, the worker never notices, and keeps the GPU open.",
         remedies=(
-            "Run `gpudoctor reap`.",
+            END_ORPHANS,
             "Start workers with multiprocessing_context='spawn', or run the job under `gpudoctor run`.",
         ),
         restart="never",
@@ -22,8 +32,10 @@ CAUSES: tuple[Cause, ...] = (
         explanation="The driver frees a process's memory only when the last copy of its descriptors is "
         "closed. Until then nvidia-smi shows memory in use and no process, and the next job finds no room.",
         remedies=(
-            "Run `gpudoctor fds` to see who pins it, and `gpudoctor reap` to end them.",
-            "If nothing pins it, reset the GPU with `nvidia-smi --gpu-reset`.",
+            "Run `gpudoctor fds` to see who pins it.",
+            END_ORPHANS,
+            END_IF_UNWANTED,
+            RESET_GPU,
         ),
         restart="never",
     ),
@@ -32,7 +44,7 @@ CAUSES: tuple[Cause, ...] = (
         kind="node",
         title="GPU memory is in use, and nothing visible accounts for it",
         explanation="Its owner may be in another container, hidden by hidepid, or stuck in exit.",
-        remedies=("Run `gpudoctor fds` as root on the host.",),
+        remedies=(LOOK_AS_ROOT, LOOK_FROM_HOST, RESET_GPU),
     ),
     Cause(
         code="doubtful-holder",
@@ -40,7 +52,7 @@ CAUSES: tuple[Cause, ...] = (
         title="A GPU holder may be left over",
         explanation="The process that created it is gone, but it is not a worker that is known to be useless "
         "alone. It may be a detached job, a checkpoint writer, or an engine of vLLM or SGLang.",
-        remedies=("If its work is not needed, end it with `gpudoctor reap PID`.",),
+        remedies=(END_IF_UNWANTED,),
     ),
     Cause(
         code="unkillable-holder",
@@ -48,7 +60,7 @@ CAUSES: tuple[Cause, ...] = (
         title="A process outlived SIGKILL",
         explanation="It is inside a system call that cannot be interrupted, usually on a stalled mount or a "
         "wedged driver. It keeps its GPU until the call returns, and then dies.",
-        remedies=("Revive or force-unmount what it waits for; failing that, reboot the node.",),
+        remedies=(REVIVE_OR_REBOOT,),
         restart="never",
     ),
     Cause(

@@ -1,7 +1,8 @@
 """What every command reports: things found, and things that could not be looked at."""
 
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -15,12 +16,13 @@ class Exit(IntEnum):
     UNCLEAR = 3
 
 
-class Gap(Struct, frozen=True):
+class Gap(Struct, frozen=True, omit_defaults=True):
     """Something we could not look at. It never counts as fine."""
 
     what: str
     why: str
     fix: str
+    kind: str = ""  # Where `what` has pids or counts: a name without them, by which nodes' gaps are grouped.
 
 
 class Citation(Struct, frozen=True):
@@ -53,3 +55,7 @@ class Result(Struct, kw_only=True):
     schema: int = 1
     findings: list[Finding] = []
     gaps: list[Gap] = []
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: get_args(Severity).index(finding.severity))

@@ -1,5 +1,6 @@
 """What NVIDIA's driver says about itself and its GPUs. Memory is in bytes."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -77,3 +78,13 @@ class Driver(Struct, kw_only=True):
         """Older drivers do not translate pids into the caller's namespace."""
         numbers = [int(part) for part in (self.version or "").split(".") if part.isdigit()]
         return bool(numbers) and tuple(numbers[:2]) < _FIRST_TO_TRANSLATE_PIDS
+
+
+def total_memory(sizes: Iterable[int | None]) -> int | None:
+    """The sum, or None if any of the sizes is unknown."""
+    total = 0
+    for size in sizes:
+        if size is None:
+            return None
+        total += size
+    return total

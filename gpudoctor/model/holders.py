@@ -141,8 +141,16 @@ class Holders(Result, kw_only=True):
         return not (self.devices or self.gpus or self.holders) and self.nvml in ("absent", "not-loaded", "ok")
 
     @property
+    def incomplete(self) -> bool:
+        """Whether something that we could not see may hide a problem."""
+        if self.silent_hosts:
+            return True
+        if self.no_gpu:
+            return False
+        return self.blind or bool(self.unread_gpus) or self.nvml not in ("ok", "absent")
+
+    @property
     def exit_status(self) -> Exit:
         if any(finding.severity != "info" for finding in self.findings):
             return Exit.PROBLEM
-        unclear = self.blind or self.unread_gpus or self.nvml not in ("ok", "absent")
-        return Exit.UNCLEAR if self.silent_hosts or (unclear and not self.no_gpu) else Exit.OK
+        return Exit.UNCLEAR if self.incomplete else Exit.OK

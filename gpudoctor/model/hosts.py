@@ -1,9 +1,10 @@
-"""Host names as cluster people write them."""
+"""Host names as cluster people write them, and which nodes can share a line."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from gpudoctor.model.findings import Gap
 from gpudoctor.model.wording import runs
 
 _LAST_NUMBER = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)")
@@ -25,9 +26,16 @@ def host_list(hosts: Iterable[str], most: int = 60) -> str:
     return f"{text} ({len(unique):,} nodes)" if len(unique) > 8 or "..." in text else text
 
 
-def likeness(host: str, text: str) -> str:
-    """What remains equal when nodes say the same about themselves."""
-    return _NUMBERS.sub("", _WORD.sub(lambda word: "" if word[0] == host else word[0], text))
+def gap_group(host: str, gap: Gap) -> tuple[str, str, str]:
+    """A key that is equal for the gaps of nodes that have the same trouble."""
+    if gap.what in ("", host):  # The whole node, for a reason that quotes ssh or srun.
+        return "", _without_particulars(host, gap.why), gap.fix
+    return gap.kind or gap.what, gap.why, gap.fix
+
+
+def _without_particulars(host: str, complaint: str) -> str:
+    """Another program's complaint, without the host, address and step that it names."""
+    return _NUMBERS.sub("", _WORD.sub(lambda word: "" if word[0] == host else word[0], complaint))
 
 
 def _folded(hosts: Iterable[str]) -> list[str]:

@@ -97,7 +97,8 @@ def leftover_gaps() -> list[Gap]:
         return []
     pids = ", ".join(map(str, sorted(_unkillable)))
     why = "it was killed, but is stuck inside the kernel"
-    return [Gap(f"what our helper (pid {pids}) was reading", why, "it ends when the mount or driver answers")]
+    fix = "it ends when the mount or driver answers"
+    return [Gap(f"what our helper (pid {pids}) was reading", why, fix, kind="stuck-helper")]
 
 
 def in_child(work: Callable[[], Answer], seconds: float) -> Answer:

@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.model.checkup import Check, Checkup, Status
-from gpudoctor.model.hosts import host_list, likeness
+from gpudoctor.model.hosts import host_list
 from gpudoctor.model.merged_stacks import MergedStacks
 from gpudoctor.model.report import Report
 from gpudoctor.model.wording import count, duration, listing, rank_list
@@ -41,7 +41,7 @@ def report_page(jobs: Sequence[tuple[Report, MergedStacks]]) -> str:
 def checkup_page(checkup: Checkup) -> str:
     alike: dict[object, list[Check]] = defaultdict(list)
     for check in sorted(checkup.checks, key=lambda check: _WORST_FIRST.index(check.status)):
-        alike[check.name, check.status, likeness(check.host or "", check.summary)].append(check)
+        alike[check.group].append(check)
     rows = [CheckRow(checks[0], [one.host for one in checks if one.host]) for checks in alike.values()]
     return _render("checkup.html", checkup=checkup, rows=rows)
 

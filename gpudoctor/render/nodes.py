@@ -1,13 +1,14 @@
 """`fds` and `check` for many nodes: what is wrong in full, and what is alike in one line."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 
 from msgspec.structs import replace
 
 from gpudoctor.model.checkup import Check, Checkup
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.holders import Holders
-from gpudoctor.model.hosts import host_list, likeness
+from gpudoctor.model.hosts import host_list
 from gpudoctor.model.wording import count, size
 from gpudoctor.render.checkup import print_checkup
 from gpudoctor.render.holders import no_holder, print_holders
@@ -38,10 +39,9 @@ def print_holders_by_node(
 
 
 def print_checkup_by_node(screen: Screen, joined: Checkup) -> None:
-    alike: dict[tuple[str, str, str], list[Check]] = defaultdict(list)
+    alike: dict[Hashable, list[Check]] = defaultdict(list)
     for check in joined.checks:
-        summary = "" if check.status == "ok" else likeness(check.host or "", check.summary)
-        alike[check.name, check.status, summary].append(check)
+        alike[check.name if check.status == "ok" else check.group].append(check)
     names = list(dict.fromkeys(check.name for check in joined.checks))
     lines = [replace(checks[0], summary=_summary(checks)) for checks in alike.values()]
     lines.sort(key=lambda line: (names.index(line.name), _WORST_FIRST.index(line.status)))

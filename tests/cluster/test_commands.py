@@ -164,3 +164,25 @@ def test_one_node_needs_no_cluster_code():
         "gpudoctor.probes.remote.wire",
         "gpudoctor.probes.remote.slurm",
     }.intersection(modules)
+
+
+@sandboxed
+@pytest.mark.parametrize("old_asks", [False, True])
+def test_holders_and_checks_between_releases(tmp_path, old_asks):
+    nodes, old = Nodes(tmp_path, "n1"), old_gpudoctor(tmp_path / "old")
+    asking, answering = (old, GPUDOCTOR) if old_asks else (GPUDOCTOR, old)
+    orphan = orphan_on(nodes, "n1")
+
+    def ask(*command):
+        options = [*nodes.options("n1"), "--remote-command", answering, "--json"]
+        environment = {**os.environ, "PATH": "/usr/bin:/bin"}
+        return json.loads(
+            subprocess.run([asking, *command, *options], capture_output=True, env=environment).stdout
+        )
+
+    [finding] = [one for one in ask("fds")["findings"] if one["code"] == "orphan-holder"]
+    assert finding["commands"][0].startswith("gpudoctor reap --exec")
+    assert {one["name"]: one["status"] for one in ask("check")["checks"]}["memory"] == "problem"
+    assert [(one["pid"], one["outcome"]) for one in ask("reap", "--yes")["targets"]] == [
+        (orphan, "terminated")
+    ]

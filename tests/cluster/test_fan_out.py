@@ -1,6 +1,8 @@
 """Reaching nodes, with shell scripts where the network and the collector would be."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -8,7 +10,7 @@ from gpudoctor.collect.cluster.fleet import Fleet
 from gpudoctor.model.cluster import ReadGpus, Reply
 from gpudoctor.probes.remote.fan_out import RemoteAccess
 from gpudoctor.probes.remote.routes import Exec, Ssh
-from gpudoctor.probes.remote.wire import reply_lines
+from gpudoctor.probes.remote.wire import read_line, reply_lines
 from tests.support.holders import alive
 
 ANSWER = os.urandom(2000).hex()  # It takes several lines.
@@ -99,6 +101,7 @@ def test_a_nodes_advice_is_made_to_run_on_that_node():
     over_ssh = Fleet(["n1"], RemoteAccess([Ssh(15)], ["/shared/gpudoctor"], 15, 1))
     assert over_ssh.by_hand("n1", "gpudoctor reap 7") == "gpudoctor reap 7 --hosts n1"
     assert over_ssh.by_hand("n1", "gpudoctor contexts") == "ssh n1 '/shared/gpudoctor contexts'"
+    assert over_ssh.by_hand("n1", "gpudoctor fds | less") == "ssh n1 'gpudoctor fds | less'"
     in_a_pod = Exec(["kubectl", "exec", "{host}", "--"]).by_hand("p", "dmesg | grep Xid")
     assert in_a_pod == "kubectl exec p -- sh -c 'dmesg | grep Xid'"
 
@@ -107,3 +110,25 @@ def test_a_program_that_is_missing_here_is_not_blamed_on_the_node():
     reach = RemoteAccess([Exec(["no-such-kubectl", "{host}"])], ("gpudoctor",), 60, 64)
     gap = ask(Fleet(["n"], reach)).silent["n"]
     assert "on this machine" in gap.fix
+
+
+def test_a_node_that_reports_progress_may_overrun_and_a_silent_one_may_not(fleet):
+    script = """say ready $host; cat >/dev/null; say started
+        for _ in $(seq 25); do sleep 0.2; [ $host = silent ] || say working; done; cat reply"""
+    answers = ask(fleet(["working", "silent"], script, patience=3))
+    assert (answers.by_host, list(answers.silent)) == ({"working": ANSWER}, ["silent"])
+
+
+def test_the_collector_reports_the_progress_of_its_helpers():
+    program = """
+from gpudoctor.act import remote_agent
+from gpudoctor.model.cluster import ReadGpus, Request
+from gpudoctor.probes.deadline import in_child, note_progress
+from gpudoctor.probes.remote.wire import PROTOCOL, pack
+remote_agent._SECONDS_BETWEEN_REPORTS = 0
+remote_agent._perform = lambda *_: in_child(note_progress, 60)
+for line in remote_agent.serve(PROTOCOL, pack(Request(ReadGpus(), None, 0))):
+    print(line, end="", flush=True)
+"""
+    lines = subprocess.check_output([sys.executable, "-c", program], stdin=subprocess.DEVNULL).splitlines()
+    assert [read_line(line).kind for line in lines] == ["ready", "started", "working", "data", "end"]

@@ -2,7 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpudoctor.diagnose.cluster.join_results import fold_gaps
+from gpudoctor.diagnose.node.health import judge_driver
 from gpudoctor.model.errors import UserError
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.gpus import Driver, Gpu
 from gpudoctor.model.hosts import fold_hosts, host_list
 from gpudoctor.probes.remote.hostlist import expand_hosts, read_hostfile
 
@@ -55,3 +59,24 @@ def test_hosts_fold_to_one_short_line():
     assert host_list(expand_hosts("n[08-11],m3,n13")) == "m3,n[08-11,13]"
     assert host_list(f"n{number}" for number in range(0, 4000, 2)).endswith(",...] (2,000 nodes)")
     assert len(host_list(f"n{number}" for number in range(0, 4000, 2))) < 80
+
+
+def test_gaps_of_one_kind_and_reason_share_a_line():
+    def unread(pid, why="it blocks"):
+        return Gap(f"the files of pid {pid}", why, "wait", kind="files")
+
+    gaps = [("n1", unread(7)), ("n2", unread(8)), ("n3", unread(9, "it fails"))]
+    gaps += [(host, Gap("", f"srun: step 4.{host[1]} failed on {host}", "wait")) for host in ("n4", "n5")]
+    assert [gap.what for gap in fold_gaps(gaps)] == [
+        "the files of pid 7 on n1, and the like on n2",
+        "the files of pid 9 on n3",
+        "n[4-5]",
+    ]
+
+
+def test_checks_share_a_line_only_where_their_gpus_have_the_same_fault():
+    def group(**gpu):
+        return judge_driver(Driver(state="ok", gpus=[Gpu(**gpu)]), has_devices=True).group
+
+    assert group(index=0, uncorrectable_errors=1) == group(index=5, uncorrectable_errors=20)
+    assert group(index=0, uncorrectable_errors=1) != group(index=0, fault="lost")

@@ -257,7 +257,7 @@ def test_a_heterogeneous_job_is_one_job(cluster):
 def test_run_supervises_every_component(cluster):
     script = f"{GPUDOCTOR} run --hang-after 6 --evidence evidence -- {ON_BOTH_COMPONENTS} sh -c '{TORCHRUN} train.py'"
     job, folder = submit(cluster, HANGS_ONCE, script, "--output=log", shape=HETEROGENEOUS)
-    wait_until(lambda: cluster.state(f"{job}+0") in ("COMPLETED", "FAILED"), 200)
+    wait_until(lambda: set(cluster.state(job).split()) <= {"COMPLETED", "FAILED"}, 200)  # One a component.
     first, second = json.loads((folder / "evidence/attempts.json").read_text())["attempts"]
     assert (first["cause"], first["culprit_ranks"], second["verdict"]) == ("file-io", [1], "healthy")
     assert "that the attempt had left on node2" in (folder / "log").read_text()

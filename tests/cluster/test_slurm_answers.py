@@ -8,8 +8,11 @@ import pytest
 from gpudoctor.collect.cluster.fleet import find_fleet
 from gpudoctor.collect.files.slurm_logs import find_logs
 from gpudoctor.diagnose.processes.slurm_jobs import job_of, jobs_of_step_daemons
+from gpudoctor.model.cluster import SlurmJob
 from gpudoctor.model.errors import UserError
+from gpudoctor.probes.remote.routes import Srun
 from gpudoctor.probes.remote.slurm import running_job
+from tests.support.cli import gpudoctor_json
 
 
 @pytest.fixture
@@ -90,3 +93,22 @@ def test_a_cgroup_named_by_sluid_is_traced_to_its_job():
 
     daemon, impostor = process(0, "slurmstepd: [40.0]", "slurm"), process(1000, "slurmstepd: [9.0]", "user")
     assert job_of(process(1000, "python", "user/task_0"), jobs_of_step_daemons([daemon, impostor])) == "40"
+
+
+def test_a_step_serves_only_nodes_that_it_can_give_all_their_gpus():
+    groups = {"a": 0, "b": 0, "c": 0, "d": 0, "e": 1, "f": 1}
+    counts = {"a": 3, "b": 4, "c": 4, "d": 3, "e": 8, "f": 8}
+    route = Srun(SlurmJob("40", None, list(groups), het_groups=groups), counts, takes_many=True)
+    assert route.groups(list(groups)) == [["a", "d"], ["b"], ["c"], ["e", "f"]]
+    assert route.by_hand("b", "true").startswith("srun --jobid=40 --overlap --het-group=0 --gpus=4 ")
+    assert route.by_hand("e", "true").startswith("srun --jobid=40 --overlap --het-group=1 --gres=gpu:8 ")
+
+
+def test_a_failing_scontrol_leaves_the_answers_and_casts_doubt_on_their_gpus(slurm):
+    slurm("squeue", f"40|40|RUNNING|{os.getuid()}|n1\n")
+    slurm("scontrol", "", check="echo controller is busy >&2; exit 1")
+    slurm("srun", "", check='while [ "${1#-}" != "$1" ]; do shift; done; exec "$@"')
+    found = gpudoctor_json("fds", "--slurm-job", "40", "--node-timeout", "60")
+    assert (found["silent_hosts"], found["blind"]) == ([], True)
+    [gap] = [gap for gap in found["gaps"] if "all of the job's GPUs" in gap["what"]]
+    assert gap["why"] == "scontrol failed (controller is busy)"

@@ -226,3 +226,27 @@ def test_an_unfinished_scan_is_never_reported_as_empty(tmp_path, nvml):
     mount("--bind", tmp_path / "never", f"/proc/{locked}/maps")
     for command in (["fuser", "/dev/nvidia0"], ["fds"], ["reap", "--dry-run"]):
         assert gpudoctor(*command, env=nvml.env({})).returncode == 3, command
+    checks = gpudoctor_json("check", env={"PATH": "/usr/bin:/bin", **nvml.env({})})["checks"]
+    [memory] = [check for check in checks if check["name"] == "memory"]
+    assert memory["status"] == "unknown"
+    assert f"the mappings of pid {locked}" in memory["summary"]
+
+
+@sandboxed
+def test_a_worker_is_spared_while_a_process_that_cannot_be_read_shares_its_files(tmp_path):
+    rank, worker = start(
+        "gpu()\n"
+        "read, write = os.pipe()\n"
+        "if not os.fork():\n"
+        "    os.write(write, b'%d' % fork('pt_data_worker')); os._exit(0)\n"
+        "os.wait(); ready(int(os.read(read, 20)))"
+    )
+    (tmp_path / "3").touch()  # It is no link, so reading the descriptors fails.
+    mount("--bind", tmp_path, f"/proc/{rank}/fd")
+    plan = gpudoctor_json("reap", "--dry-run")
+    assert f"the open files of pid {rank}" in unseen(plan)
+    assert (plan["targets"], list(by_pid(plan["spared"]))) == ([], [worker])
+
+    os.kill(rank, signal.SIGKILL)
+    wait_until(lambda: not alive(rank))
+    assert list(by_pid(gpudoctor_json("reap", "--dry-run")["targets"])) == [worker]

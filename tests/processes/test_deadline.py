@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -49,3 +50,25 @@ def test_only_stalls_use_up_the_allowance():
     answers = map_in_children(work, [False] * 50 + [True, False, True, False], 0.5, most_stalls=2)
     assert answers[:50] == ["read"] * 50
     assert [type(answer) for answer in answers[50:]] == [Stalled, str, Stalled, NotTried]
+
+
+def test_time_in_which_we_were_stopped_is_not_held_against_the_child():
+    program = """
+import os, signal, time
+from gpudoctor.probes.deadline import in_child
+def work():
+    time.sleep(0.1)
+    os.killpg(0, signal.SIGSTOP)
+    time.sleep(0.3)
+    return "done"
+print(in_child(work, 3.0))
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, start_new_session=True
+    ) as ours:
+        try:
+            os.waitpid(ours.pid, os.WUNTRACED)
+            time.sleep(3.5)  # The pause itself, which is longer than the deadline.
+        finally:
+            os.killpg(ours.pid, signal.SIGCONT)
+        assert ours.stdout.read() == b"done\n"

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpudoctor.act.reap.safe_kill import end_pinned, pinned
 from gpudoctor.act.reap.syslog import log
+from gpudoctor.causes.findings import make_finding
 from gpudoctor.collect.node.holders import inspection_fix, survey_holders, survey_node
 from gpudoctor.diagnose.holders.describe import describe_holders, judge_holders
 from gpudoctor.diagnose.holders.reap_plan import choose_targets, confirmed
@@ -116,19 +117,18 @@ def _await_memory(before: dict[int, int], expected: int) -> int | None:
 
 def _survivor(target: Target) -> Finding:
     if target.outcome == "denied":
-        return Finding(
-            code="doubtful-holder" if target.named else "orphan-holder",
-            severity="error",
-            summary=f"pid {target.pid} may not be signalled by this user",
+        return make_finding(
+            "doubtful-holder" if target.named else "orphan-holder",
+            "error",
+            f"pid {target.pid} may not be signalled by this user",
             remedy="Run as root.",
         )
-    return Finding(
-        code="unkillable-holder",
-        severity="error",
-        summary=f"pid {target.pid} outlived SIGKILL, and still holds its GPU",
+    return make_finding(
+        "unkillable-holder",
+        "error",
+        f"pid {target.pid} outlived SIGKILL, and still holds its GPU",
         evidence=[f"it is in {target.waits_on}"],
-        remedy="It dies as soon as that wait ends. Revive the mount or driver that it waits for, or reboot.",
-        commands=[f"sudo cat /proc/{target.pid}/stack"],
+        commands=[["sudo", "cat", f"/proc/{target.pid}/stack"]],
     )
 
 
@@ -137,11 +137,11 @@ def _shortfall(result: Reaping) -> list[Finding]:
     if freed is None or expected is None or freed >= _ENOUGH * expected:
         return []
     return [
-        Finding(
-            code="leaked-memory",
-            severity="warning",
-            summary=f"only {size(freed)} of the expected {size(expected)} has come back",
+        make_finding(
+            "leaked-memory",
+            "warning",
+            f"only {size(freed)} of the expected {size(expected)} has come back",
             remedy="Something else pins it, or a new job has taken it. Look again:",
-            commands=["gpudoctor fds"],
+            commands=[["gpudoctor", "fds"]],
         )
     ]

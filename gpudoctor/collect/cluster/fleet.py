@@ -1,13 +1,13 @@
 """The nodes that a command is about, and how to put a question to all of them."""
 
 import os
-import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from gpudoctor.model.cluster import Answer, Answers, Reply, SlurmJob, Task
+from gpudoctor.model.commands import as_typed, words_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.wording import count
@@ -31,7 +31,7 @@ _FIXES: dict[Trouble, str] = {
     "no-client": "install that program on this machine, or name another way in with --exec",
     "slow": "run `gpudoctor check` there, or raise --node-timeout",
 }
-_MANY_NODE_COMMAND = re.compile(r"gpudoctor (?:why-hang|stacks|fds|reap|check)(?: [\w -]*)?")
+_MANY_NODE_COMMANDS = ("why-hang", "stacks", "fds", "reap", "check")
 
 Draw = Callable[[str, float | None], None]  # Shows a label and the share done.
 
@@ -51,9 +51,8 @@ class Fleet:
         self.gpu_gaps = list(gpu_gaps)  # Why a node's answer may leave out some of its GPUs.
         self.status_line: Callable[[], AbstractContextManager[Draw | None]] = nullcontext
         self._reach, self._options = reach, options
-        self._ways = dict.fromkeys(
-            hosts, RouteChoice()
-        )  # What worked last time, to spare the failures before it.
+        # What worked last time, to spare the failures before it.
+        self._ways = dict.fromkeys(hosts, RouteChoice())
 
     @property
     def hosts(self) -> list[str]:
@@ -86,11 +85,12 @@ class Fleet:
 
     def by_hand(self, host: str, command: str) -> str:
         """A command that a node suggested, as it must be typed here."""
-        if _MANY_NODE_COMMAND.fullmatch(command):
-            return f"{command} {shlex.join([*self._options, '--hosts', host])}"
         way = self._ways[host]
-        if command.startswith("gpudoctor "):
-            command = self._reach.commands[way.command] + command.removeprefix("gpudoctor")
+        match words_of(command):
+            case ["gpudoctor", name, *arguments] if name in _MANY_NODE_COMMANDS:
+                return as_typed(["gpudoctor", name, *arguments, *self._options, "--hosts", host])
+            case ["gpudoctor", *arguments]:
+                command = f"{self._reach.commands[way.command]} {as_typed(arguments)}"
         return self._reach.routes[way.route].by_hand(host, command)
 
     def check_one_node_for(self, pids: object) -> None:

@@ -152,7 +152,7 @@ class Sampler:
             if what == _STACK:
                 lost = [pid for pid in lost if not self.stacks.get(pid)]
             if lost:
-                gaps.append(Gap(f"{what} of pid {listing(lost, 4)}", why, fix))
+                gaps.append(Gap(f"{what} of pid {listing(lost, 4)}", why, fix, kind=what))
         return gaps
 
     def lives(self, pid: int) -> bool:

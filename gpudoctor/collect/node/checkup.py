@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable
 
 import psutil
-from msgspec.structs import replace
 
-from gpudoctor.causes import death_codes
 from gpudoctor.collect.node.holders import inspection_fix, survey_node
 from gpudoctor.collect.node.kernel_events import check_kernel_log
 from gpudoctor.collect.node.stalled_jobs import check_jobs
@@ -17,11 +15,11 @@ from gpudoctor.diagnose.cuda.choose import judge_cuda
 from gpudoctor.diagnose.holders.contexts import judge_contexts
 from gpudoctor.diagnose.holders.describe import describe_holders, judge_holders
 from gpudoctor.diagnose.node.health import awaits_fabric, judge_driver, judge_open_files, judge_shm
-from gpudoctor.model.checkup import Check, Checkup, Measure
-from gpudoctor.model.findings import Exit, Gap
-from gpudoctor.model.gpus import NO_NVML, Driver
-from gpudoctor.model.holders import Holders, Selection
-from gpudoctor.model.wording import count
+from gpudoctor.diagnose.node.summaries import contexts_check, cuda_check, memory_check
+from gpudoctor.model.checkup import Check, Checkup
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.gpus import Driver
+from gpudoctor.model.holders import Selection
 from gpudoctor.probes.deadline import NoAnswer, in_child, leftover_gaps, map_in_children
 from gpudoctor.probes.gpu.kernel_gpus import gpus_besides
 from gpudoctor.probes.gpu.nvml import extra_seconds, read_driver
@@ -35,8 +33,6 @@ _SECONDS = 25.0
 _SECONDS_FOR_TORCH = 10.0
 _SECONDS_FOR_KERNEL_GPUS = 8.0
 _SECONDS_TO_JOIN_FABRIC = 3.0
-# The other findings of `cuda-root` concern only building extensions.
-_STOPS_JOBS = (death_codes.DRIVER_MISMATCH, death_codes.ARCH_MISMATCH, "libcuda-shadowed")
 _proc = ProcFs()
 
 
@@ -75,30 +71,7 @@ def _check_holders() -> list[Check]:
     survey, driver = survey_node()
     found = judge_holders(survey, driver, Selection())
     contexts = judge_contexts(describe_holders(survey, driver), survey, driver, None)
-    findings = [finding for finding in found.findings if finding not in contexts.findings]
-    unclear = NO_NVML in found.gaps or replace(found, findings=[]).exit_status == Exit.UNCLEAR
-    fine = (
-        "no GPU on this machine"
-        if found.no_gpu
-        else f"{count(len(found.holders), 'holder')}, no orphan or leak"
-    )
-    wasted = (
-        [] if contexts.wasted_memory is None else [Measure("stray_context_bytes", contexts.wasted_memory)]
-    )
-    return [
-        Check.of("memory", fine, findings, found.gaps if unclear else [], "gpudoctor fds", _measures(found)),
-        Check.of("contexts", "none is stray", contexts.findings, contexts.gaps, "gpudoctor contexts", wasted),
-    ]
-
-
-def _measures(found: Holders) -> list[Measure]:
-    measures = [] if found.blind else [Measure("orphans", sum(holder.orphan for holder in found.holders))]
-    for gpu in found.gpus:
-        sizes = [leak.memory for leak in gpu.leaks if leak.pinned_by or leak.owner_dead]
-        if gpu.memory_used is not None and None not in sizes:
-            labels = {"gpu": str(gpu.index), "uuid": gpu.uuid or ""}
-            measures.append(Measure("gpu_leaked_bytes", sum(filter(None, sizes)), labels))
-    return measures
+    return [memory_check(found, contexts), contexts_check(contexts)]
 
 
 def _check_driver() -> list[Check]:
@@ -136,12 +109,7 @@ def _check_open_files() -> list[Check]:
 
 
 def _check_cuda() -> list[Check]:
-    report = judge_cuda(survey_cuda(python_seconds=_SECONDS_FOR_TORCH))
-    findings = [
-        finding if finding.code in _STOPS_JOBS else replace(finding, severity="info")
-        for finding in report.findings
-    ]
-    return [Check.of("cuda", f"toolkit at {report.root}", findings, report.gaps, "gpudoctor cuda-root")]
+    return [cuda_check(judge_cuda(survey_cuda(python_seconds=_SECONDS_FOR_TORCH)))]
 
 
 def _check_stacks() -> list[Check]:

@@ -93,18 +93,18 @@ def scan_gaps(found: Scan, hidden: bool) -> list[Gap]:
     gaps = []
     if found.denied:
         what = f"the open files of {count(len(found.denied), 'process', 'processes')}"
-        gaps.append(Gap(what, "permission denied", fix))
+        gaps.append(Gap(what, "permission denied", fix, kind="open-files"))
     if hidden:
         gaps.append(Gap("other users' processes", "/proc is mounted with hidepid", fix))
-    gaps += _unread_gaps("the open files", found.unread)
-    return gaps + _unread_gaps("the mappings", found.unread_mappings)
+    gaps += _unread_gaps("the open files", "open-files", found.unread)
+    return gaps + _unread_gaps("the mappings", "mappings", found.unread_mappings)
 
 
-def _unread_gaps(what: str, errors: dict[int, Exception]) -> list[Gap]:
+def _unread_gaps(what: str, kind: str, errors: dict[int, Exception]) -> list[Gap]:
     pids: dict[tuple[str, str], list[int]] = defaultdict(list)
     for pid in sorted(errors):
         pids[_why_unread(errors[pid])].append(pid)
-    return [Gap(f"{what} of pid {listing(alike)}", why, fix) for (why, fix), alike in pids.items()]
+    return [Gap(f"{what} of pid {listing(alike)}", why, fix, kind) for (why, fix), alike in pids.items()]
 
 
 def _why_unread(error: Exception) -> tuple[str, str]:
@@ -217,7 +217,9 @@ def _add_stack_roles(survey: Survey) -> None:
             survey.stack_roles[process.pid] = role
     for why, pids in unread.items():
         fix = "try again when the node is less busy" if why in out_of_time else inspection_fix()
-        survey.gaps.append(Gap(f"whether pid {listing(pids)} is a DataLoader worker", why, fix))
+        survey.gaps.append(
+            Gap(f"whether pid {listing(pids)} is a DataLoader worker", why, fix, kind="worker-role")
+        )
 
 
 def _add_sharers(survey: Survey) -> None:

@@ -1,16 +1,17 @@
 """Put the nodes' answers to `fds`, `reap` and `check` together, each item marked with its host."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from gpudoctor.model.checkup import Check, Checkup
 from gpudoctor.model.cluster import Answer, Answers
-from gpudoctor.model.findings import Exit, Finding, Gap, Result
+from gpudoctor.model.findings import Finding, Gap, Result
+from gpudoctor.model.gpus import DriverState, total_memory
 from gpudoctor.model.holders import Holders
-from gpudoctor.model.hosts import host_list, likeness
+from gpudoctor.model.hosts import gap_group, host_list
 from gpudoctor.model.reaping import Reaping
 
 NodeResult = TypeVar("NodeResult", bound=Result)
@@ -19,23 +20,25 @@ ByHand = Callable[[str, str], str]
 
 
 def fold_gaps(gaps: Iterable[tuple[str, Gap]]) -> list[Gap]:
-    """One gap for all the nodes that have one like it. A gap in nothing particular is the whole node."""
-    alike: dict[str, list[tuple[str, Gap]]] = defaultdict(list)
+    """One gap for all the nodes that have one like it. A gap with an empty `what` is the whole node."""
+    alike: dict[Hashable, list[tuple[str, Gap]]] = defaultdict(list)
     for host, gap in gaps:
-        alike[likeness(host, f"{gap.what}|{gap.why}|{gap.fix}")].append((host, gap))
-    folded: list[Gap] = []
-    for group in alike.values():
-        (host, gap), hosts = group[0], host_list(host for host, _ in group)
-        if len({host for host, _ in group}) == 1:
-            folded += (replace(one, what=f"{one.what} on {host}" if one.what else host) for _, one in group)
-        elif not gap.what:
-            folded.append(replace(gap, what=hosts))
-        elif all(other.what == gap.what for _, other in group):
-            folded.append(replace(gap, what=f"{gap.what} on {hosts}"))
-        else:
-            others = host_list(other for other, _ in group if other != host)
-            folded.append(replace(gap, what=f"{gap.what} on {host}, and the like on {others}"))
-    return folded
+        alike[gap_group(host, gap)].append((host, gap))
+    return [gap for group in alike.values() for gap in _folded(group)]
+
+
+def _folded(group: list[tuple[str, Gap]]) -> list[Gap]:
+    first_host, first = group[0]
+    hosts = {host for host, _ in group}
+    if len(hosts) == 1:
+        return [_on(first_host, gap) for _, gap in group]
+    if all(gap.what == first.what for _, gap in group):
+        return [_on(host_list(hosts), first)]
+    return [_on(f"{first_host}, and the like on {host_list(hosts - {first_host})}", first)]
+
+
+def _on(where: str, gap: Gap) -> Gap:
+    return replace(gap, what=f"{gap.what} on {where}" if gap.what else where)
 
 
 def silent_gaps(answers: Answers[Answer]) -> list[Gap]:
@@ -48,7 +51,7 @@ def gaps_of(answers: Answers[Answer], gaps: Callable[[Answer], list[Gap]]) -> li
 
 
 def join_holders(answers: Answers[Holders], by_hand: ByHand) -> Holders:
-    joined = _begun(Holders(), answers, by_hand)
+    joined = _with_findings_and_gaps(Holders(), answers, by_hand)
     for host, found in answers.by_host.items():
         joined.holders += (replace(one, host=host) for one in found.holders)
         joined.possible_holders += (replace(one, host=host) for one in found.possible_holders)
@@ -56,17 +59,22 @@ def join_holders(answers: Answers[Holders], by_hand: ByHand) -> Holders:
         joined.uninspected += found.uninspected
     results = answers.by_host.values()
     joined.devices = sorted({device for found in results for device in found.devices})
-    states = (found.nvml for found in results if not found.no_gpu)
-    joined.nvml = max(
-        states, key=lambda state: (state not in ("ok", "absent"), state == "ok"), default="absent"
-    )
-    joined.blind = any(replace(found, findings=[]).exit_status == Exit.UNCLEAR for found in results)
+    joined.nvml = _worst_state([found.nvml for found in results if not found.no_gpu])
+    joined.blind = any(found.incomplete for found in results)
     joined.silent_hosts = list(answers.silent)
     return joined
 
 
+def _worst_state(states: list[DriverState]) -> DriverState:
+    """The first failure of NVML on any node; failing that, whether any node has it."""
+    for state in states:
+        if state not in ("ok", "absent"):
+            return state
+    return "ok" if "ok" in states else "absent"
+
+
 def join_reapings(answers: Answers[Reaping], by_hand: ByHand) -> Reaping:
-    joined = _begun(Reaping(), answers, by_hand)
+    joined = _with_findings_and_gaps(Reaping(), answers, by_hand)
     for host, part in answers.by_host.items():
         joined.targets += (replace(one, host=host) for one in part.targets)
         joined.spared += (
@@ -82,7 +90,7 @@ def join_reapings(answers: Answers[Reaping], by_hand: ByHand) -> Reaping:
 
 
 def join_checkups(answers: Answers[Checkup], by_hand: ByHand) -> Checkup:
-    joined = _begun(Checkup(), answers, by_hand)
+    joined = _with_findings_and_gaps(Checkup(), answers, by_hand)
     for host, gap in answers.silent.items():
         joined.checks.append(replace(Check.of("node", "", gaps=[replace(gap, what=host)]), host=host))
     for host, checkup in answers.by_host.items():
@@ -98,7 +106,7 @@ def join_checkups(answers: Answers[Checkup], by_hand: ByHand) -> Checkup:
     return joined
 
 
-def _begun(joined: NodeResult, answers: Answers[NodeResult], by_hand: ByHand) -> NodeResult:
+def _with_findings_and_gaps(joined: NodeResult, answers: Answers[NodeResult], by_hand: ByHand) -> NodeResult:
     joined.gaps = gaps_of(answers, lambda result: result.gaps)
     for host, result in answers.by_host.items():
         joined.findings += (_placed(finding, host, by_hand) for finding in result.findings)
@@ -110,4 +118,4 @@ def _placed(finding: Finding, host: str, by_hand: ByHand) -> Finding:
 
 
 def _total(amounts: Sequence[int | None]) -> int | None:
-    return None if None in amounts or not amounts else sum(filter(None, amounts))
+    return total_memory(amounts) if amounts else None

@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 
 from gpudoctor.causes import death_codes
-from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.causes.findings import all_remedies, make_finding
 from gpudoctor.diagnose.cuda.fit import export_command, fit_findings, same_major
 from gpudoctor.diagnose.cuda.picks import picks
-from gpudoctor.model.findings import Finding, Severity
+from gpudoctor.model.commands import Command
+from gpudoctor.model.findings import Finding, Severity, worst_first
 from gpudoctor.model.toolkit import VARIABLES, CudaReport, CudaSurvey, Pick, Source, Toolkit, version_key
 
+_FIRST_NVCC_IN_CONDA = (12,)
+_FIRST_NVCC_IN_WHEELS = (13,)
+_WHEELS = "cuda-toolkit[nvcc,cudart,cccl]"
 _REASONS: dict[Source, str] = {
     **{name: f"{name} leads to it" for name in VARIABLES},
     "PATH": "the nvcc on PATH belongs to it",
@@ -22,6 +26,7 @@ _REASONS: dict[Source, str] = {
 
 
 def judge_cuda(survey: CudaSurvey) -> CudaReport:
+    """The result of `cuda-root`."""
     toolkit, reason = _choose(survey)
     tool_picks = picks(survey)
     findings = list(_bad_variables(survey, toolkit))
@@ -39,13 +44,16 @@ def judge_cuda(survey: CudaSurvey) -> CudaReport:
         python=survey.python,
         driver=survey.driver,
         libcuda=survey.libcuda,
-        findings=sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity)),
+        findings=worst_first(findings),
         gaps=survey.gaps,
     )
 
 
 def _choose(survey: CudaSurvey) -> tuple[Toolkit | None, str | None]:
-    """What the user asked for wins, even if it does not fit torch. Among the rest, one that fits does."""
+    """The toolkit to use, and why.
+
+    One that a variable or PATH names is chosen even if it does not fit torch. Otherwise one that fits is.
+    """
     usable = [toolkit for toolkit in survey.toolkits if toolkit.usable]
     if not usable:
         return None, None
@@ -60,20 +68,27 @@ def _choose(survey: CudaSurvey) -> tuple[Toolkit | None, str | None]:
 def _missing(survey: CudaSurvey) -> Finding:
     builds = [survey.cuda_torch, survey.driver]
     wanted = next((build.cuda for build in builds if build and build.cuda), None)
-    installers = {
-        12: "conda install -c conda-forge cuda-nvcc" + (f"={wanted}" if wanted else ""),
-        13: "pip install 'cuda-toolkit[nvcc,cudart,cccl]" + (f"=={wanted}.*'" if wanted else "'"),
-    }  # By the first major version for which each has an nvcc.
-    return Finding(
-        code=death_codes.CUDA_ROOT_MISSING,
-        severity="error",
-        summary="no CUDA toolkit with a compiler and headers was found",
+    return make_finding(
+        death_codes.CUDA_ROOT_MISSING,
+        "error",
+        "no CUDA toolkit with a compiler and headers was found",
         evidence=[*(_lacks(toolkit) for toolkit in survey.toolkits), f"tried {', '.join(survey.tried)}"],
         remedy="Set CUDA_HOME if you have one elsewhere, load your cluster's CUDA module, or install one.",
-        commands=[
-            line for since, line in installers.items() if not wanted or version_key(wanted) >= (since,)
-        ],
+        commands=_installers(wanted),
     )
+
+
+def _installers(version: str | None) -> list[Command]:
+    """The commands that install an nvcc of that version of CUDA, or of any."""
+    conda, pip = ["conda", "install", "-c", "conda-forge"], ["pip", "install"]
+    if not version:
+        return [[*conda, "cuda-nvcc"], [*pip, _WHEELS]]
+    commands: list[Command] = []
+    if version_key(version) >= _FIRST_NVCC_IN_CONDA:
+        commands.append([*conda, f"cuda-nvcc={version}"])
+    if version_key(version) >= _FIRST_NVCC_IN_WHEELS:
+        commands.append([*pip, f"{_WHEELS}=={version}.*"])
+    return commands
 
 
 def _bad_variables(survey: CudaSurvey, chosen: Toolkit | None) -> Iterator[Finding]:
@@ -88,14 +103,14 @@ def _bad_variables(survey: CudaSurvey, chosen: Toolkit | None) -> Iterator[Findi
         # Runtime images set CUDA_HOME to a tree without a compiler, and are right to.
         severity: Severity = "warning" if toolkit and not chosen else "error"
         summary = f"{lead.source} points at no usable toolkit"
-        cure = export_command(survey) if chosen else f"unset {lead.source}"
-        yield _finding("cuda-variable-invalid", severity, summary, [fault], cure)
+        cure: Command = export_command(survey) if chosen else ["unset", lead.source]
+        yield make_finding("cuda-variable-invalid", severity, summary, evidence=[fault], commands=[cure])
 
 
 def _build_findings(survey: CudaSurvey, toolkit: Toolkit, tool_picks: list[Pick]) -> Iterator[Finding]:
     if toolkit.complaint:
         summary = f"{toolkit.compiler} cannot compile anything"
-        yield _finding("nvcc-broken", "error", summary, [f"it says: {toolkit.complaint}"])
+        yield make_finding("nvcc-broken", "error", summary, evidence=[f"it says: {toolkit.complaint}"])
     relevant = [pick for pick in tool_picks if pick.matters]
     for pick in relevant:
         # A variable that leads nowhere has its own finding.
@@ -117,9 +132,11 @@ def _disagreement(survey: CudaSurvey, chosen: Toolkit, tool_picks: list[Pick]) -
         return
     summary = "build tools would use different toolkits"
     evidence = [f"{tool} uses {_named(survey, root)}" for tool, root in roots.items()]
-    finding = _finding("cuda-picks-differ", "warning", summary, evidence, export_command(survey))
+    finding = make_finding(
+        "cuda-picks-differ", "warning", summary, evidence=evidence, commands=[export_command(survey)]
+    )
     if "CuPy" in differing:
-        finding.remedy = " ".join(CATALOGUE[finding.code].remedies)
+        finding.remedy = all_remedies(finding.code)
     yield finding
 
 
@@ -127,17 +144,12 @@ def _broken(survey: CudaSurvey, pick: Pick, problem: str) -> Finding:
     severity: Severity = "error" if pick.tool == "torch" and survey.cuda_torch else "warning"
     outcome = f"pick {pick.path}, which cannot work" if pick.path else "not find the toolkit"
     summary = f"{pick.tool} would {outcome}"
-    finding = _finding("cuda-pick-broken", severity, summary, [problem], export_command(survey))
+    finding = make_finding(
+        "cuda-pick-broken", severity, summary, evidence=[problem], commands=[export_command(survey)]
+    )
     if pick.tool == "CuPy":
         finding.remedy, finding.commands = "Install NVRTC for CuPy's version of CUDA.", []
     return finding
-
-
-def _finding(code: str, severity: Severity, summary: str, evidence: list[str], *commands: str) -> Finding:
-    remedy = CATALOGUE[code].remedies[0]
-    return Finding(
-        code=code, severity=severity, summary=summary, evidence=evidence, remedy=remedy, commands=[*commands]
-    )
 
 
 def _lacks(toolkit: Toolkit) -> str:

@@ -32,21 +32,28 @@ def _torch(survey: CudaSurvey) -> Pick:
 
 def _cmake(survey: CudaSurvey) -> Pick:
     """FindCUDAToolkit: it ignores CUDA_HOME, and asks the nvcc that it finds for the root."""
-    system = _leads(survey, "system")
-    # find_program looks below these prefixes whether or not they are on PATH.
-    prefixes = [lead for lead in system if lead.path.endswith(("/usr/local", "/usr"))]
-    versioned = [lead for lead in system if "/usr/local/cuda-" in lead.path]
-    leads = (
-        _leads(survey, "CUDACXX")
-        or _with_nvcc(_leads(survey, "CUDAToolkit_ROOT", "PATH") + prefixes + _leads(survey, "CUDA_PATH"))
-        or _leads(survey, "CUDAToolkit_ROOT")  # A bad one ends the search here.
-        or _with_nvcc(_leads(survey, "default") + versioned)
-    )
+    leads = _cmake_leads(survey)
     if not leads:
         return Pick(tool="CMake", problem="none of the places where it looks has one")
     lead = leads[0]
     problem = _absent(lead) or _cmake_problem(survey, lead)
     return Pick(tool="CMake", path=lead.root or lead.path, via=lead.source, root=lead.root, problem=problem)
+
+
+def _cmake_leads(survey: CudaSurvey) -> list[Candidate]:
+    """What the first successful stage of FindCUDAToolkit's search finds."""
+    if compilers := _leads(survey, "CUDACXX"):
+        return compilers
+    system = _leads(survey, "system")
+    # find_program looks below these prefixes whether or not they are on PATH.
+    prefixes = [lead for lead in system if lead.path.endswith(("/usr/local", "/usr"))]
+    searched = _leads(survey, "CUDAToolkit_ROOT", "PATH") + prefixes + _leads(survey, "CUDA_PATH")
+    if found := _with_nvcc(searched):
+        return found
+    if bad_roots := _leads(survey, "CUDAToolkit_ROOT"):
+        return bad_roots  # CMake gives up here.
+    versioned = [lead for lead in system if "/usr/local/cuda-" in lead.path]
+    return _with_nvcc(_leads(survey, "default") + versioned)
 
 
 def _cmake_problem(survey: CudaSurvey, lead: Candidate) -> str | None:

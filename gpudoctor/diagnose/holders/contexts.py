@@ -6,7 +6,7 @@ The evidence is NVML's compute list. Descriptors prove nothing: CUDA opens every
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpudoctor.causes.node import CAUSES
+from gpudoctor.causes.findings import all_remedies, make_finding
 from gpudoctor.diagnose.holders.leaks import owner_of
 from gpudoctor.diagnose.holders.orphans import WORKERS
 from gpudoctor.diagnose.holders.visible_devices import visible_gpus
@@ -15,15 +15,17 @@ from gpudoctor.diagnose.processes.roles import identity
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.model.contexts import Cell, Contexts, Row
 from gpudoctor.model.findings import Finding, Gap
-from gpudoctor.model.gpus import NO_NVML, Driver
+from gpudoctor.model.gpus import NO_NVML, Driver, total_memory
 from gpudoctor.model.holders import Holder, Survey
+from gpudoctor.model.process import Process
 from gpudoctor.model.wording import count, listing, rank_list, size
 
 # A context that holds no tensors takes 0.3 to 1 GB, depending on the GPU and on the libraries loaded.
 _LARGEST_BARE_CONTEXT = 1100 << 20
 # Some drivers list a rank on each peer GPU that it can reach, with little or no memory and no context.
 _SMALLEST_CONTEXT = 16 << 20
-_REMEDIES = {cause.code: " ".join(cause.remedies) for cause in CAUSES}
+# Tensors on another GPU that take this share of the memory on the own GPU, or more, are model parallelism.
+_LARGEST_STRAY_SHARE = 0.5
 
 
 def judge_contexts(
@@ -50,32 +52,16 @@ def judge_contexts(
 
 def place_contexts(holders: Mapping[int, Holder], survey: Survey, driver: Driver) -> list[Row]:
     """A row for each process that has a compute context, with its stray ones marked."""
-    users = [h for h in holders.values() if any(context.kind != "graphics" for context in h.contexts)]
+    users = [holder for holder in holders.values() if _cells(holder)]
     if not users:
         return []
     job_of = {pid: min(job.ranks or job.places) for job in find_jobs(survey.table) for pid in job.places}
     rows, defaults = {}, {}
     for holder in users:
-        process = survey.table[holder.pid]
-        visible = visible_gpus((process.environment or {}).get("CUDA_VISIBLE_DEVICES"), driver.gpus)
-        cells = _cells(holder)
-        if not all(cell.gpu in visible for cell in cells):
-            visible = []  # The script changed the variable after it started, or CUDA orders GPUs otherwise.
-        who = identity(process)
-        local_rank = who and who.local_rank
-        assigned = _assigned(local_rank, visible)
+        process, cells = survey.table[holder.pid], _cells(holder)
+        visible = _visible_to(process, cells, driver)
         defaults[holder.pid] = visible[0] if visible else min(cell.gpu for cell in cells)
-        rows[holder.pid] = Row(
-            pid=holder.pid,
-            name=holder.name,
-            role="rank" if who and holder.role == "other" and holder.pid not in job_of else holder.role,
-            rank=who.rank if who and holder.rank is None else holder.rank,
-            local_rank=local_rank,
-            job=job_of.get(holder.pid, holder.parent if who else holder.pid),
-            own_gpu=_own_gpu(cells, assigned),
-            assigned_gpu=assigned,
-            contexts=cells,
-        )
+        rows[holder.pid] = _row(holder, process, visible, job_of.get(holder.pid))
     for row in rows.values():
         if row.role in WORKERS and (rank := rows.get(holders[row.pid].parent)):
             row.own_gpu = rank.own_gpu
@@ -84,17 +70,48 @@ def place_contexts(holders: Mapping[int, Holder], survey: Survey, driver: Driver
     return sorted(rows.values(), key=lambda row: (row.job, row.rank is None, row.rank, row.pid))
 
 
+def _visible_to(process: Process, cells: list[Cell], driver: Driver) -> list[int]:
+    """The GPUs that its environment shows it, or none if its contexts contradict that."""
+    visible = visible_gpus((process.environment or {}).get("CUDA_VISIBLE_DEVICES"), driver.gpus)
+    if all(cell.gpu in visible for cell in cells):
+        return visible
+    return []  # The script changed the variable after it started, or CUDA orders GPUs otherwise.
+
+
+def _row(holder: Holder, process: Process, visible: list[int], job: int | None) -> Row:
+    """`job` is the first pid of the job that the process is in, if it is in one that we know."""
+    role, rank, local_rank = holder.role, holder.rank, None
+    if who := identity(process):
+        local_rank = who.local_rank
+        if rank is None:
+            rank = who.rank
+        if job is None:  # Its variables alone say that it is a rank. Its siblings are the others.
+            job = holder.parent
+            role = "rank" if role == "other" else role
+    cells, assigned = _cells(holder), _assigned(local_rank, visible)
+    return Row(
+        pid=holder.pid,
+        name=holder.name,
+        role=role,
+        rank=rank,
+        local_rank=local_rank,
+        job=holder.pid if job is None else job,
+        own_gpu=_own_gpu(cells, assigned),
+        assigned_gpu=assigned,
+        contexts=cells,
+    )
+
+
 def context_findings(rows: Sequence[Row], driver: Driver) -> list[Finding]:
     exclusive = [gpu.index for gpu in driver.gpus if gpu.exclusive]
     findings = []
     for job in _by_job(rows):
-        findings += [_strays(job, exclusive), _pile(job, driver, exclusive)]
+        findings += [_strays(job, exclusive), _ranks_share_gpu(job, driver, exclusive)]
     return [finding for finding in findings if finding]
 
 
 def wasted_memory(rows: Iterable[Row]) -> int | None:
-    sizes = [cell.memory for row in rows for cell in row.contexts if cell.stray]
-    return None if None in sizes else sum(filter(None, sizes))
+    return total_memory(cell.memory for row in rows for cell in row.contexts if cell.stray)
 
 
 def _cells(holder: Holder) -> list[Cell]:
@@ -116,13 +133,16 @@ def _gaps(survey: Survey, driver: Driver) -> list[Gap]:
         return [] if driver.state in ("absent", "not-loaded") else driver.gaps
     gaps = [NO_NVML] if driver.state == "absent" else list(driver.gaps)
     if unlisted := [gpu.index for gpu in driver.gpus if gpu.clients is None and not gpu.fault]:
-        gaps.append(Gap(f"the contexts on GPU {listing(unlisted)}", "NVML does not list them", "run as root"))
+        what = f"the contexts on GPU {listing(unlisted)}"
+        gaps.append(Gap(what, "NVML does not list them", "run as root", kind="contexts"))
     clients = [client for gpu in driver.gpus for client in gpu.clients or ()]
     unknown = {client.pid for client in clients if owner_of(client, survey, driver) is None}
     unknown -= {survey.table[pid].session for pid in survey.holds}  # Dead ranks, which `fds` reports.
     if unknown and (survey.contained or survey.hidden):
         why = "NVML lists it, but no such holder can be seen from here"
-        gaps.append(Gap(f"pid {listing(sorted(unknown))}", why, "run as root on the host"))
+        gaps.append(
+            Gap(f"pid {listing(sorted(unknown))}", why, "run as root on the host", kind="unseen-client")
+        )
     return gaps
 
 
@@ -134,6 +154,7 @@ def _by_job(rows: Iterable[Row]) -> list[list[Row]]:
 
 
 def _assigned(local_rank: int | None, visible: list[int]) -> int | None:
+    """The GPU that a launcher's variables give to a process."""
     if len(visible) == 1:
         return visible[0]
     return visible[local_rank] if local_rank is not None and local_rank < len(visible) else None
@@ -153,24 +174,39 @@ def _own_gpu(cells: list[Cell], assigned: int | None) -> int:
 
 
 def _mark_strays(job: list[Row], defaults: Mapping[int, int]) -> None:
-    """`defaults` has each process's `cuda:0`, where a call that names no device ends up."""
+    """Set `stray` on a job's contexts. `defaults` has each process's `cuda:0`, where careless calls end up."""
     loaded: list[Cell] = []
     for row in job:
         own = next((cell for cell in row.contexts if cell.gpu == row.own_gpu), None)
-        taken = {other.own_gpu for other in job if other.role == "rank"} - {row.own_gpu}
+        of_other_ranks = {other.own_gpu for other in job if other.role == "rank"} - {row.own_gpu}
         for cell in row.contexts:
             if cell.gpu == row.own_gpu or _is_empty(cell):
                 continue
-            default = cell.gpu == defaults[row.pid]
+            on_default, on_other_rank = cell.gpu == defaults[row.pid], cell.gpu in of_other_ranks
             if cell.memory is None:
-                cell.stray = default and cell.gpu in taken
+                cell.stray = on_default and on_other_rank
             elif _is_bare(cell):
-                cell.stray = cell.gpu in taken or (default and not (own and _is_bare(own)))
-            elif default and cell.gpu in taken and own and 2 * cell.memory < (own.memory or 0):
+                cell.stray = _is_stray_when_bare(own, on_default, on_other_rank)
+            elif on_default and on_other_rank and _is_small_beside(cell, own):
                 loaded.append(cell)
-    # Tensors on another rank's GPU are a design in one rank, but in several a `torch.load` gone astray.
+    # One rank may keep tensors on another's GPU on purpose. Several suggest `torch.load` without map_location.
     for cell in loaded:
         cell.stray = sum(other.gpu == cell.gpu for other in loaded) > 1
+
+
+def _is_stray_when_bare(own: Cell | None, on_default: bool, on_other_rank: bool) -> bool:
+    """Whether a context without tensors, away from its process's own GPU, is stray."""
+    if on_other_rank:
+        return True
+    if own and _is_bare(own):
+        return False  # The process has not yet shown where it works.
+    return on_default
+
+
+def _is_small_beside(cell: Cell, own: Cell | None) -> bool:
+    if own is None or own.memory is None or cell.memory is None:
+        return False
+    return cell.memory < _LARGEST_STRAY_SHARE * own.memory
 
 
 def _who(rows: Sequence[Row]) -> str:
@@ -188,33 +224,33 @@ def _strays(job: list[Row], exclusive: list[int]) -> Finding | None:
     risk = "this job would crash with 'busy or unavailable' on a GPU in exclusive-process mode"
     if exclusive:
         risk += f", as GPU {listing(exclusive)} is here"
-    return Finding(
-        code="stray-context",
-        severity="error" if exclusive else "warning",
-        summary=f"{count(len(cells), 'stray context')} on GPU {listing(gpus)}, from {_who(rows)}"
+    return make_finding(
+        "stray-context",
+        "error" if exclusive else "warning",
+        f"{count(len(cells), 'stray context')} on GPU {listing(gpus)}, from {_who(rows)}"
         + ("" if waste is None else f", wasting {size(waste)}"),
         evidence=[
             f"pid {listing(row.pid for row in rows)}: working on GPU {listing(row.own_gpu for row in rows)},"
             f" but also in NVML's compute list of GPU {listing(gpus)}"
         ],
         inferred=[risk],
-        remedy=_REMEDIES["stray-context"],
+        remedy=all_remedies("stray-context"),
     )
 
 
-def _pile(job: list[Row], driver: Driver, exclusive: list[int]) -> Finding | None:
+def _ranks_share_gpu(job: list[Row], driver: Driver, exclusive: list[int]) -> Finding | None:
     ranks = [row for row in job if row.role == "rank"]
     places = {(cell.gpu, cell.instance) for row in ranks for cell in row.contexts}
     if len(ranks) < 2 or len(places) > 1:
         return None
     [(gpu, _)] = places
     others = sum(len(other.instances) or 1 for other in driver.gpus) - 1
-    return Finding(
-        code="ranks-share-gpu",
-        severity="warning" if others else "info",
-        summary=f"all {len(ranks)} ranks of a job are on GPU {gpu}"
+    return make_finding(
+        "ranks-share-gpu",
+        "warning" if others else "info",
+        f"all {len(ranks)} ranks of a job are on GPU {gpu}"
         + (f", and none on the other {others}" if others else ", the only one here"),
         evidence=[f"pid {listing(row.pid for row in ranks)}: in NVML's compute list of no other GPU"],
         inferred=["in exclusive-process mode only one of them could start"] if gpu not in exclusive else [],
-        remedy=_REMEDIES["ranks-share-gpu"],
+        remedy=all_remedies("ranks-share-gpu"),
     )

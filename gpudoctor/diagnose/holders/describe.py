@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from fnmatch import fnmatch
+from typing import Literal
 
 from gpudoctor.diagnose.holders.contexts import context_findings, place_contexts
 from gpudoctor.diagnose.holders.findings import holder_findings
@@ -15,7 +16,7 @@ from gpudoctor.diagnose.processes.roles import identity
 from gpudoctor.diagnose.processes.slurm_jobs import job_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
-from gpudoctor.model.gpus import NO_NVML, Driver
+from gpudoctor.model.gpus import NO_NVML, Driver, total_memory
 from gpudoctor.model.holders import Context, GpuUse, Hold, Holder, Holders, PossibleHolder, Selection, Survey
 from gpudoctor.model.job import Placement
 from gpudoctor.model.process import Process
@@ -26,6 +27,7 @@ _CONTAINER_CGROUP = re.compile(r"[/-]([0-9a-f]{12})[0-9a-f]{52}\b")
 
 
 def judge_holders(survey: Survey, driver: Driver, selection: Selection) -> Holders:
+    """The result of `fds`, for the holders and GPUs that `selection` asks about."""
     holders = describe_holders(survey, driver)
     gpus = _gpus(holders, survey, driver)
     _assign_gpus(holders, gpus)
@@ -82,15 +84,13 @@ def _holder(process: Process, place: Placement, contexts: list[Context], survey:
     holds = survey.holds.get(process.pid, [])
     standing, reason = judge_holder(process, survey)
     role, rank = own_role(process, survey), place.rank
-    # A dead rank's child inherited its variables, but is no rank for that.
-    heir = standing == "doubtful" and process.forked and not (contexts or process.communicates)
-    if role not in WORKERS:
-        role = role if heir else place.role
-    elif standing == "orphan" or place.role == "rank":
-        rank = who.rank if (who := identity(process)) else None
-    sizes = [context.memory for context in contexts]
+    if role in WORKERS:
+        if standing == "orphan" or place.role == "rank":  # Only its own variables can say whose it was.
+            rank = who.rank if (who := identity(process)) else None
+    elif standing != "doubtful" or _works_like_a_rank(process, contexts):
+        role = place.role
     in_container = _CONTAINER_CGROUP.search(process.cgroup or "")
-    holder = Holder(
+    return Holder(
         pid=process.pid,
         parent=process.parent,
         start_ticks=process.start_ticks,
@@ -104,19 +104,28 @@ def _holder(process: Process, place: Placement, contexts: list[Context], survey:
         standing=standing,
         reason=reason,
         devices=sorted((hold.device for hold in holds), key=_device_order),
-        access=None,
+        access=_access(holds),
         age_seconds=process.age and round(process.age, 1),
         slurm_job=job_of(process, survey.slurm_jobs),
         container=in_container[1] if in_container else None,
         notes=_notes(process, holds, contexts),
-        memory=sum(filter(None, sizes)) if sizes and None not in sizes else None,
+        memory=total_memory(context.memory for context in contexts) if contexts else None,
         contexts=contexts,
     )
+
+
+def _works_like_a_rank(process: Process, contexts: list[Context]) -> bool:
+    """Whether it is more than a dead rank's child, which has that rank's variables too."""
+    return not process.forked or bool(contexts) or process.communicates
+
+
+def _access(holds: list[Hold]) -> Literal["fd", "mapping", "path"] | None:
+    """The strongest way in which a process holds any device."""
     if any(hold.pins_memory for hold in holds):
-        holder.access = "fd"
-    elif holds:
-        holder.access = "mapping" if any(hold.mapped for hold in holds) else "path"
-    return holder
+        return "fd"
+    if any(hold.mapped for hold in holds):
+        return "mapping"
+    return "path" if holds else None
 
 
 def _notes(process: Process, holds: list[Hold], contexts: list[Context]) -> list[str]:
@@ -156,7 +165,10 @@ def _gpus(holders: Mapping[int, Holder], survey: Survey, driver: Driver) -> list
 
 
 def _assign_gpus(holders: Mapping[int, Holder], gpus: list[GpuUse]) -> None:
-    """CUDA opens every GPU that it can see, so memory says more about a process's place than descriptors."""
+    """Set the GPU that each holder is chiefly on.
+
+    CUDA opens every GPU that it can see, so memory says more about that than descriptors do.
+    """
     pinning = {pid: gpu.index for gpu in gpus for leak in gpu.leaks for pid in leak.pinned_by}
     for holder in sorted(holders.values(), key=lambda one: (one.start_ticks, one.pid)):
         opened = [gpu.index for gpu in gpus if gpu.device in holder.devices]
@@ -187,12 +199,11 @@ def _selected_gpus(gpus: list[GpuUse], selection: Selection) -> list[GpuUse]:
 def _selected(holder: Holder, gpus: list[GpuUse], selection: Selection) -> bool:
     used = {context.gpu for context in holder.contexts}
     devices = {*holder.devices, *(gpu.device for gpu in gpus if gpu.index in used)}
-    return (
-        (not selection.gpus or any(gpu.device in devices or gpu.index in used for gpu in gpus))
-        and (not selection.devices or any(_is_named(device, selection) for device in devices if device))
-        and selection.uid in (None, holder.uid)
-        and selection.slurm_job in (None, holder.slurm_job)
-    )
+    if selection.gpus and not any(gpu.device in devices or gpu.index in used for gpu in gpus):
+        return False
+    if selection.devices and not any(_is_named(device, selection) for device in devices if device):
+        return False
+    return selection.uid in (None, holder.uid) and selection.slurm_job in (None, holder.slurm_job)
 
 
 def _is_named(device: str, selection: Selection) -> bool:

@@ -2,20 +2,32 @@
 
 from collections.abc import Iterable, Mapping
 
+from gpudoctor.causes.findings import make_finding
+from gpudoctor.causes.node import (
+    END_IF_UNWANTED,
+    END_ORPHANS,
+    LOOK_AS_ROOT,
+    LOOK_FROM_HOST,
+    RESET_GPU,
+    REVIVE_OR_REBOOT,
+)
 from gpudoctor.diagnose.holders.leaks import is_normal, maps_a_device
 from gpudoctor.diagnose.holders.orphans import WORKERS, creator_fate
 from gpudoctor.diagnose.processes.roles import is_engine
+from gpudoctor.model.commands import as_typed
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.gpus import Driver
 from gpudoctor.model.holders import GpuUse, Holder, Holders, Leak, Selection, Survey
 from gpudoctor.model.wording import count, listing, size
 
 _MOST_EVIDENCE = 4
+_UNINSPECTED_EVEN_AS_ROOT = 1  # So few do not suggest that we lack rights.
 
 
 def holder_findings(
     result: Holders, holders: Mapping[int, Holder], survey: Survey, driver: Driver, selection: Selection
 ) -> list[Finding]:
+    """A finding for each leak, then one for all orphans and one for all doubtful holders."""
     cards = {card.index: card for card in driver.gpus}
     findings = []
     for gpu in result.gpus:
@@ -33,14 +45,20 @@ def holder_findings(
     return findings
 
 
-def reap_command(pids: Iterable[int] = (), selection: Selection | None = None) -> str:
-    """It reaches no further than what the user was looking at."""
-    words = ["gpudoctor reap", *map(str, pids)]
-    if selection:
-        words += (f"--gpu {index}" for index in selection.gpus)
-        words += [] if selection.uid is None else [f"--user {selection.uid}"]
-        words += [f"--job {selection.slurm_job}"] if selection.slurm_job else []
-    return " ".join(words)
+def reap_by_pid(pids: Iterable[int]) -> list[str]:
+    return ["gpudoctor", "reap", *map(str, pids)]
+
+
+def _reap_within(selection: Selection) -> list[str]:
+    """The command that ends orphans, and reaches no further than what the user was looking at."""
+    words = ["gpudoctor", "reap"]
+    for index in selection.gpus:
+        words += ["--gpu", str(index)]
+    if selection.uid is not None:
+        words += ["--user", str(selection.uid)]
+    if selection.slurm_job:
+        words += ["--job", selection.slurm_job]
+    return words
 
 
 def _may_be_left_over(holder: Holder, survey: Survey) -> bool:
@@ -67,50 +85,56 @@ def _nvml_says(leak: Leak) -> str:
 def _pinned(gpu: GpuUse, leak: Leak, holders: Mapping[int, Holder], selection: Selection) -> Finding:
     pinners = [holders[pid] for pid in leak.pinned_by if pid in holders]
     if not pinners:
-        return Finding(
-            code="leaked-memory",
-            severity="error",
-            summary=f"{_amount(gpu, leak)} belongs to pid {leak.owner}, which is stuck in exit",
-            evidence=[_nvml_says(leak)],
-            remedy="No signal can help. Revive the mount or driver that it waits for, or reboot.",
+        summary = f"{_amount(gpu, leak)} belongs to pid {leak.owner}, which is stuck in exit"
+        return make_finding(
+            "leaked-memory", "error", summary, evidence=[_nvml_says(leak)], remedy=REVIVE_OR_REBOOT
         )
+    if all(holder.orphan for holder in pinners):
+        noun, remedy, command = "orphaned worker", END_ORPHANS, _reap_within(selection)
+    else:
+        noun, remedy, command = "left-over pid", END_IF_UNWANTED, reap_by_pid(leak.pinned_by)
+    if len(pinners) > 1:
+        noun += "s"
     pids = listing(holder.pid for holder in pinners)
-    proven = all(holder.orphan for holder in pinners)
-    noun = ("orphaned worker" if proven else "left-over pid") + ("s" if len(pinners) > 1 else "")
-    whose = f"belongs to dead pid {leak.owner}" if leak.owner_dead else "belongs to no visible process"
-    link = "probably pinned by" if leak.inferred else "pinned by its"
     seen = f"{gpu.device or 'the GPU'} is open in {pids}"
-    guess = f"nothing else explains the memory, so {pids} inherited the descriptors that pin it"
-    others = [holder.pid for holder in pinners if not holder.orphan]
-    return Finding(
-        code="leaked-memory",
-        severity="error",
-        summary=f"{_amount(gpu, leak)} {whose}, {link} {noun} {pids}",
-        evidence=[_nvml_says(leak), seen if leak.inferred else f"{seen}, in its session or process group"],
-        inferred=[guess] if leak.inferred else [],
-        remedy="End them, and the memory comes back:" if proven else "If their work is not needed, end them:",
-        commands=[reap_command(leak.pinned_by) if others else reap_command(selection=selection)],
+    if leak.inferred:
+        link = "probably pinned by"
+        inferred = [f"nothing else explains the memory, so {pids} inherited the descriptors that pin it"]
+    else:
+        link, inferred = "pinned by its", []
+        seen += ", in its session or process group"
+    owner = f"dead pid {leak.owner}" if leak.owner_dead else "no visible process"
+    return make_finding(
+        "leaked-memory",
+        "error",
+        f"{_amount(gpu, leak)} belongs to {owner}, {link} {noun} {pids}",
+        evidence=[_nvml_says(leak), seen],
+        inferred=inferred,
+        remedy=remedy,
+        commands=[command],
     )
 
 
 def _normal(gpu: GpuUse, leak: Leak) -> Finding:
-    return Finding(
-        code="unaccounted-memory",
-        severity="info",
-        summary=f"{_amount(gpu, leak)} belongs to no visible process, which is normal on this machine",
+    return make_finding(
+        "unaccounted-memory",
+        "info",
+        f"{_amount(gpu, leak)} belongs to no visible process, which is normal on this machine",
         evidence=[_nvml_says(leak), "the operating system manages this GPU's memory, and uses it too"],
         remedy="Nothing, unless a job runs out of GPU memory.",
     )
 
 
 def _unexplained(gpu: GpuUse, leak: Leak, survey: Survey) -> Finding:
-    finding = Finding(
-        code="unaccounted-memory",
-        severity="warning",
-        summary=f"{_amount(gpu, leak)} is in use, and nothing visible accounts for it",
+    finding = make_finding(
+        "unaccounted-memory",
+        "warning",
+        f"{_amount(gpu, leak)} is in use, and nothing visible accounts for it",
         evidence=[_nvml_says(leak)],
-        remedy=f"If it stays, reset the GPU while it is idle: nvidia-smi --gpu-reset -i {gpu.index}",
+        remedy=_remedy_for_unexplained(survey),
     )
+    if finding.remedy == RESET_GPU:
+        finding.commands = [as_typed(["nvidia-smi", "--gpu-reset", "-i", str(gpu.index)])]
     if leak.owner_dead:
         finding.code, finding.severity = "leaked-memory", "error"
         finding.summary = (
@@ -124,11 +148,16 @@ def _unexplained(gpu: GpuUse, leak: Leak, survey: Survey) -> Finding:
         finding.summary = f"{_amount(gpu, leak)} belongs to pid {leak.owner} of another user"
     elif survey.stuck_in_exit:
         finding.inferred = [f"pid {listing(survey.stuck_in_exit)}, stuck in exit, may still hold the GPU"]
-    if survey.contained:
-        finding.remedy = "Run `gpudoctor fds` on the host, which sees every container's processes."
-    elif survey.hidden or len(survey.uninspected) > 1:
-        finding.remedy = "Look again as root, who sees every user's processes."
     return finding
+
+
+def _remedy_for_unexplained(survey: Survey) -> str:
+    """A reset is advised only where we could see every process."""
+    if survey.contained:
+        return LOOK_FROM_HOST
+    if survey.hidden or len(survey.uninspected) > _UNINSPECTED_EVEN_AS_ROOT:
+        return LOOK_AS_ROOT
+    return RESET_GPU
 
 
 def _by_reason(holders: list[Holder]) -> list[tuple[str, list[int]]]:
@@ -147,13 +176,12 @@ def _orphans(orphans: list[Holder], selection: Selection) -> Finding:
     verb = ("hold" if pinning else "refer") + ("s" if len(orphans) == 1 else "")
     what = "a GPU open" if pinning else "to a GPU, without pinning its memory"
     pids = listing(holder.pid for holder in orphans)
-    return Finding(
-        code="orphan-holder",
-        severity="error" if pinning else "warning",
-        summary=f"{count(len(orphans), 'orphaned worker')} ({pids}) still {verb} {what}",
+    return make_finding(
+        "orphan-holder",
+        "error" if pinning else "warning",
+        f"{count(len(orphans), 'orphaned worker')} ({pids}) still {verb} {what}",
         evidence=_reasons(orphans),
-        remedy="End them; live jobs are spared:",
-        commands=[reap_command(selection=selection)],
+        commands=[_reap_within(selection)],
     )
 
 
@@ -162,11 +190,10 @@ def _doubtful(doubtful: list[Holder], survey: Survey) -> Finding:
     # A detached job is common and fine. An engine without its server does nobody any good.
     useless = any(is_engine(process) and creator_fate(process, survey).gone for process in processes)
     pids = [holder.pid for holder in doubtful]
-    return Finding(
-        code="doubtful-holder",
-        severity="warning" if useless else "info",
-        summary=f"{count(len(pids), 'holder')} ({listing(pids)}) may be left over from a job that has ended",
+    return make_finding(
+        "doubtful-holder",
+        "warning" if useless else "info",
+        f"{count(len(pids), 'holder')} ({listing(pids)}) may be left over from a job that has ended",
         evidence=_reasons(doubtful),
-        remedy="If their work is not needed, end them by name:",
-        commands=[reap_command(alike) for _, alike in _by_reason(doubtful)],
+        commands=[reap_by_pid(alike) for _, alike in _by_reason(doubtful)],
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gpudoctor.model.gpus import Client, Driver, Gpu
+from gpudoctor.model.gpus import Client, Driver, Gpu, total_memory
 from gpudoctor.model.holders import Holder, Leak, Survey
 
 # NVML charges a few MiB of each context, and of an idle GPU, to no process.
@@ -20,7 +20,7 @@ def owner_of(client: Client, survey: Survey, driver: Driver) -> int | None:
         if client.pid in survey.uninspected or client.kind == "mps":
             return client.pid
     elif any(survey.table[pid].session == client.pid for pid in survey.holds):
-        return None
+        return None  # It is dead, and has left children.
     # Sandboxes and GPU-sharing layers report the pid that a process has in its own namespace.
     namesakes = [pid for pid in survey.holds if survey.table[pid].inner_pid == client.pid]
     return namesakes[0] if len(namesakes) == 1 else None
@@ -29,33 +29,37 @@ def owner_of(client: Client, survey: Survey, driver: Driver) -> int | None:
 def find_leaks(gpu: Gpu, holders: Mapping[int, Holder], survey: Survey, driver: Driver) -> list[Leak]:
     """The memory in use that no live, visible process has allocated, and who keeps it allocated."""
     openers = [holder for holder in holders.values() if _pins(holder, gpu, survey)]
-    leaks = [
-        _trace(client, openers, survey, driver)
-        for client in gpu.clients or ()
-        if owner_of(client, survey, driver) is None
-    ]
+    ownerless = [client for client in gpu.clients or () if owner_of(client, survey, driver) is None]
+    leaks = [_trace(client, openers, survey, driver) for client in ownerless]
     if rest := unlisted_memory(gpu):
         leaks.append(Leak(memory=rest))
-    for leak in leaks:
-        if is_normal(leak, gpu):
-            leak.owner_dead = False  # Its pid may be that of a live process of Windows.
     explained = {pid for leak in leaks for pid in leak.pinned_by}
     suspects = [
         holder.pid for holder in openers if holder.pid not in explained and _is_suspect(holder, survey)
     ]
-    # Where NVML has recognised none of our processes, its pids may simply be the host's.
-    strangers = survey.contained and not any(holder.contexts for holder in holders.values())
-    programs = [
-        holder.pid for holder in openers if holder.standing == "live" and holder.role in ("rank", "other")
-    ]
+    possible_owners = _possible_owners(openers, holders, survey)
     for leak in leaks:
-        if leak.pinned_by or is_normal(leak, gpu) or leak.owner in survey.hidden_pids:
+        if is_normal(leak, gpu):
+            leak.owner_dead = False  # Its pid may be that of a live process of Windows.
+        elif leak.pinned_by or leak.owner in survey.hidden_pids:
             continue
-        if strangers and programs and leak.owner is not None:
-            leak.maybe_owned_by = programs
+        elif possible_owners and leak.owner is not None:
+            leak.maybe_owned_by = possible_owners
         elif suspects:
             leak.pinned_by, leak.inferred = suspects, True
     return leaks
+
+
+def _possible_owners(openers: list[Holder], holders: Mapping[int, Holder], survey: Survey) -> list[int]:
+    """The live programs that NVML may know under the host's pids.
+
+    That can be so only in a container in which NVML has recognised none of our processes.
+    """
+    if not survey.contained or any(holder.contexts for holder in holders.values()):
+        return []
+    return [
+        holder.pid for holder in openers if holder.standing == "live" and holder.role in ("rank", "other")
+    ]
 
 
 def maps_a_device(pid: int, survey: Survey) -> bool:
@@ -100,20 +104,28 @@ def _pins(holder: Holder, gpu: Gpu, survey: Survey) -> bool:
 
 
 def _trace(client: Client, openers: list[Holder], survey: Survey, driver: Driver) -> Leak:
+    """The leak of an entry that no live holder owns, with the heirs of its owner if that is dead."""
     leak = Leak(memory=client.memory, owner=client.pid)
-    if _pids_are_ours(survey, driver) and (
-        not survey.alive(client.pid) or client.pid in survey.stuck_in_exit
-    ):
-        leak.pinned_by = [holder.pid for holder in openers if _is_heir(holder, client.pid, survey)]
-        if client.pid in survey.stuck_in_exit:
-            leak.pinned_by.append(client.pid)
-        # Inside a container, a pid that we cannot find may be alive outside.
-        leak.owner_dead = bool(leak.pinned_by) or client.pid in survey.table or not survey.contained
+    if not _pids_are_ours(survey, driver):
+        return leak
+    stuck = client.pid in survey.stuck_in_exit
+    if survey.alive(client.pid) and not stuck:
+        return leak
+    leak.pinned_by = [holder.pid for holder in openers if _is_heir(holder, client.pid, survey)]
+    if stuck:
+        leak.pinned_by.append(client.pid)
+    # Inside a container, a pid that we cannot find may be alive outside.
+    leak.owner_dead = bool(leak.pinned_by) or client.pid in survey.table or not survey.contained
     return leak
 
 
 def unlisted_memory(gpu: Gpu) -> int:
-    if gpu.clients is None or gpu.memory_used is None or any(c.memory is None for c in gpu.clients):
+    """What is in use beyond NVML's list of processes. 0 if that is unknown, or no more than is usual."""
+    if gpu.clients is None or gpu.memory_used is None:
         return 0
-    rest = gpu.memory_used - sum(client.memory or 0 for client in gpu.clients)
-    return rest if rest > _SLACK + _SLACK_PER_CLIENT * (len(gpu.clients) + len(gpu.instances)) else 0
+    listed = total_memory(client.memory for client in gpu.clients)
+    if listed is None:
+        return 0
+    usual = _SLACK + _SLACK_PER_CLIENT * (len(gpu.clients) + len(gpu.instances))
+    rest = gpu.memory_used - listed
+    return rest if rest > usual else 0

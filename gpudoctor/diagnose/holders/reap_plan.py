@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpudoctor.diagnose.holders.findings import reap_command
+from gpudoctor.diagnose.holders.findings import reap_by_pid
+from gpudoctor.model.commands import as_typed
+from gpudoctor.model.gpus import total_memory
 from gpudoctor.model.holders import Holder, Holders
 from gpudoctor.model.reaping import Reaping, Spared, Target
 from gpudoctor.model.wording import size
@@ -23,15 +25,7 @@ def choose_targets(found: Holders, named: Sequence[int]) -> Reaping:
         if may_end(holder, bool(named)):
             plan.targets.append(_target(holder, bool(named)))
         else:
-            command = reap_command([holder.pid]) if holder.standing == "doubtful" else None
-            plan.spared.append(
-                Spared(
-                    pid=holder.pid,
-                    name=holder.name,
-                    reason=holder.reason + _pins(found, holder.pid),
-                    command=command,
-                )
-            )
+            plan.spared.append(_spared(holder, found))
     plan.expected_memory = _expected_memory(found, {target.pid for target in plan.targets})
     if not named:
         plan.findings = [finding for finding in found.findings if finding.code in _CODES]
@@ -39,7 +33,12 @@ def choose_targets(found: Holders, named: Sequence[int]) -> Reaping:
 
 
 def may_end(holder: Holder, named: bool) -> bool:
-    return bool(holder.devices) and (holder.orphan or (named and holder.standing != "protected"))
+    """Whether `reap` may end it: an orphan always, and any other that is not protected once it is named."""
+    if not holder.devices:
+        return False
+    if holder.orphan:
+        return True
+    return named and holder.standing != "protected"
 
 
 def confirmed(plan: Reaping, holders: dict[int, Holder]) -> Reaping:
@@ -70,8 +69,15 @@ def _target(holder: Holder, named: bool) -> Target:
     )
 
 
+def _spared(holder: Holder, found: Holders) -> Spared:
+    spared = Spared(pid=holder.pid, name=holder.name, reason=holder.reason + _pins(found, holder.pid))
+    if holder.standing == "doubtful":
+        spared.command = as_typed(reap_by_pid([holder.pid]))
+    return spared
+
+
 def _pins(found: Holders, pid: int) -> str:
-    """Says why ending the orphans alone will free less than has leaked."""
+    """Words on the leaked memory that a spared holder keeps allocated, if any."""
     leaks = [leak for gpu in found.gpus for leak in gpu.leaks if pid in leak.pinned_by]
     if not (memory := sum(leak.memory or 0 for leak in leaks)):
         return ""
@@ -80,10 +86,10 @@ def _pins(found: Holders, pid: int) -> str:
 
 
 def _expected_memory(found: Holders, pids: set[int]) -> int | None:
-    """A leak comes back only when the last process that pins it has gone."""
+    """What ending `pids` should free. A leak comes back only when the last process that pins it has gone."""
     if all(gpu.memory_used is None for gpu in found.gpus):
         return None
     sizes = [holder.memory for holder in found.holders if holder.pid in pids and holder.contexts]
     leaks = (leak for gpu in found.gpus for leak in gpu.leaks)
     sizes += (leak.memory for leak in leaks if leak.pinned_by and pids.issuperset(leak.pinned_by))
-    return None if None in sizes else sum(filter(None, sizes))
+    return total_memory(sizes)

@@ -1,16 +1,18 @@
 """Judge the driver, the GPUs and the node's limits, for `check`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gpudoctor.causes import death_codes
-from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.causes.findings import make_finding
 from gpudoctor.model.checkup import Check, Measure, OpenFiles
-from gpudoctor.model.findings import Finding, Gap, Severity
+from gpudoctor.model.commands import ShellLine
+from gpudoctor.model.findings import Finding, Gap
 from gpudoctor.model.gpus import NO_NVML, Driver, Gpu
 from gpudoctor.model.wording import count, listing, size
 
 _NEARLY_FULL = 0.9
 _DOCKERS_SHM = 64 << 20
+_SHOW_DRIVER_LOG = ShellLine("sudo dmesg | grep NVRM")
 _DRIVER_PROBLEMS = {
     "mismatch": (death_codes.DRIVER_MISMATCH, "NVML's version is not that of the loaded kernel module"),
     "not-loaded": ("driver-unavailable", "the NVIDIA kernel module is not loaded"),
@@ -21,21 +23,16 @@ _GPU_FAULTS = {
 }
 
 
-def finding(code: str, severity: Severity, summary: str, *commands: str) -> Finding:
-    remedy = CATALOGUE[code].remedies[0]
-    return Finding(code=code, severity=severity, summary=summary, remedy=remedy, commands=[*commands])
-
-
 def judge_driver(driver: Driver, has_devices: bool, left_out: Sequence[str] = ()) -> Check:
     """The `driver` line. `left_out` has the PCI addresses of GPUs that the kernel has and NVML did not name."""
     if driver.state in ("absent", "not-loaded") and not has_devices:
-        return Check.of("driver", "no NVIDIA GPU on this machine")
+        return Check.of("driver", "no NVIDIA GPU on this machine", kind="no-gpu")
     findings = [problem for gpu in driver.gpus for problem in _gpu_problems(gpu)]
     findings += _missing_gpus(driver, left_out)
     findings += _fabric_problems(driver.gpus)
     if driver.state in _DRIVER_PROBLEMS:
         code, summary = _DRIVER_PROBLEMS[driver.state]
-        findings.append(finding(code, "error", summary, "sudo dmesg | grep NVRM"))
+        findings.append(make_finding(code, "error", summary, commands=[_SHOW_DRIVER_LOG]))
     measures = [
         Measure("gpu_uncorrectable_ecc_errors", gpu.uncorrectable_errors, {"gpu": str(gpu.index)})
         for gpu in driver.gpus
@@ -43,41 +40,42 @@ def judge_driver(driver: Driver, has_devices: bool, left_out: Sequence[str] = ()
     ]
     gaps = [NO_NVML] if driver.state == "absent" else driver.gaps + _fabric_gaps(driver.gpus)
     fine = f"driver {driver.version}, {count(len(driver.gpus), 'GPU')} without faults"
-    return Check.of("driver", fine, findings, gaps, measures=measures)
+    # All faults of a GPU have one code, but nodes with different ones must not share a line.
+    kinds = {finding.code for finding in findings} | {kind for gpu in driver.gpus for kind in _faults(gpu)}
+    return Check.of("driver", fine, findings, gaps, measures=measures, kind=",".join(sorted(kinds)))
 
 
 def judge_shm(used: int, total: int) -> Check:
     state = f"{size(used)} of {size(total)} in use"
+    if not total:  # It was mounted with no limit.
+        return Check.of("shm", state)
     findings = []
-    if total and used >= _NEARLY_FULL * total:
-        findings = [
-            finding("shm-pressure", "warning", f"/dev/shm is nearly full: {state}", "ls -lhS /dev/shm")
-        ]
-    elif 0 < total <= _DOCKERS_SHM:
-        findings = [
-            finding("shm-pressure", "info", f"/dev/shm has only {size(total)}, too little for DataLoaders")
-        ]
-    return Check.of(
-        "shm", state, findings, measures=[Measure("shm_used_ratio", used / total)] if total else []
-    )
+    if used >= _NEARLY_FULL * total:
+        summary = f"/dev/shm is nearly full: {state}"
+        findings.append(
+            make_finding("shm-pressure", "warning", summary, commands=[["ls", "-lhS", "/dev/shm"]])
+        )
+    elif total <= _DOCKERS_SHM:
+        summary = f"/dev/shm has only {size(total)}, too little for DataLoaders"
+        findings.append(make_finding("shm-pressure", "info", summary))
+    return Check.of("shm", state, findings, measures=[Measure("shm_used_ratio", used / total)])
 
 
 def judge_open_files(uses: Sequence[OpenFiles], gaps: Sequence[Gap]) -> Check:
-    findings = [
-        finding(
-            "descriptor-pressure",
-            "warning",
-            f"{f'pid {use.pid} ({use.name})' if use.pid else use.name} has {use.count:,} of {use.limit:,} files open",
-            f"ls -l /proc/{use.pid}/fd" if use.pid else "sysctl fs.file-nr",
-        )
-        for use in uses
-        if use.count >= _NEARLY_FULL * use.limit
-    ]
+    findings = [_near_limit(use) for use in uses if use.count >= _NEARLY_FULL * use.limit]
     worst = max((use.count / use.limit for use in uses if use.limit), default=0.0)
     measures = [Measure("open_files_highest_ratio", worst)]
-    return Check.of(
-        "descriptors", "no process is near its limit of open files", findings, gaps, measures=measures
-    )
+    fine = "no process is near its limit of open files"
+    return Check.of("descriptors", fine, findings, gaps, measures=measures)
+
+
+def _near_limit(use: OpenFiles) -> Finding:
+    if use.pid:
+        who, command = f"pid {use.pid} ({use.name})", ["ls", "-l", f"/proc/{use.pid}/fd"]
+    else:
+        who, command = use.name, ["sysctl", "fs.file-nr"]
+    summary = f"{who} has {use.count:,} of {use.limit:,} files open"
+    return make_finding("descriptor-pressure", "warning", summary, commands=[command])
 
 
 def awaits_fabric(gpu: Gpu) -> bool:
@@ -90,7 +88,8 @@ def _fabric_problems(gpus: Sequence[Gpu]) -> list[Finding]:
     if not outside:
         return []
     summary = f"GPU {listing(outside)} did not join the NVSwitch fabric"
-    return [finding("fabric-unavailable", "error", summary, "systemctl status nvidia-fabricmanager")]
+    command = ["systemctl", "status", "nvidia-fabricmanager"]
+    return [make_finding("fabric-unavailable", "error", summary, commands=[command])]
 
 
 def _fabric_gaps(gpus: Sequence[Gpu]) -> list[Gap]:
@@ -100,7 +99,7 @@ def _fabric_gaps(gpus: Sequence[Gpu]) -> list[Gap]:
         return []
     why = "it has not joined yet, but without persistence mode it may have only just started"
     fix = "see that nvidia-fabricmanager and nvidia-persistenced are running"
-    return [Gap(f"the NVSwitch fabric of GPU {listing(waiting)}", why, fix)]
+    return [Gap(f"the NVSwitch fabric of GPU {listing(waiting)}", why, fix, kind="fabric")]
 
 
 def _missing_gpus(driver: Driver, left_out: Sequence[str]) -> list[Finding]:
@@ -110,17 +109,24 @@ def _missing_gpus(driver: Driver, left_out: Sequence[str]) -> list[Finding]:
     if missing <= 0:
         return []
     summary = f"NVML lacks {count(missing, 'GPU')} that the kernel module has (see {listing(left_out)})"
-    return [finding(death_codes.GPU_HARDWARE, "error", summary, "sudo dmesg | grep NVRM")]
+    return [make_finding(death_codes.GPU_HARDWARE, "error", summary, commands=[_SHOW_DRIVER_LOG])]
 
 
-def _gpu_problems(gpu: Gpu) -> Iterator[Finding]:
-    errors = gpu.uncorrectable_errors
-    problems = (
-        _GPU_FAULTS.get(gpu.fault or ""),
-        errors and f"has had {count(errors, 'uncorrectable ECC error')}",
-        gpu.recovery and f"awaits recovery: {gpu.recovery}",
-    )
-    for problem in filter(None, problems):
-        yield finding(
-            death_codes.GPU_HARDWARE, "error", f"GPU {gpu.index} {problem}", f"nvidia-smi -q -i {gpu.index}"
-        )
+def _gpu_problems(gpu: Gpu) -> list[Finding]:
+    command = ["nvidia-smi", "-q", "-i", str(gpu.index)]
+    return [
+        make_finding(death_codes.GPU_HARDWARE, "error", f"GPU {gpu.index} {words}", commands=[command])
+        for words in _faults(gpu).values()
+    ]
+
+
+def _faults(gpu: Gpu) -> dict[str, str]:
+    """What is wrong with a GPU, by kind, in words that follow its name."""
+    faults: dict[str, str] = {}
+    if gpu.fault in _GPU_FAULTS:
+        faults[gpu.fault] = _GPU_FAULTS[gpu.fault]
+    if gpu.uncorrectable_errors:
+        faults["ecc"] = f"has had {count(gpu.uncorrectable_errors, 'uncorrectable ECC error')}"
+    if gpu.recovery:
+        faults["recovery"] = f"awaits recovery: {gpu.recovery}"
+    return faults

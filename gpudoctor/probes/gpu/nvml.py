@@ -168,7 +168,10 @@ def _gpu_gaps(gpus: list[Gpu]) -> list[Gap]:
             indices.setdefault(gpu.fault, []).append(gpu.index)
     return [
         Gap(
-            f"GPU {listing(some)}", f"NVML could not read it ({fault})", _GPU_FIXES.get(fault, _LOOK_FOR_XIDS)
+            f"GPU {listing(some)}",
+            f"NVML could not read it ({fault})",
+            _GPU_FIXES.get(fault, _LOOK_FOR_XIDS),
+            kind="gpu",
         )
         for fault, some in indices.items()
     ]

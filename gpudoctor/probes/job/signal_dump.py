@@ -155,4 +155,4 @@ def _has(status: bytes | None, mask: str, signum: int) -> bool:
 
 
 def _no_dump(process: Process, why: str, fix: str) -> NoDump:
-    return NoDump(Gap(f"the faulthandler stacks of pid {process.pid}", why, fix))
+    return NoDump(Gap(f"the faulthandler stacks of pid {process.pid}", why, fix, kind="faulthandler"))

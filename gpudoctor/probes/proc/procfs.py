@@ -86,7 +86,12 @@ class ProcFs:
             return []
         why = "reading it blocks, as when a process holds its memory lock on a stalled mount"
         return [
-            Gap(f"the command line of pid {listing(stuck)}", why, "check the mounts that it has files on")
+            Gap(
+                f"the command line of pid {listing(stuck)}",
+                why,
+                "check the mounts that it has files on",
+                kind="command-line",
+            )
         ]
 
     def hides_processes(self) -> bool:
