@@ -47,6 +47,7 @@ function __gpudoctor_causes
     printf '%s\t%s\n' stopped 'A process is stopped'
     printf '%s\t%s\n' busy-loop 'A rank is computing and reaches no collective'
     printf '%s\t%s\n' sleep 'A rank is sleeping'
+    printf '%s\t%s\n' engine-stalled 'A server has work outstanding and completes no step'
     printf '%s\t%s\n' gpu-hardware 'A GPU has a hardware fault'
     printf '%s\t%s\n' cuda-oom 'A GPU ran out of memory'
     printf '%s\t%s\n' cuda-context-corrupt 'A kernel faulted and ruined its CUDA context'
