@@ -16,6 +16,7 @@ import psutil
 
 from gpudoctor.demo.scenarios import Scenario
 from gpudoctor.model.errors import UserError
+from gpudoctor.readers.text.decoding import decode
 
 _SECONDS_TO_START = 240
 _SECONDS_TO_END = 5
@@ -70,7 +71,7 @@ def job(command: Sequence[str], folder: Path, ready_files: int) -> Iterator[int]
         give_up = time.monotonic() + _SECONDS_TO_START
         while len(list(folder.glob("ready-*"))) < ready_files:
             if launcher.poll() is not None or time.monotonic() > give_up:
-                lines = (folder / "job.log").read_text(errors="replace").splitlines()
+                lines = decode((folder / "job.log").read_bytes()).splitlines()
                 error = next((line for line in lines if "Error" in line), "it printed no error")
                 raise UserError(
                     f"the job did not start ({error.strip()})", "check that torch works with gloo here"

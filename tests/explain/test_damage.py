@@ -48,7 +48,7 @@ def wrapped(width):
 FORMS = {
     "utf-8 with a BOM": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a BOM": lambda text: text.encode("utf-16-be"),
+    "big-endian utf-16": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "invalid bytes and NULs": lambda text: b"\0" * 300 + text.encode().replace(b"\n", b"\xff\0\n"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),

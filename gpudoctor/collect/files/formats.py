@@ -63,7 +63,7 @@ def read_source(
     head = next(blocks, b"")
     if is_pickle(head):
         return InputFile(name=name, recording=_unpickled(_whole(chain([head], blocks)), name))
-    text = as_utf8(head, blocks)
+    text = as_utf8(chain([head], blocks))
     head = next(text, b"")
     if not head.strip() and len(head) < 4096:
         problem = "it is damaged" if unpacked.damaged else "it is empty"
@@ -146,7 +146,7 @@ def _add_pyspy_dumps(source: InputFile, data: bytes) -> None:
 
 
 def _add_ras_replies(source: InputFile, data: bytes) -> None:
-    texts = ras.split_replies(data.decode(errors="replace"))
+    texts = ras.split_replies(data.decode())
     replies = [reply for text in texts if (reply := ras.read_ras(text))]
     for reply in replies:
         reply.citation = Citation(source.name)

@@ -11,6 +11,7 @@ import msgspec
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.toolkit import Python
 from gpudoctor.probes.programs import run_program
+from gpudoctor.readers.text.decoding import decode
 
 
 def describe_python(
@@ -30,7 +31,7 @@ def describe_python(
     if output.status is None:
         why = f"no answer within {seconds:g} s"
     else:
-        last_words = output.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        last_words = decode(output.stderr).strip().rpartition("\n")[2]
         why = last_words[:300] or f"it ended with status {output.status} and no answer"
     if python:
         fix = f"see what {shlex.quote(path)} -c 'import torch' does"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gpudoctor.model.toolkit import Candidate, Layout, Source, Toolkit, cuda_release
 from gpudoctor.probes.cuda.nvcc import Nvcc, ask_nvcc
+from gpudoctor.readers.text.decoding import decode
 
 _ARM_TARGETS = ("sbsa-linux", "aarch64-linux")  # Servers, then Jetson.
 _HEADER = "cuda_runtime.h"
@@ -137,7 +138,7 @@ def _version(root: Path, header: Path | None, runtime: Path | None) -> str | Non
 
 
 def _search(path: Path, pattern: str) -> str | None:
-    found = re.search(pattern, path.read_text(errors="replace")) if path.is_file() else None
+    found = re.search(pattern, decode(path.read_bytes())) if path.is_file() else None
     return found[1] if found else None
 
 

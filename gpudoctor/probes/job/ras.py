@@ -17,7 +17,7 @@ from gpudoctor.probes.proc.process_memory import Memory
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.proc.sockets import enter_network_of, listening_sockets, tcp_sockets
 from gpudoctor.readers.collectives.ras import read_ras
-from gpudoctor.readers.proc.procfs import text
+from gpudoctor.readers.text.decoding import decode
 
 SECONDS = 12.0
 _DEFAULT_PORT = "28028"
@@ -109,4 +109,4 @@ def _query(address: tuple[str, int]) -> str:
             replies.readline(100)
         connection.settimeout(_SECONDS_TO_COLLECT + _SECONDS_OF_GRACE)
         connection.sendall(b"VERBOSE STATUS\n")
-        return text(replies.read(_MOST_BYTES))
+        return decode(replies.read(_MOST_BYTES))

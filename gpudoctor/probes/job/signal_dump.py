@@ -17,7 +17,8 @@ from gpudoctor.model.process import Process
 from gpudoctor.model.stacks import Thread
 from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.readers.proc.procfs import parse_status, text
+from gpudoctor.readers.proc.procfs import parse_status
+from gpudoctor.readers.text.decoding import decode
 
 _SECONDS_TO_ANSWER = 2.0
 _SECONDS_IN_ALL = 4.0
@@ -42,7 +43,7 @@ def dump_by_signal(proc: ProcFs, process: Process) -> list[Thread]:
         dump = in_child(lambda: _ask(proc, process), _SECONDS_IN_ALL)
     except (NoAnswer, OSError) as error:
         raise _no_dump(process, f"its marker could not be read ({error})", _USE_PY_SPY) from error
-    threads = [thread for member in read_stacks(text(dump)) for thread in member.threads]
+    threads = [thread for member in read_stacks(decode(dump)) for thread in member.threads]
     if not threads:
         raise _no_dump(process, "its answer held no stack", _USE_PY_SPY)
     for thread in threads:  # faulthandler's numbers are pthread handles, which /proc does not know.

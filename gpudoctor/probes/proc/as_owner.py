@@ -11,8 +11,9 @@ from collections.abc import Iterable
 
 from gpudoctor.probes.deadline import die_with_parent
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.readers.proc.procfs import parse_status, text
+from gpudoctor.readers.proc.procfs import parse_status
 from gpudoctor.readers.stacks.rank_tests import rank_test_around
+from gpudoctor.readers.text.decoding import decode
 from gpudoctor.readers.text.secrets import mask_text
 
 Place = tuple[str, int]  # A file and a line.
@@ -44,7 +45,7 @@ def source_lines(places: Iterable[Place]) -> dict[Place, str]:
     for path, number in places:
         with contextlib.suppress(OSError, IndexError, ValueError):
             line = _read_source(path).splitlines()[number - 1]
-            lines[path, number] = _quotable(text(line.strip()[: _LONGEST_LINE * 4]))
+            lines[path, number] = _quotable(decode(line.strip()[: _LONGEST_LINE * 4]))
     return lines
 
 
@@ -68,7 +69,7 @@ def _read_source(path: str) -> bytes:
 
 @functools.cache
 def _parse(path: str) -> ast.Module:
-    return ast.parse(text(_read_source(path)).removeprefix("\ufeff"))
+    return ast.parse(decode(_read_source(path)))
 
 
 def _quotable(code: str) -> str:

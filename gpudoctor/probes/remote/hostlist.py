@@ -1,11 +1,11 @@
 """Host lists and hostfiles. A name that gets through can be neither an option nor shell syntax."""
 
-import codecs
 import itertools
 import math
 import re
 
 from gpudoctor.model.errors import UserError
+from gpudoctor.readers.text.decoding import decode
 
 _MOST_HOSTS = 65536
 _HOST = re.compile(r"(?:[A-Za-z0-9_][\w.-]*@)?[A-Za-z0-9_:][\w.:-]{0,252}", re.ASCII)
@@ -27,8 +27,7 @@ def expand_hosts(text: str) -> list[str]:
 
 def read_hostfile(data: bytes) -> list[str]:
     """A host or host list a line. What Open MPI, DeepSpeed, MPICH and SGE put after it is ignored."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines()
+    lines = decode(data).splitlines()
     firsts = (re.sub(r",\s+", ",", line.partition("#")[0]).split()[:1] for line in lines)
     words = (
         word if word.count(":") > 2 or "::" in word else _SLOTS.sub(r"\1", word)

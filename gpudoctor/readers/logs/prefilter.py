@@ -47,7 +47,7 @@ class Skimmer:
         self._owed = _AFTER  # How far the last stretch reached into this block.
 
     def lines(self, blocks: Iterable[bytes], file: str) -> Iterator[LogLine]:
-        """`blocks` are UTF-8, and end at line ends."""
+        """`blocks` are valid UTF-8, and end at line ends."""
         waiting: deque[bytes] = deque()
         number = 1
         lead_in = b""  # The unread end of the block before, for a stretch that starts with this one.
@@ -107,7 +107,7 @@ class Skimmer:
         shape = hash(line.translate(None, b"0123456789"))
         matters = self._matters.get(shape)
         if matters is None:
-            text = line.decode(errors="replace")
+            text = line.decode()
             matters = _matters(text)
             if matters or not depends_on_numbers(text):
                 self._matters[shape] = matters
@@ -117,7 +117,7 @@ class Skimmer:
 
 def _read(lead_in: bytes, stretch: bytes, file: str, number: int) -> Iterator[LogLine]:
     """`number` is that of the stretch's first line."""
-    return read_lines((lead_in + stretch).decode(errors="replace"), file, number - _line_ends(lead_in))
+    return read_lines((lead_in + stretch).decode(), file, number - _line_ends(lead_in))
 
 
 def _matters(text: str) -> bool:
@@ -151,7 +151,7 @@ def _with_whole_stacks(start: int, stop: int, block: bytes) -> tuple[int, int]:
 
 
 def _has_frame(block: bytes, start: int, stop: int) -> bool:
-    text = block[_line_start(block, start) : _line_stop(block, stop)].decode(errors="replace")
+    text = block[_line_start(block, start) : _line_stop(block, stop)].decode()
     return any(frames.read_frame(line.text.strip()) for line in read_lines(text, ""))
 
 

@@ -11,6 +11,7 @@ from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.frameworks.registry.stacks import is_dataloader_loop
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.stacks import LOCALS, Frame, Thread
+from gpudoctor.readers.text.decoding import decode
 
 # Locals hold tokens and training text, so only those that a framework's file names are kept.
 _KEPT_LOCALS = gather(lambda one: one.kept_locals)
@@ -49,7 +50,7 @@ _DECODER = msgspec.json.Decoder(list[_Thread])
 def read_pyspy_json(data: bytes) -> Member:
     """Raises ValueError for anything else."""
     try:
-        dumped = _DECODER.decode(data.decode(errors="replace"))
+        dumped = _DECODER.decode(decode(data))
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"not a py-spy dump: {error}") from error
     if not dumped:

@@ -1,16 +1,16 @@
 """Bytes as people keep them, compressed or in UTF-16, as blocks of UTF-8 that end at line ends."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
+import re
 import zlib
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 from gpudoctor.model.errors import UserError
+from gpudoctor.readers.text.decoding import decode, decode_blocks
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -25,7 +25,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], io.BufferedIOBase]] = {
     **{b"BZh%d1AY" % level: bz2.BZ2File for level in range(1, 10)},
     b"\xfd7zXZ": lzma.LZMAFile,
 }
-_CONTROL = bytes(set(range(1, 32)) - set(b"\t\n\r\x1b\x08\x0c"))
+_CONTROL = re.compile(r"[\x01-\x07\x0b\x0e-\x1a\x1c-\x1f]")  # Those that terminals have no use for.
 
 
 class Unpacked:
@@ -82,17 +82,15 @@ class _Counted(io.RawIOBase):
         return count
 
 
-def as_utf8(head: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
-    encoding = _wide_encoding(head)
-    if encoding is None:
-        return chain([head.removeprefix(codecs.BOM_UTF8)], rest)
-    return (text.encode() for text in codecs.iterdecode(chain([head], rest), encoding, "replace"))
+def as_utf8(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """The text in `blocks`, as valid UTF-8: searching bytes is faster than searching strings."""
+    return map(str.encode, decode_blocks(blocks))
 
 
 def is_binary(head: bytes) -> bool:
     """NULs alone prove nothing: a crash or a second writer leaves runs of them in a log."""
-    text = head[:8192].replace(b"\0", b"")
-    return len(text) - len(text.translate(None, _CONTROL)) > len(text) / 20 + 2
+    text = decode(head[:8192]).replace("\0", "")
+    return len(_CONTROL.findall(text)) > len(text) / 20 + 2
 
 
 def at_line_ends(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -109,12 +107,3 @@ def at_line_ends(blocks: Iterator[bytes]) -> Iterator[bytes]:
         carried += block[cut:]
     if carried:
         yield carried
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = (head[start:2000:2].count(0) / max(1, len(head[start:2000:2])) for start in (0, 1))
-    return None if abs(even - odd) < 0.6 else "utf-16-be" if even > odd else "utf-16-le"
