@@ -4,6 +4,14 @@ from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.line_sign import LineSign, signs
 
 POINT_TO_POINT = ("send", "recv")
+# How the names begin of the calls that no rank can finish before every member has entered them.
+SYNCHRONISING = ("all_", "barrier", "reduce_scatter")
+ROOTED = (
+    "broadcast",
+    "gather",
+    "reduce",
+    "scatter",
+)  # Whoever only sends in one may finish it and run ahead.
 
 CAUSES = (
     Cause(

@@ -39,6 +39,9 @@ def transfer(name):
     return pending(1, name, is_p2p=True, p2p_seq_id=1)
 
 
+ONWARD = [entry(2), entry(3), pending(4)]
+
+
 def write_dumps(folder, ranks, encode=pickle.dumps):
     config = {"0": {"ranks": str(list(range(len(ranks))))}}
     for rank, entries in enumerate(ranks):
@@ -70,10 +73,32 @@ def write_dumps(folder, ranks, encode=pickle.dumps):
         ),
         ([[transfer("recv 0<-1")], [transfer("recv 1<-0")]], ("hung", "collective-mismatch", [0, 1])),
         ([[transfer("recv 0<-1")], [transfer("recv 1<-2")], []], ("hung", "collective-wait", [2])),
+        (
+            [[pending(2, "_all_gather_base", output_sizes=[[size]])] for size in (24, 16, 24)],
+            ("hung", "collective-mismatch", [1]),
+        ),
+        (
+            [[pending(2, "all_gather", size=size, output_sizes=[[1], [2], [2]])] for size in (1, 2, 2)],
+            ("hung", "collective-wait", []),
+        ),
+        (
+            [[pending(2, "all_to_all", dtype=dtype)] for dtype in ("Half", "Float", "Float")],
+            ("hung", "collective-mismatch", [0]),
+        ),
+        ([[pending(2)], [pending(2)], [pending(2, "coalesced")]], ("hung", "collective-mismatch", [2])),
+        (
+            [[entry(2, "broadcast"), pending(3)], [pending(2, "broadcast")], [pending(2, "broadcast")]],
+            ("hung", "collective-wait", []),
+        ),
+        ([ONWARD, [pending(2), pending(3)], ONWARD], ("hung", "collective-wait", [1])),
+        ([ONWARD, ONWARD, [pending(2), pending(3), pending(4)]], ("hung", "collective-wait", [2])),
+        ([ONWARD, ONWARD, [entry(2), pending(3), pending(4)]], ("hung", "collective-wait", [])),
+        ([[entry(2), entry(3)], [pending(2), pending(3)]], ("hung", "collective-wait", [])),
     ],
     ids=[
         "finished", "absent", "all arrived", "size", "dtype", "tie", "uneven splits", "splits that do not add up",
-        "earlier mismatch", "cycle", "pipeline",
+        "earlier mismatch", "cycle", "pipeline", "output size", "uneven shares", "dtype of splits", "coalesced",
+        "root ran ahead", "early dump", "GPU stopped reporting", "one call behind", "peer aborted",
     ],
 )  # fmt: skip
 def test_answer(ranks, answer, encode, tmp_path):

@@ -111,6 +111,11 @@ class _WaitGraph:
             blame.inferred.append(
                 f"nothing shows what the wait of {rank_list(presumed)} is for; presumably the culprit"
             )
+        if overtaken := named({rank for point in self._points if point.overtaken for rank in point.awaited}):
+            blame.inferred.append(
+                f"peers finished calls that the dump of {rank_list(overtaken)} lists as unfinished: it was "
+                "written early, at a failure, or the GPU had stopped reporting"
+            )
         blame.depths = distances_to(reached, self._edges)
         leading = (point for point in self._points if point in blame.depths)
         blame.sync_points = sorted(leading, key=lambda point: (-blame.depths[point], -len(point.waiters)))

@@ -6,7 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpudoctor.causes.waits_peers import POINT_TO_POINT
+from gpudoctor.causes.waits_peers import POINT_TO_POINT, ROOTED
+from gpudoctor.diagnose.waits.overtaken import open_collectives, overtaken_ranks
 from gpudoctor.model.collectives import Call, Track
 
 SyncKind = Literal["collective", "exchange", "rendezvous", "teardown", "unknown"]
@@ -23,6 +24,7 @@ class SyncPoint(Struct, kw_only=True, eq=False):
     awaited: list[int] = []
     by_elimination: bool = False  # The awaited are merely not here; nothing shows that they are due.
     disputed: bool = False  # The awaited are in the same place of the same group, with another call.
+    overtaken: bool = False  # The awaited list calls as unfinished which the waiters have finished.
     call: Call | None = None
     track: Track | None = None
     present: set[int] = set()  # Everyone whose numbers we have for this group.
@@ -34,11 +36,12 @@ def sync_points_from_tracks(tracks: Iterable[Track]) -> list[SyncPoint]:
     for group in groups:
         if disputes := _disputes(group):
             return disputes  # Nothing that happens later can undo a mismatch.
+    overtaken = overtaken_ranks(groups)
     points: list[SyncPoint] = []
     explained_by: dict[int, str] = {}
     for group in groups:
         source = group[0].source
-        for point in (*_collective(group), *_exchanges(group)):
+        for point in (*_collectives(group, overtaken), *_exchanges(group, overtaken)):
             point.waiters = [rank for rank in point.waiters if explained_by.get(rank, source) == source]
             if point.waiters:
                 points.append(point)
@@ -55,34 +58,56 @@ def _by_group(tracks: Iterable[Track]) -> list[list[Track]]:
     return [groups[key] for key in sorted(groups)]
 
 
-def _open_collective(track: Track) -> Call | None:
-    for call in track.calls:
-        if not call.done and call.op not in POINT_TO_POINT:
-            return call
-    return None
-
-
-def _collective(group: list[Track]) -> list[SyncPoint]:
-    """The collective that a group waits in, if any.
+def _collectives(group: list[Track], overtaken: set[int]) -> list[SyncPoint]:
+    """The collectives that a group waits in.
 
     NCCL lets a rank enqueue ahead, so a rank waits in its first open call, for those who have not entered that.
     """
-    waiting = [(track, call) for track in group if (call := _open_collective(track))]
+    current = (track for track in group if track.rank not in overtaken)
+    waiting = [(track, calls[0]) for track in current if (calls := open_collectives(track))]
     if not waiting:
         return []
+    present = {track.rank for track in group}
+    if lost := sorted(present & overtaken):
+        return [_sync_point(waiting, lost, present, overtaken=True)]
     slowest = min(track.enqueued for track in group)
     ahead = [(track, call) for track, call in waiting if call.seq > slowest]
-    behind = [track.rank for track in group if track.enqueued == slowest] if ahead else []
-    track, call = (ahead or waiting)[0]
-    waiters = [track.rank for track, _ in ahead or waiting]
-    present = {track.rank for track in group}
-    return [SyncPoint(op=call.op, waiters=waiters, awaited=behind, call=call, track=track, present=present)]
+    if not ahead:
+        return [_sync_point(waiting, [], present)]
+    points = [_sync_point(ahead, [track.rank for track in group if track.enqueued == slowest], present)]
+    if held_up := [
+        (track, call) for track, call in waiting if call.seq <= slowest and _is_held_up(call, track)
+    ]:
+        points.append(_sync_point(held_up, [], present))
+    return points
 
 
-def _exchanges(group: list[Track]) -> list[SyncPoint]:
+def _is_held_up(call: Call, track: Track) -> bool:
+    """Whether a rank that is behind its peers is really waiting in its last call, and so is no culprit."""
+    timed_out = track.source == "log" and call.age is not None
+    return timed_out or call.op in ROOTED
+
+
+def _sync_point(
+    waiting: list[tuple[Track, Call]], awaited: list[int], present: set[int], overtaken: bool = False
+) -> SyncPoint:
+    track, call = waiting[0]
+    return SyncPoint(
+        op=call.op,
+        waiters=[one.rank for one, _ in waiting],
+        awaited=awaited,
+        overtaken=overtaken,
+        call=call,
+        track=track,
+        present=present,
+    )
+
+
+def _exchanges(group: list[Track], overtaken: set[int]) -> list[SyncPoint]:
     pending = {
         (track.rank, call.op, call.peer): (track, call)
         for track in group
+        if track.rank not in overtaken
         for call in reversed(track.calls)
         if not call.done and call.op in POINT_TO_POINT
     }

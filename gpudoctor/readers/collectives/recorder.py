@@ -14,7 +14,7 @@ from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.collectives import Call
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.stacks import Frame
-from gpudoctor.readers.collectives.watchdog import EQUAL_SIZED, op_name
+from gpudoctor.readers.collectives.watchdog import EQUAL_SIZED, RESIZING, op_name
 
 _RANK_IN_NAME = re.compile(r"rank[_.=-]?(\d{1,6})(?!\d)|(?<!\d)(\d{1,6})(?:\.[A-Za-z]\w*)*$", re.IGNORECASE)
 _PEERS = re.compile(r"(\d{1,6})(?:->|<-)(\d{1,6})")
@@ -34,6 +34,7 @@ class _Entry(Struct, gc=False):
     input_sizes: tuple[tuple[int, ...], ...] = ()
     output_sizes: tuple[tuple[int, ...], ...] = ()
     input_dtypes: tuple[str, ...] = ()
+    output_dtypes: tuple[str, ...] = ()
     state: str = ""
     retired: bool = False
     timeout_ms: int | None = None
@@ -147,7 +148,13 @@ def _group(entries: list[_Entry], members: list[int], status: _Status) -> GroupR
     collectives = {_seq(entry): entry for entry in entries if not entry.is_p2p}
     signatures: dict[object, Signature] = {}
     for seq, entry in collectives.items():
-        key = entry.profiling_name, entry.input_sizes, entry.input_dtypes
+        key = (
+            entry.profiling_name,
+            entry.input_sizes,
+            entry.input_dtypes,
+            entry.output_sizes,
+            entry.output_dtypes,
+        )
         record.history[seq] = signatures.get(key) or signatures.setdefault(key, _signature(entry))
     if record.gloo:  # Its state never changes, and its threads finish calls in any order.
         unfinished = [seq for seq, entry in collectives.items() if not entry.retired]
@@ -187,9 +194,26 @@ def _seq(entry: _Entry) -> int:
 
 def _signature(entry: _Entry) -> Signature:
     op = op_name(entry.profiling_name.rpartition(":")[2].partition(" ")[0])
-    if op not in EQUAL_SIZED or not entry.input_sizes:
-        return op, None
-    return op, " ".join([str(_elements(entry.input_sizes)), *sorted(set(entry.input_dtypes)), "elements"])
+    return op, _shape(op, entry)
+
+
+def _shape(op: str, entry: _Entry) -> str | None:
+    """What every rank's call must have in common, in words."""
+    given = _amount(entry.input_sizes, entry.input_dtypes)
+    taken = _amount(entry.output_sizes, entry.output_dtypes)
+    if op in RESIZING and given and taken:
+        return f"{given} into {taken}"
+    if op in EQUAL_SIZED or op == "reduce_scatter":
+        return given
+    if op == "all_gather":  # Each rank's share may differ, but not the whole.
+        return taken
+    if op == "all_to_all" and entry.input_dtypes and _elements(entry.input_sizes):
+        return f"{entry.input_dtypes[0]} elements"
+    return None
+
+
+def _amount(sizes: tuple[tuple[int, ...], ...], dtypes: tuple[str, ...]) -> str | None:
+    return " ".join([str(_elements(sizes)), *sorted(set(dtypes)), "elements"]) if sizes else None
 
 
 def _elements(sizes: tuple[tuple[int, ...], ...]) -> int:

@@ -3,15 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from gpudoctor.causes.waits_peers import SYNCHRONISING
 from gpudoctor.model.collectives import Call, Track
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Citation, Gap
 from gpudoctor.model.wording import rank_list
 from gpudoctor.readers.collectives.recorder import GroupRecord, Recording
 from gpudoctor.readers.collectives.watchdog import DEFAULT_GROUP
-
-# A rank cannot finish one of these before every member has entered it.
-_SYNCHRONISING = ("all_", "barrier", "reduce_scatter")
 
 
 def fuse_recordings(recordings: Sequence[Recording]) -> Evidence:
@@ -56,7 +54,7 @@ def _reopen_failed_calls(members: dict[int, GroupRecord]) -> None:
     reached = min(max(record.history, default=0) for record in members.values())
     for record in members.values():
         for call in record.calls:
-            if record.gloo and call.seq > reached and (call.op or "").startswith(_SYNCHRONISING):
+            if record.gloo and call.seq > reached and (call.op or "").startswith(SYNCHRONISING):
                 call.done = False
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from gpudoctor.causes.waits_peers import POINT_TO_POINT
 from gpudoctor.model.collectives import Call, Track
 from gpudoctor.model.findings import Citation
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
@@ -15,6 +16,7 @@ DEFAULT_GROUP = "0"
 EQUAL_SIZED = frozenset(
     {"all_reduce", "broadcast", "reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
 )
+RESIZING = frozenset({"all_gather_into_tensor", "reduce_scatter_tensor"})  # Their outputs must be equal too.
 
 _OPS = {
     "allreduce": "all_reduce",
@@ -33,7 +35,8 @@ _WHO = re.compile(
 )
 _WORK = re.compile(
     r"WorkNCCL\(SeqNum=(?P<seq>\d{1,18}), OpType=(?P<op>\w+)(?:, NumelIn="
-    r"(?P<size>\d+))?.{0,200}?Timeout\(ms\)=(?P<timeout>\d{1,12})\) ran for (?P<age>\d{1,12})"
+    r"(?P<size>\d+)(?:, NumelOut=(?P<output>\d+))?)?"
+    r".{0,200}?Timeout\(ms\)=(?P<timeout>\d{1,12})\) ran for (?P<age>\d{1,12})"
 )
 _COUNTERS = re.compile(
     r"(?:work(?: sequence id)?: (?P<seq>\d{1,18})\D{1,20})?[Ll]ast enqueued (?:NCCL )?work: "
@@ -87,6 +90,8 @@ def read_watchdog_lines(line: LogLine) -> list[WatchdogLine]:
     if work := _WORK.search(text):
         op = op_name(work["op"])
         shape = f"{work['size']} elements" if work["size"] and op in EQUAL_SIZED else None
+        if op in RESIZING and work["output"]:
+            shape = f"{shape} into {work['output']}"
         seen.call = Call(
             int(work["seq"]), op, shape, age=int(work["age"]) / 1000, timeout=int(work["timeout"]) / 1000
         )
@@ -126,9 +131,7 @@ def tracks_of(lines: list[tuple[int, WatchdogLine]]) -> list[Track]:
     failures = Counter(seen.failed_at for _, seen in lines if seen.failed_at)
     usual = max(failures, key=failures.__getitem__, default=0)
     places: dict[tuple[int, str], list[WatchdogLine]] = defaultdict(list)
-    point_to_point = {
-        (r, s.failed_at) for r, s in lines if s.call and s.call.op in ("send", "recv", "coalesced")
-    }
+    point_to_point = _transfers(lines)
     for rank, seen in lines:
         if (rank, seen.failed_at) in point_to_point:
             continue  # These are counted apart from collectives, and differently on each rank.
@@ -138,6 +141,20 @@ def tracks_of(lines: list[tuple[int, WatchdogLine]]) -> list[Track]:
             group = DEFAULT_GROUP if near else f"unnamed ({rank - seen.group_rank}, {seen.failed_at})"
         places[rank, group].append(seen)
     return [_track(rank, group, seen) for (rank, group), seen in places.items()]
+
+
+def _transfers(lines: list[tuple[int, WatchdogLine]]) -> set[tuple[int, int]]:
+    """The rank and number of each send or receive that timed out.
+
+    A coalesced call is mostly a batch of those, but one that has the number of a plain collective is a collective.
+    """
+    calls = [(rank, seen.call) for rank, seen in lines if seen.call]
+    plain = {call.seq for _, call in calls if call.op not in (*POINT_TO_POINT, "coalesced")}
+    return {
+        (rank, call.seq)
+        for rank, call in calls
+        if call.op in POINT_TO_POINT or (call.op == "coalesced" and call.seq not in plain)
+    }
 
 
 def _group(rank: int, seen: WatchdogLine) -> str:
