@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpudoctor.causes.line_sign import LineSign
+from gpudoctor.causes.remedy import Remedy
 
 WaitsFor = Literal[
     "peers",  # Other ranks, so whoever waits is a victim.
@@ -54,7 +55,8 @@ class Cause(Struct, frozen=True, kw_only=True):
     kind: Literal["wait", "death", "node"]
     title: str
     explanation: str
-    remedies: tuple[str, ...]  # The first is the one to try first.
+    remedies: tuple[str, ...]  # The first is the one to try first. A wait's first fits every case of it.
+    remedies_if: tuple[Remedy, ...] = ()  # Of a wait. The first that fits is given in place of the others.
     restart: Restart | None = None  # None where the question does not arise.
     restart_reason: str | None = None  # What `run` says for its decision, in place of its general words.
     doing: str = (
@@ -63,6 +65,8 @@ class Cause(Struct, frozen=True, kw_only=True):
 
     # Completes "rank 1 ..." for a rank that the victims waited for, where the title describes the victims.
     awaited: str | None = None
+
+    at_work: str | None = None  # Like `doing`, for a rank that is moving through this phase.
 
     # Traits of a death.
     fault_of: FaultOf = "rank"
@@ -97,6 +101,11 @@ class Cause(Struct, frozen=True, kw_only=True):
         return _RESTART_HELPS.get(self.restart)
 
     @property
+    def all_remedies(self) -> list[str]:
+        """For the manual: those for any case, then the others with their conditions."""
+        return [*self.remedies, *map(str, self.remedies_if)]
+
+    @property
     def can_blame_a_rank(self) -> bool:
         return self.fault_of in ("rank", "setup")
 
@@ -104,6 +113,8 @@ class Cause(Struct, frozen=True, kw_only=True):
         """Why some part of this entry could never take effect."""
         if self.kind != "wait" and (self.frames or self.syscalls or self.resources or self.source):
             return "only a wait is recognised by frames, syscalls, resources or source"
+        if self.kind != "wait" and self.remedies_if:
+            return "only a wait has remedies with conditions"
         if self.kind != "death" and (self.explains or self.fault_of != "rank"):
             return "only a death has `explains` or `fault_of`"
         if self.kind == "node" and self.lines:

@@ -2,6 +2,7 @@
 
 from gpudoctor.causes.entry import Cause, FrameSign
 from gpudoctor.causes.line_sign import LineSign, signs
+from gpudoctor.causes.remedy import Remedy
 
 CAUSES = (
     Cause(
@@ -16,6 +17,16 @@ CAUSES = (
             "disk, or a FIFO that nobody has opened from the other side."
         ),
         remedies=("Check the storage behind the file, and stage hot data on local disk.",),
+        remedies_if=(
+            Remedy(
+                condition="it is a FIFO",
+                when="fifo",
+                text="Start whatever should be at the other end of {path}.",
+            ),
+            Remedy(
+                condition="it is a plain file", when="named-file", text="Check the storage behind {storage}."
+            ),
+        ),
         restart="yes",
         blames_speaker=True,
         frames=(
@@ -49,9 +60,13 @@ CAUSES = (
             "The process waits on a connection that has gone silent. Most clients have no timeout unless they "
             "are given one."
         ),
-        remedies=(
-            "Check the server, and give the call a timeout.",
-            "Fetch models and data before the job starts (HF_HUB_OFFLINE=1, WANDB_MODE=offline).",
+        remedies=("Check the server, and give the call a timeout.",),
+        remedies_if=(
+            Remedy(
+                condition="the server runs on this node",
+                when="local-peer",
+                text="See why {pid}, at the other end, does not answer, and give the call a timeout.",
+            ),
         ),
         restart="yes",
         frames=(
@@ -87,6 +102,19 @@ CAUSES = (
             "Let the holder finish, or end it. If nobody holds the lock on any node, delete the file.",
             "Keep caches on local disk, one for each job.",
         ),
+        remedies_if=(
+            Remedy(
+                condition="nobody has the lock file open",
+                when="stale-lock",
+                text="Delete {path}, unless a job on another node is using it.",
+                outlives_restart=True,
+            ),
+            Remedy(
+                condition="a process holds it",
+                when="held-lock",
+                text="Let {pid}, which holds {path}, finish, or end it.",
+            ),
+        ),
         restart="once",
         blames_speaker=True,
         frames=(FrameSign("", "flock fcntl_flock fcntl_lockf"),),
@@ -108,9 +136,31 @@ CAUSES = (
             "A thread waits for a lock, event or queue that no other thread will release. Either two threads "
             "took two locks in opposite order, or the process was forked while another thread held the lock."
         ),
-        remedies=(
-            "Take locks in one order everywhere, and wait with a timeout.",
-            'In a forked worker, use multiprocessing_context="spawn" or make the lock in worker_init_fn.',
+        remedies=("Find the thread that should end this wait, and wait with a timeout.",),
+        remedies_if=(
+            Remedy(
+                condition="two threads wait for each other",
+                when="lock-cycle",
+                text="Take locks in one order everywhere, and wait with a timeout.",
+            ),
+            Remedy(
+                condition="a forked process waits for a lock",
+                when="forked-lock",
+                text='Start workers with multiprocessing_context="spawn", or make the lock in the worker.',
+            ),
+            Remedy(
+                condition="a queue is empty and no other thread is left",
+                when="only-thread",
+                path=r"(^|/)queue\.py$",
+                functions="get",
+                text="No thread is left to fill this queue. Look for its producer's exception in the job's output, "
+                "and have the producer pass errors on through the queue.",
+            ),
+            Remedy(
+                condition="it is a queue",
+                path=r"(^|/)queue\.py$",
+                text="Find out whether the thread at the other end of this queue lives, and wait with a timeout.",
+            ),
         ),
         restart="yes",
         frames=(
@@ -138,10 +188,7 @@ CAUSES = (
         title="A child process does not finish",
         doing="wait{s} for a child process",
         explanation="The process ran a command or started a pool, and waits for it without a timeout.",
-        remedies=(
-            "See what the child is doing, and pass timeout= to the call.",
-            "A child that writes to a pipe blocks until the pipe is read: use communicate(), not wait().",
-        ),
+        remedies=("See what the child is doing, and pass timeout= to the call.",),
         restart="yes",
         frames=(
             FrameSign(
@@ -201,6 +248,13 @@ CAUSES = (
             "reader is a stuck log shipper, a pager, a lost ssh session or a terminal after Ctrl-S."
         ),
         remedies=("Get the reader going again (Ctrl-Q on a terminal), or send the output to a file.",),
+        remedies_if=(
+            Remedy(
+                condition="its parent waits for it to exit",
+                when="parent-waits",
+                text="A child that writes to a pipe blocks until the pipe is read: use communicate(), not wait().",
+            ),
+        ),
         restart="once",
         frames=(FrameSign(r"logging/__init__\.py$", "flush emit", generic=True),),
         source=r"^print\(|\bstd(out|err)\.(write|flush)\(",
@@ -238,7 +292,10 @@ CAUSES = (
             "SIGSTOP, Ctrl-Z, a debugger or the scheduler has stopped the process. Its stack looks like any "
             "other. NCCL's RAS gives a rank up for dead after 60 s of this."
         ),
-        remedies=("Find out who stopped it. Resume it with kill -CONT, or detach the debugger.",),
+        remedies=("Find out who stopped it. Resume it with kill -CONT.",),
+        remedies_if=(
+            Remedy(condition="a debugger holds it", when="traced", text="Detach the debugger, {pid}."),
+        ),
         restart="yes",
         blames_speaker=True,
         lines=(LineSign("Stopped", r"^\[\d+\][+-]? +Stopped", "wait"),),

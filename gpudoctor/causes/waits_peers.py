@@ -2,6 +2,7 @@
 
 from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.line_sign import LineSign, signs
+from gpudoctor.causes.remedy import Remedy
 
 POINT_TO_POINT = ("send", "recv")
 # How the names begin of the calls that no rank can finish before every member has entered them.
@@ -12,6 +13,11 @@ ROOTED = (
     "reduce",
     "scatter",
 )  # Whoever only sends in one may finish it and run ahead.
+
+_UNUSED_PARAMETERS = "pass find_unused_parameters=True to DistributedDataParallel"
+_UNEVEN_INPUTS = (
+    "give every rank as many batches, with DistributedSampler or torch.distributed.algorithms.Join"
+)
 
 CAUSES = (
     Cause(
@@ -26,10 +32,20 @@ CAUSES = (
             "A collective ends only when every member has entered it, so the waiting ranks are victims of the "
             "one that has not. When every member is inside the same one, suspect a GPU or the fabric."
         ),
-        remedies=(
-            "Look at what the rank that has not arrived is doing.",
-            "If all have arrived, look for Xid lines in each node's kernel log, and check the links "
-            "(nvidia-smi nvlink -e, ibstat).",
+        remedies=("Look at what the rank that has not arrived is doing.",),
+        remedies_if=(
+            Remedy(
+                condition="every rank has entered the same call",
+                when="all-entered",
+                text="Look for Xid lines in each node's kernel log, and check the links "
+                "(nvidia-smi nvlink -e, ibstat).",
+            ),
+            Remedy(
+                condition="nothing shows whether the ranks are in the same call",
+                when="no-numbers",
+                text="Compare the ranks' lines with `gpudoctor stacks`, and run the job under `gpudoctor run`, "
+                "which turns torch's flight recorder on.",
+            ),
         ),
         restart="yes",
         awaited="did not arrive at a collective, and the others wait",
@@ -44,18 +60,50 @@ CAUSES = (
         waits_for="peers",
         lasting=True,
         title="Ranks are waiting for each other in different collectives",
-        doing="{is} in another collective than {its} peers",
+        doing="{is} in a different collective from {its} peers",
         explanation=(
             "All members of a group must issue the same collectives, with the same sizes, in the same order. "
             "These took different paths: uneven inputs, a branch on the rank or the data, groups used in a "
             "different order, or sends that all come before their receives."
         ),
         remedies=(
-            "Make every rank reach the same collectives in the same order; for uneven inputs use "
-            "DistributedSampler or torch.distributed.algorithms.Join.",
-            "TORCH_DISTRIBUTED_DEBUG=DETAIL turns the hang into an error at the first difference.",
+            "Make every rank reach the same collectives in the same order. TORCH_DISTRIBUTED_DEBUG=DETAIL turns "
+            "the hang into an error at the first difference.",
         ),
-        restart="yes",
+        remedies_if=(
+            Remedy(
+                condition="sends and receives wait in a cycle",
+                when="exchange-cycle",
+                text="Post sends and receives together with batch_isend_irecv, or let one side receive first.",
+            ),
+            Remedy(
+                condition="the call stands under a test of the rank",
+                when="rank-test",
+                text="Call {call} on every rank: it waits for the others, so no test of the rank may guard it.",
+            ),
+            Remedy(
+                condition="only the sizes differ",
+                when="sizes-differ",
+                text="Give the tensors of this call the same size and type on every rank, by padding if need be.",
+            ),
+            Remedy(
+                condition="a rank got through a backward pass that the others are still in",
+                when="left-in-same-step",
+                text=f"If a step can skip part of the model, {_UNUSED_PARAMETERS}. No rank may skip backward() alone.",
+            ),
+            Remedy(
+                condition="a rank ran fewer steps than the others",
+                when="left-a-step-early",
+                text=f"One side ran out of input first, so {_UNEVEN_INPUTS}.",
+            ),
+            Remedy(
+                condition="only some ranks are in backward, and their steps are unknown",
+                when="left-in-backward",
+                text=f"If a step can skip part of the model, {_UNUSED_PARAMETERS}. If a rank can run out of input "
+                f"first, {_UNEVEN_INPUTS}.",
+            ),
+        ),
+        restart="once",
         lines=(
             *signs(
                 "timeout",

@@ -2,6 +2,7 @@
 
 from gpudoctor.causes.entry import Cause, FrameSign
 from gpudoctor.causes.line_sign import LineSign, signs
+from gpudoctor.causes.remedy import Remedy
 
 CAUSES = (
     Cause(
@@ -10,12 +11,13 @@ CAUSES = (
         phase=True,
         title="A rank is waiting for its DataLoader",
         doing="wait{s} for {its} DataLoader",
+        at_work="{is} loading data",
         explanation=(
             "Batches arrive in order, so one worker stuck in __getitem__ starves its rank. That rank never "
             "enters the next collective, and the others later die of a timeout that looks like a network fault."
         ),
         remedies=(
-            "Set DataLoader(timeout=...) so that a stuck worker fails fast, and stage the data on local disk.",
+            "Set DataLoader(timeout=...) so that a stuck worker fails fast.",
             "Try num_workers=0 as a test: if it still hangs the storage is at fault, otherwise the worker is.",
         ),
         restart="yes",
@@ -28,13 +30,14 @@ CAUSES = (
         takes_long=True,
         phase=True,
         title="A checkpoint is not getting written or read",
-        doing="{is} stuck in a checkpoint",
+        doing="wait{s} in a checkpoint",
+        at_work="{is} writing or reading a checkpoint",
         explanation=(
             "A rank is saving or loading a checkpoint and no bytes move. Usually the storage has stalled, or "
             "a background writer has. The other ranks wait for it at the next barrier."
         ),
         remedies=(
-            "Check the storage that holds the checkpoints; a half-written one must not be resumed from.",
+            "If you end the job now, do not resume from this checkpoint: it may be half written.",
             "Write to local disk and copy in the background, or raise the process group's timeout.",
         ),
         restart="yes",
@@ -49,6 +52,7 @@ CAUSES = (
         phase=True,
         title="A rank is waiting for a compiler",
         doing="wait{s} for a compile",
+        at_work="{is} compiling",
         explanation=(
             "An extension, a Triton kernel or torch.compile is being built. One rank builds while the others "
             "wait for its lock or in a collective. A first build can outlast the collective timeout."
@@ -66,7 +70,8 @@ CAUSES = (
         kind="wait",
         phase=True,
         title="A rank cannot finish exiting",
-        doing="{is} stuck while exiting",
+        doing="wait{s} while exiting",
+        at_work="{is} exiting",
         explanation=(
             "The program has ended but the process has not: a non-daemon thread or a child still runs, or "
             "NCCL or CUDA teardown is blocked. If other ranks still wait in a collective, this one ran out of "
@@ -74,8 +79,16 @@ CAUSES = (
         ),
         remedies=(
             "Tear process groups down before the CUDA runtime unloads: call barrier() and then "
-            "destroy_process_group() on every rank. Stop background threads first, or make them daemons.",
+            "destroy_process_group() on every rank.",
             "If ranks can have uneven inputs, use DistributedSampler or torch.distributed.algorithms.Join.",
+        ),
+        remedies_if=(
+            Remedy(
+                condition="it waits for a thread",
+                path=r"(^|/)threading\.py$",
+                functions="_shutdown",
+                text="Stop background threads before the program ends, or make them daemons.",
+            ),
         ),
         restart="once",
         frames=(
@@ -93,12 +106,24 @@ CAUSES = (
         doing="wait{s} for the other ranks to join",
         explanation=(
             "init_process_group returns only once every rank has arrived. One is missing: it never started, "
-            "{is} stuck earlier, cannot reach the master, or the world size counts ranks that do not exist."
+            "is stuck earlier, cannot reach the master, or the world size counts ranks that do not exist."
         ),
         remedies=(
             "Compare the world size with the ranks launched, and check that every node started and can reach "
             "MASTER_ADDR:MASTER_PORT.",
             "Every rank must call new_group, in the same order. Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME.",
+        ),
+        remedies_if=(
+            Remedy(
+                condition="the code asks for more ranks than were launched",
+                when="too-few-launched",
+                text="Take the world size from WORLD_SIZE, or launch as many ranks as the code asks for.",
+            ),
+            Remedy(
+                condition="it waits in new_group",
+                functions="new_group",
+                text="Call new_group on every rank, members or not, in the same order.",
+            ),
         ),
         restart="yes",
         source=r"store\w*(\(\))?\.(wait|get)\(",

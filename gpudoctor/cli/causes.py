@@ -5,6 +5,7 @@ import msgspec
 import typer
 
 from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.causes.entry import Cause
 from gpudoctor.cli.options.common import Json
 from gpudoctor.model.causes import CauseEntry, Causes
 from gpudoctor.model.errors import UserError
@@ -27,8 +28,14 @@ def command(
         )
     causes = [CATALOGUE[code]] if code else list(CATALOGUE.values())
     if json:
-        print_json(Causes(causes=msgspec.convert(causes, list[CauseEntry], from_attributes=True)))
+        print_json(Causes(causes=[_entry(cause) for cause in causes]))
     elif code:
         print_cause(Screen(), causes[0])
     else:
         print_causes(Screen(), causes)
+
+
+def _entry(cause: Cause) -> CauseEntry:
+    entry = msgspec.convert(cause, CauseEntry, from_attributes=True)
+    entry.remedies = cause.all_remedies
+    return entry

@@ -1,5 +1,6 @@
 """Hugging Face's accelerate. It numbers ranks with torch's own variables."""
 
+from gpudoctor.causes.remedy import Remedy
 from gpudoctor.frameworks.registry.entry import Frames, Framework
 
 FRAMEWORK = Framework(
@@ -7,4 +8,16 @@ FRAMEWORK = Framework(
     launcher_modules=(r"accelerate\.commands\.\w+",),
     packages=("accelerate",),
     launcher_frames=(Frames(r"accelerate/commands/launch\.py$"),),
+    remedies={
+        "collective-mismatch": (
+            Remedy(
+                condition="it gathers results",
+                when="no-rank-test",
+                path=r"accelerate/accelerator\.py$",
+                functions="gather gather_for_metrics",
+                text="Pass the DataLoader through accelerator.prepare, so that every rank gets as many batches, "
+                "and collect results with gather_for_metrics.",
+            ),
+        )
+    },
 )

@@ -1,6 +1,7 @@
 """Hugging Face: transformers, datasets, safetensors and the Hub's client."""
 
 from gpudoctor.causes.entry import FrameSign
+from gpudoctor.causes.remedy import Remedy
 from gpudoctor.frameworks.registry.entry import FinishLine, Framework
 
 FRAMEWORK = Framework(
@@ -14,4 +15,13 @@ FRAMEWORK = Framework(
         "stdin-wait": (FrameSign(r"dynamic_module_utils\.py$", "resolve_trust_remote_code"),),
     },
     finish_lines=(FinishLine("train_runtime", skimmed=True),),
+    remedies={
+        "network-io": (
+            Remedy(
+                condition="it waits for the Hub",
+                path="huggingface_hub/",
+                text="Fetch models and data before the job starts, and set HF_HUB_OFFLINE=1.",
+            ),
+        )
+    },
 )

@@ -1,6 +1,6 @@
 """What people call things in a training loop of their own, under any framework."""
 
-from gpudoctor.frameworks.registry.entry import Framework
+from gpudoctor.frameworks.registry.entry import Frames, Framework
 
 _STEP_WORDS = ("step", "iter", "iteration", "batch", "update")
 
@@ -9,4 +9,8 @@ FRAMEWORK = Framework(
     number_variables=("global_rank", "rank", "world_size"),
     counter_words=(*_STEP_WORDS, "batch_idx"),
     progress_words=(*_STEP_WORDS, "it", "epoch", "episode", "round"),
+    activities={
+        "importing": (Frames(r"importlib[./]_bootstrap", "_find_and_load"),),
+        "evaluating": (Frames("", "evaluate evaluation evaluation_loop validate validation run_eval"),),
+    },
 )

@@ -1,6 +1,7 @@
 """Weights & Biases."""
 
 from gpudoctor.causes.entry import FrameSign
+from gpudoctor.causes.remedy import Remedy
 from gpudoctor.frameworks.registry.entry import Framework
 
 FRAMEWORK = Framework(
@@ -16,4 +17,13 @@ FRAMEWORK = Framework(
         "stdin-wait": (FrameSign(r"wandb/", "prompt_choices _prompt_choice prompt_api_key"),),
     },
     ignored_lines=("wandb:",),  # Its closing summary repeats the metrics, after a crash too.
+    remedies={
+        "network-io": (
+            Remedy(
+                condition="it waits for wandb",
+                path=r"(^|/)wandb/sdk/",
+                text="Set WANDB_MODE=offline, and upload the run afterwards with `wandb sync`.",
+            ),
+        )
+    },
 )

@@ -12,6 +12,10 @@ class OutputLine(Struct, frozen=True, gc=False, omit_defaults=True):
 class OutputSample(Struct, omit_defaults=True):
     at: float
     lines: list[OutputLine] = []  # The last few that differ in pattern or counters, oldest first.
+    modified: float | None = None  # When the file was last written.
+    size: int = 0  # In bytes.
+    writer_age: float = 0.0  # Seconds since the process that writes it started.
+    line_length: float = 0.0  # The mean of its last lines, in bytes.
 
 
 class Output(Struct, omit_defaults=True):
@@ -19,3 +23,11 @@ class Output(Struct, omit_defaults=True):
 
     name: str
     samples: list[OutputSample] = []  # Oldest first.
+
+
+class LastOutput(Struct):
+    """The last line that a job printed."""
+
+    file: str
+    text: str
+    age_seconds: float | None

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpudoctor.model.findings import Exit, Result
+from gpudoctor.model.output import LastOutput
 
 RankState = Literal["culprit", "victim", "moving", "other", "unseen"]
 Verdict = Literal["hung", "failed", "unclear", "progressing", "healthy"]
@@ -53,6 +54,7 @@ class Report(Result, kw_only=True):
     cause: str | None = None
     culprit_ranks: list[int] = []
     stalled_seconds: float | None = None
+    lasting: bool = False  # The standstill is proven permanent, or is over a minute old.
     timeout_seconds: float | None = None  # The job's own collective timeout.
     watchdog_seconds: float | None = None  # How long until that timeout fires.
     restart_helps: bool | None = None
@@ -61,6 +63,7 @@ class Report(Result, kw_only=True):
     at_terminal: bool = False  # A prompt waits on a terminal, where somebody may yet answer.
     phase: str | None = None  # The checkpoint or compile that a progressing job is inside.
     job: str | None = None
+    last_output: LastOutput | None = None
     ranks_seen: int = 0
     world_size: int | None = None
     chain: list[Link] = []

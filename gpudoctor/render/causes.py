@@ -29,7 +29,7 @@ def print_cause(screen: Screen, cause: Cause) -> None:
     screen.print()
     screen.hanging(Text("  "), Text(f"{cause.explanation} {_RESTART[cause.restart]}"))
     screen.print()
-    for remedy in cause.remedies:
+    for remedy in cause.all_remedies:
         screen.hanging(Text("  - "), Text(remedy))
 
 
@@ -45,7 +45,7 @@ def causes_page(causes: Iterable[Cause]) -> str:
             parts += [
                 f"### `{cause.code}`",
                 _escaped(about),
-                "\n".join(f"- {_escaped(one)}" for one in cause.remedies),
+                "\n".join(f"- {_escaped(one)}" for one in cause.all_remedies),
             ]
     return "\n\n".join(parts) + "\n"
 

@@ -16,13 +16,15 @@ from gpudoctor.model.merged_stacks import MergedStacks
 from gpudoctor.model.report import Report
 from gpudoctor.model.wording import count, duration, listing, rank_list
 from gpudoctor.render.rank_grid import arrange, state_name
+from gpudoctor.render.report import describe_output, verdict_word
 from gpudoctor.render.stacks import frame_text, title_of
 from gpudoctor.render.terminal import harmless
 from gpudoctor.render.wait_graph import lay_out
 
 _WORST_FIRST: tuple[Status, ...] = ("problem", "unknown", "note", "ok")
 _HELPERS = (
-    arrange, count, duration, frame_text, host_list, lay_out, listing, rank_list, state_name, title_of,
+    arrange, count, describe_output, duration, frame_text, host_list, lay_out, listing, rank_list, state_name,
+    title_of, verdict_word,
 )  # fmt: skip
 
 

@@ -4,6 +4,7 @@ import os
 
 from rich.text import Text
 
+from gpudoctor.model.output import LastOutput
 from gpudoctor.model.report import Link, Report
 from gpudoctor.model.wording import duration
 from gpudoctor.render.terminal import Screen, plain, unicode_ok
@@ -24,6 +25,8 @@ def print_report(screen: Screen, report: Report) -> None:
     verdict, notes = report.findings[:own], report.findings[own:]
     if report.job:
         screen.labelled("Job", [report.job])
+    if report.last_output:
+        screen.labelled("Output", [describe_output(report.last_output)])
     if verdict:
         screen.details(verdict[0])
     elif report.ranks_seen:
@@ -46,7 +49,7 @@ def print_report(screen: Screen, report: Report) -> None:
 
 
 def print_headline(screen: Screen, report: Report) -> None:
-    word = report.verdict.upper()
+    word = verdict_word(report).upper()
     if report.verdict == "hung" and report.stalled_seconds is not None:
         word += f" {duration(report.stalled_seconds)}"
     suspect = "suspect: " if report.verdict == "unclear" and report.culprit_ranks else ""
@@ -55,6 +58,18 @@ def print_headline(screen: Screen, report: Report) -> None:
         Text.assemble((word, VERDICT_STYLES.get(report.verdict, "bold green")), "  "),
         Text.assemble(plain(suspect + report.headline, "bold"), plain(code, "dim")),
     )
+
+
+def verdict_word(report: Report) -> str:
+    """The verdict as people read it. A standstill is called hung only once it is known to last."""
+    if report.verdict == "hung" and not report.lasting:
+        return "stalled"
+    return report.verdict
+
+
+def describe_output(last: LastOutput) -> str:
+    age = "" if last.age_seconds is None else f", {duration(last.age_seconds)} ago"
+    return f"{last.text}  ({os.path.basename(last.file)}{age})"
 
 
 def place_of(link: Link) -> str:

@@ -69,7 +69,7 @@ def test_saved_evidence_holds_no_secret(start, tmp_path, monkeypatch):
 @pytest.mark.parametrize("target", ["/dev/null", "/no/such/folder/file", "/tmp"])
 def test_a_file_that_cannot_be_saved_does_not_cost_the_verdict(start, target):
     done = gpudoctor("why-hang", start(SLEEPER), "--window", "0.2", "--save", target)
-    assert (done.returncode, done.stdout.split()[0]) == (2, "HUNG")
+    assert (done.returncode, done.stdout.split()[0]) == (2, "STALLED")
     assert f"cannot write {target}" in done.stderr
 
 

@@ -13,7 +13,7 @@ from tests.support.cli import gpudoctor, gpudoctor_json
 
 # What the report must name at the end of each wait.
 DETAILS = {
-    "forked-lock": ["cache_lock.acquire()", "forked"],
+    "forked-lock": ["cache_lock.acquire()", "forked", "spawn"],
     "mismatch": ["all_reduce #6", "barrier #6"],
     "send-cycle": ["send to rank 1", "batch_isend_irecv"],
     "lost-link": ["GPU or the fabric"],
@@ -21,12 +21,12 @@ DETAILS = {
     "stalled-file": ["metrics.csv (a FIFO)"],
     "silent-server": ["127.0.0.1:", "silent for"],
     "held-lock": ["index.lock", "holder sleep"],
-    "stale-build-lock": ["extensions/lock, 24 h old", "rm -- /"],
-    "lock-order": ["thread evictor", "each hold a lock"],
+    "stale-build-lock": ["extensions/lock, 24 h old", "rm -- /", "Delete /"],
+    "lock-order": ["thread evictor", "each hold a lock", "in one order"],
     "stuck-compiler": ["child sleep"],
     "stalled-checkpoint": ["step-5.pt"],
     "stuck-child": ["child sh", "child sleep"],
-    "stuck-exit": ["thread uploader", "before the CUDA runtime unloads"],
+    "stuck-exit": ["thread uploader", "make them daemons"],
     "full-pipe": ["reader sleep"],
     "silent-helper": ["score_samples"],
     "stopped-rank": ["kill -CONT"],
@@ -94,6 +94,6 @@ def test_a_stalled_worker_from_every_angle(tmp_path):
 
 def test_the_demo_command():
     done = gpudoctor("demo", "endless-poll", timeout=300)
-    assert (done.returncode, done.stdout.split()[0]) == (0, "HUNG")
+    assert (done.returncode, done.stdout.split()[0]) == (0, "STALLED")
     assert all(name in gpudoctor("demo", "--list").stdout for name in ("stalled-worker", "healthy"))
     assert gpudoctor("demo", "no-such").returncode == 2

@@ -176,7 +176,7 @@ def test_a_full_disk_keeps_the_old_evidence_and_the_verdict(start, tmp_path):
     done = gpudoctor(
         "why-hang", start(SLEEPER), "--window", "0.2", "--save", disk / "saved", env={"TMPDIR": str(disk)}
     )
-    assert (done.returncode, done.stdout.split()[0]) == (2, "HUNG")
+    assert (done.returncode, done.stdout.split()[0]) == (2, "STALLED")
     assert "No space left" in done.stderr
     assert [(file.name, file.read_text()) for file in disk.iterdir()] == [("saved", "old")]
 

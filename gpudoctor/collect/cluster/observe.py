@@ -12,7 +12,8 @@ from gpudoctor.collect.cluster.old_release import upgrade
 from gpudoctor.collect.live.observe import DEFAULT_WINDOW, Look
 from gpudoctor.diagnose.cluster.join_evidence import join_jobs
 from gpudoctor.diagnose.cluster.join_results import gaps_of
-from gpudoctor.diagnose.verdict.live import seconds_worth_waiting, stalled_seconds
+from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
+from gpudoctor.diagnose.verdict.standstill import stalled_seconds
 from gpudoctor.diagnose.waits.blame import find_blame
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.model.cluster import Answers, NodeView, Observe

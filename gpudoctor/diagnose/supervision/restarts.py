@@ -6,6 +6,7 @@ from gpudoctor.model.supervision import AttemptEnd, AttemptProgress, Decision, P
 from gpudoctor.model.wording import count
 
 _WORK_WAS_DONE = 'the work was done; "driver shutting down" came afterwards, at exit'
+_OUTLIVES_A_RESTART = "what the job waited for outlives a restart"
 _CANNOT_START = {
     126: "a set-up error: a command could not be run",
     127: "a set-up error: a command was not found",
@@ -54,9 +55,9 @@ def _asked_to_stop(plan: Plan, outcome: AttemptEnd) -> str | None:
 
 def _why_futile(outcome: AttemptEnd) -> str | None:
     """Why a restart cannot help, by the restart policy of the attempt's cause."""
-    if outcome.ended_by_us:
-        return None
     report = outcome.report
+    if outcome.ended_by_us:
+        return _OUTLIVES_A_RESTART if report.restart_helps is False else None
     cause = CATALOGUE.get(report.cause or "")
     if cause is None:
         return _CANNOT_START.get(outcome.status)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+from gpudoctor.diagnose.verdict.standstill import LASTING_SECONDS
 from gpudoctor.diagnose.waits.motion import BATCH_FACTS, is_gloo
 from gpudoctor.diagnose.waits.work import (
     Work,
@@ -65,6 +66,7 @@ class StallClock:
         if hung_seconds:
             evidence.stalled_before = round(hung_seconds - window, 3)
             report.stalled_seconds = max(report.stalled_seconds or 0.0, round(hung_seconds, 3))
+            report.lasting = report.lasting or hung_seconds > LASTING_SECONDS
         return self._stall
 
     def _sign_of_work(self, evidence: Evidence, between: Sequence[Work]) -> str | None:

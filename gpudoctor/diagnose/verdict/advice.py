@@ -2,64 +2,131 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import CATALOGUE, traits_of
-from gpudoctor.diagnose.processes.roles import number
+from gpudoctor.causes.entry import Cause
+from gpudoctor.causes.remedy import UNNAMED, Circumstance, Remedy
+from gpudoctor.diagnose.verdict.circumstances import (
+    all_have_entered,
+    circumstances_of_job,
+    circumstances_of_wait,
+    lock_came_by_fork,
+    names_in,
+    ranks_never_launched,
+    stale_lock,
+    threads_in_lock_cycle,
+)
 from gpudoctor.diagnose.verdict.live import gpu_traffic
 from gpudoctor.diagnose.waits.blame import Blame
+from gpudoctor.diagnose.waits.frames import own_frames
 from gpudoctor.diagnose.waits.local_chain import LocalChain
+from gpudoctor.diagnose.waits.thread_wait import Wait
+from gpudoctor.frameworks.registry.entry import Frames
+from gpudoctor.frameworks.registry.signs import remedies_for
+from gpudoctor.frameworks.registry.stacks import shows
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Finding
-from gpudoctor.model.stacks import Resource
 from gpudoctor.model.wording import listing, rank_list
 
 _SEVERAL = 2  # From this many culprits on, something that they share is worth pointing out.
-_FIND_WHO_IS_BEHIND = (
-    "Nothing shows whether the ranks are in the same call. Compare their lines with `gpudoctor stacks`, and run "
-    "the job under `gpudoctor run`, which turns torch's flight recorder on."
-)
-_BREAK_THE_CYCLE = "Post sends and receives together with batch_isend_irecv, or let one side receive first."
+
+
+class _Advice(NamedTuple):
+    text: str
+    outlives_restart: bool = False
+
+
+class _Scene(NamedTuple):
+    """A wait that a remedy may be about, and all that holds for it."""
+
+    wait: Wait | None
+    circumstances: set[Circumstance]
 
 
 def advise(finding: Finding, evidence: Evidence, blame: Blame) -> None:
     """Add remedies, commands and inferences to the finding about a wait."""
-    cause = CATALOGUE.get(finding.code)
-    remedies = list(cause.remedies) if cause else []
     if chains := blame.culprit_chains:
         finding.inferred += _inferred_at_the_end(chains[0])
         finding.inferred += _shared_by(chains, evidence)
         finding.commands += _commands(chains[0], evidence, blame)
-        if particular := _remedy_at_the_end(chains[0], finding.code):
-            remedies = [particular, *remedies[:1]]
-    if _all_have_entered(blame, evidence):
-        finding.inferred.append("every rank has entered it, so suspect a GPU or the fabric, not the code")
-        remedies = list(CATALOGUE[codes.COLLECTIVE_WAIT].remedies[1:])
-    elif finding.code == codes.COLLECTIVE_WAIT:
-        remedies = remedies[:1] if blame.shape != "together" else [_FIND_WHO_IS_BEHIND]
-    if finding.code == codes.RENDEZVOUS_WAIT:
-        finding.inferred += _never_joined(blame)
-    if finding.code == codes.GPU_SYNC_WAIT:
-        finding.inferred += _inferred_about_gpu_wait(evidence, blame)
-    if blame.shape == "ring":
-        if not blame.culprits:
-            finding.inferred.append("no side is a clear minority, so no rank is blamed")
-        if any(point.kind == "exchange" for point in blame.sync_points):
-            remedies[:1] = [_BREAK_THE_CYCLE]
-    finding.remedy = " ".join(remedies)
+    finding.inferred += _inferred_about_the_job(finding.code, evidence, blame)
+    advice = _choose(CATALOGUE.get(finding.code), evidence, blame)
+    finding.remedy = " ".join(dict.fromkeys(one.text for one in advice))
+    # A rank that we cannot see may yet clear the obstacle away.
+    if any(one.outlives_restart for one in advice) and not blame.rank_table.unseen():
+        finding.restart_helps = False
 
 
-def _all_have_entered(blame: Blame, evidence: Evidence) -> bool:
-    """Whether sequence numbers show all members of a group inside one and the same call."""
-    if blame.shape != "together":
+def _choose(cause: Cause | None, evidence: Evidence, blame: Blame) -> list[_Advice]:
+    """The remedy for where the culprit's wait ends, and the cause's own if that adds something."""
+    of_job = set(circumstances_of_job(evidence, blame))
+    chains = blame.culprit_chains
+    advice = []
+    if chains and (at_the_end := _advice_at_the_end(chains[0], cause, of_job)):
+        advice.append(at_the_end)
+    if cause and (cause.phase or not advice):
+        scenes = [_scene(chain.first, chain, of_job) for chain in _one_of_each_place(blame.end_chains)]
+        advice.append(_fitting(cause, scenes or [_Scene(None, of_job)]) or _Advice(cause.remedies[0]))
+    return advice
+
+
+def _advice_at_the_end(chain: LocalChain, cause: Cause | None, of_job: set[Circumstance]) -> _Advice | None:
+    """The remedy that fits the innermost of the job's own waits, if that says more than the cause's."""
+    if chain.with_peers:
+        return None
+    for wait in reversed(chain.waits):
+        if not wait.member.outsider and not wait.guessed:
+            if advice := _fitting(traits_of(wait.mechanism), [_scene(wait, chain, of_job)]):
+                return advice
+    last = traits_of(chain.last.mechanism)
+    if chain.last.member.outsider or last is cause or last.waits_for in (None, "unknown", "signal"):
+        return None
+    return _Advice(last.remedies[0])
+
+
+def _one_of_each_place(chains: list[LocalChain]) -> Iterable[LocalChain]:
+    return {chain.first.frame: chain for chain in reversed(chains)}.values()
+
+
+def _scene(wait: Wait, chain: LocalChain, of_job: set[Circumstance]) -> _Scene:
+    return _Scene(wait, of_job.union(circumstances_of_wait(wait, chain)))
+
+
+def _fitting(cause: Cause, scenes: list[_Scene]) -> _Advice | None:
+    """The first of the cause's remedies whose condition holds in one of the scenes."""
+    for remedy in remedies_for(cause):
+        for scene in scenes:
+            if _fits(remedy, scene):
+                names = names_in(scene.wait) if scene.wait else {}
+                return _Advice(remedy.text.format_map(UNNAMED | names), remedy.outlives_restart)
+    return None
+
+
+def _fits(remedy: Remedy, scene: _Scene) -> bool:
+    if remedy.when and remedy.when not in scene.circumstances:
         return False
-    for point in blame.sync_points:
-        if point.kind != "collective" or point.track is None or point.track.source == "ras":
-            continue
-        size = len(evidence.groups.get(point.track.group, ())) or blame.rank_table.world_size
-        if len(point.waiters) == size:
-            return True
-    return False
+    if not (remedy.path or remedy.functions):
+        return True
+    frames = own_frames(scene.wait.thread.frames) if scene.wait else ()
+    return shows(frames, (Frames(remedy.path, remedy.functions),))
+
+
+def _inferred_about_the_job(cause: str, evidence: Evidence, blame: Blame) -> list[str]:
+    if all_have_entered(blame, evidence):
+        return ["every rank has entered it, so suspect a GPU or the fabric, not the code"]
+    if cause == codes.RENDEZVOUS_WAIT and (missing := ranks_never_launched(blame)):
+        return [
+            f"the code asks for a world size of {missing.stop} but {missing.start} were launched, "
+            f"so {rank_list(missing)} can never join"
+        ]
+    if cause == codes.GPU_SYNC_WAIT:
+        return _inferred_about_gpu_wait(evidence, blame)
+    if blame.shape == "ring" and not blame.culprits:
+        return ["no side is a clear minority, so no rank is blamed"]
+    return []
 
 
 def _inferred_about_gpu_wait(evidence: Evidence, blame: Blame) -> list[str]:
@@ -79,13 +146,12 @@ def _inferred_at_the_end(chain: LocalChain) -> list[str]:
     last, notes = chain.last, []
     if last.guessed and last.mechanism:
         notes.append(f"no frame shows what it waits for; {last.mechanism} is the likeliest reading")
-    locks = [wait for wait in chain.waits if wait.mechanism == codes.LOCK_WAIT and not wait.in_plumbing]
-    if len(locks) > 1 and locks[-2].member is locks[-1].member:
-        names = listing(wait.thread.name or wait.thread.tid or "one thread" for wait in locks[-2:])
+    if locks := threads_in_lock_cycle(chain):
+        names = listing(wait.thread.name or wait.thread.tid or "one thread" for wait in locks)
         notes.append(f"{names} each hold a lock that the other wants (locks record no owner)")
-    elif locks and locks[-1] is last and last.member.forked:
+    if lock_came_by_fork(chain):
         notes.append("no thread here can release the lock, so it was held when the process was forked")
-    if _stale_lock(chain):
+    if stale_lock(chain):
         notes.append("no process on this node has the lock file open, so it is probably stale")
     return notes
 
@@ -95,35 +161,11 @@ def _commands(chain: LocalChain, evidence: Evidence, blame: Blame) -> list[str]:
     if chain.last.mechanism == codes.STOPPED and member.pid and not member.tracer:
         commands.append(["kill", "-CONT", str(member.pid)])
     # A rank that we cannot see may hold the lock.
-    if (lock := _stale_lock(chain)) and not blame.rank_table.unseen():
+    if (lock := stale_lock(chain)) and not blame.rank_table.unseen():
         commands.append(["rm", "--", lock.name])
     if member.host and len(evidence.nodes) > 1:
         commands = [["ssh", "--", member.host, shlex.join(words)] for words in commands]
     return [shlex.join(words) for words in commands]
-
-
-def _stale_lock(chain: LocalChain) -> Resource | None:
-    for wait in reversed(chain.waits):
-        lock = wait.thread.resource
-        if lock and lock.kind == "lock" and lock.idle_seconds is not None and not lock.pids:
-            return lock
-    return None
-
-
-def _remedy_at_the_end(chain: LocalChain, cause: str) -> str | None:
-    """A remedy for where the wait ends, if that says more than the remedies of the cause."""
-    for wait in reversed(chain.waits):
-        file = wait.thread.resource
-        if file is None or wait.mechanism != codes.FILE_IO or wait.member.outsider:
-            continue
-        if file.kind == "fifo":
-            return f"Start whatever should be at the other end of {file.name}."
-        return f"Check the storage behind {file.mount or file.name}."
-    last = chain.last
-    if last.member.outsider or last.code in (cause, codes.BUSY_LOOP, codes.IPC_WAIT):
-        return None
-    traits = traits_of(last.code)
-    return None if traits.waits_for == "unknown" else traits.remedies[0]
 
 
 def _shared_by(chains: list[LocalChain], evidence: Evidence) -> list[str]:
@@ -141,15 +183,3 @@ def _shared_by(chains: list[LocalChain], evidence: Evidence) -> list[str]:
                 f"{share:,} of the {len(chains):,} culprits wait on {mount}, so suspect that storage"
             )
     return notes
-
-
-def _never_joined(blame: Blame) -> list[str]:
-    launched = blame.rank_table.world_size
-    facts = (chain.first.thread.facts for chain in blame.local_chains.values())
-    wanted = max((number(one, "world_size") or 0 for one in facts), default=0)
-    if not launched or wanted <= launched:
-        return []
-    missing = rank_list(range(launched, wanted))
-    return [
-        f"the code asks for a world size of {wanted} but {launched} were launched, so {missing} can never join"
-    ]

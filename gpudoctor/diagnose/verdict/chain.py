@@ -135,6 +135,8 @@ def _sync_point_link(blame: Blame, points: list[SyncPoint], depth: int) -> Link 
         if len(ranks) == 1:
             link.pid, link.host = seen.member.pid, seen.member.host
         link.source = seen.thread.source
+        if seen.shows("backward") and first.op != "backward":
+            link.doing += ", in backward"  # Under a trainer the user's line is only `fit()`.
     return link
 
 

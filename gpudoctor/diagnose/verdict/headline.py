@@ -1,7 +1,7 @@
 """The one sentence that sums up a standstill."""
 
 from gpudoctor.causes import wait_codes as codes
-from gpudoctor.causes.catalogue import CATALOGUE, traits_of
+from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.diagnose.verdict.phrases import doing, who
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.model.evidence import Evidence
@@ -17,7 +17,7 @@ def headline_of(blame: Blame, cause: str | None, evidence: Evidence) -> str | No
         if blame.culprits:
             return _sentence(blame, blame.culprits, Phrase(CATALOGUE[cause].doing))
     if blame.culprits:
-        return _about_culprits(blame, cause, evidence)
+        return _about_culprits(blame, evidence)
     if blame.shape == "unseen":
         return _about_the_unseen(blame, evidence)
     if cause is None:
@@ -26,7 +26,7 @@ def headline_of(blame: Blame, cause: str | None, evidence: Evidence) -> str | No
     return title[0].lower() + title[1:]
 
 
-def _about_culprits(blame: Blame, cause: str | None, evidence: Evidence) -> str:
+def _about_culprits(blame: Blame, evidence: Evidence) -> str:
     chains = blame.local_chains
     alike = [rank for rank in blame.culprits if rank in chains and chains[rank].code == blame.cause]
     if not alike:
@@ -36,8 +36,6 @@ def _about_culprits(blame: Blame, cause: str | None, evidence: Evidence) -> str:
     sentence = _sentence(blame, alike, doing(chains[alike[0]].first))
     if others := sorted(set(blame.culprits).difference(alike)):
         return f"{sentence}, and {_sentence(blame, others, Phrase('{is} stuck elsewhere'))}"
-    if blame.victims and traits_of(cause).waits_for not in ("peers", "gpu"):
-        return f"{sentence}; this is not a collective problem"
     return sentence
 
 

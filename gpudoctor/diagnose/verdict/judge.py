@@ -13,9 +13,16 @@ from gpudoctor.diagnose.deaths.root_cause import examine
 from gpudoctor.diagnose.verdict.advice import advise
 from gpudoctor.diagnose.verdict.chain import build_chain
 from gpudoctor.diagnose.verdict.headline import headline_of
-from gpudoctor.diagnose.verdict.live import ReasonedVerdict, judge_live, stalled_seconds
+from gpudoctor.diagnose.verdict.live import ReasonedVerdict, judge_live
 from gpudoctor.diagnose.verdict.next_look import offer_ras, suggest_a_better_look
 from gpudoctor.diagnose.verdict.postmortem import citations_of, death_report, judge_files
+from gpudoctor.diagnose.verdict.standstill import (
+    LASTING_SECONDS,
+    is_permanent,
+    last_output,
+    overdue_seconds,
+    stalled_seconds,
+)
 from gpudoctor.diagnose.waits.blame import Blame, find_blame
 from gpudoctor.diagnose.waits.collective_rates import age_of
 from gpudoctor.diagnose.waits.rank_table import named
@@ -23,7 +30,7 @@ from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.failures import Death, Failures
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.logs import LogFacts
-from gpudoctor.model.report import RankGroup, RankState, Report
+from gpudoctor.model.report import Link, RankGroup, RankState, Report
 from gpudoctor.model.wording import duration
 
 _BY_URGENCY = ("hung", "failed", "unclear", "progressing", "healthy")
@@ -44,6 +51,8 @@ def judge(evidence: Evidence, log: LogFacts | None = None) -> Report:
     report.gaps += evidence.gaps
     report.job, report.world_size = evidence.job, blame.rank_table.world_size
     report.ranks_seen = ranks_seen
+    report.last_output = last_output(evidence)
+    report.lasting = _is_lasting(report, evidence, blame, failures)
     report.rank_groups = _rank_groups(report, blame)
     return report
 
@@ -72,6 +81,8 @@ def _wait_report(evidence: Evidence, blame: Blame, failures: Failures, ranks_see
     if ruling.verdict in _ALL_WELL:
         return Report(verdict=ruling.verdict, headline=ruling.reason, phase=_long_phase(blame))
     chain = build_chain(blame, evidence.silent_hosts)
+    if ruling.innocent:
+        return _report_without_suspect(ruling, chain, evidence, blame, failures)
     if failures.symptom and not chain:
         return death_report(failures.symptom, failures, is_symptom=True)
     cause = _cause(blame, failures.symptom)
@@ -88,11 +99,36 @@ def _wait_report(evidence: Evidence, blame: Blame, failures: Failures, ranks_see
     _add_clocks(report, evidence, blame)
     finding = _finding(report, ruling, blame, failures, ranks_seen)
     advise(finding, evidence, blame)
+    report.restart_helps = finding.restart_helps
+    if report.verdict == "hung" and overdue_seconds(evidence) == report.stalled_seconds:
+        finding.inferred.append("the standstill began about when the job stopped printing its steps")
     if report.verdict == "unclear" or cause is None:
         suggest_a_better_look(finding, evidence, blame, failures)
     offer_ras(finding, evidence, blame)
     report.findings = [finding]
     return report
+
+
+def _report_without_suspect(
+    ruling: ReasonedVerdict, chain: list[Link], evidence: Evidence, blame: Blame, failures: Failures
+) -> Report:
+    """The report on a job that looks busy or idle. Its chain says where it stands, and blames nobody."""
+    finding = Finding(
+        code="unexplained", severity="warning", summary=ruling.reason, remedy="Nothing looks wrong."
+    )
+    suggest_a_better_look(finding, evidence, blame, failures)
+    report = Report(verdict=ruling.verdict, headline=ruling.reason, chain=chain, findings=[finding])
+    _add_clocks(report, evidence, blame)
+    return report
+
+
+def _is_lasting(report: Report, evidence: Evidence, blame: Blame, failures: Failures) -> bool:
+    if report.verdict != "hung":
+        return False
+    if is_permanent(evidence, blame) or (report.stalled_seconds or 0.0) > LASTING_SECONDS:
+        return True
+    # In a log, a wait that ran into a timeout or outlived the job never ended.
+    return bool(failures.failed or failures.symptom or failures.root)
 
 
 def _cause(blame: Blame, symptom: Death | None) -> str | None:

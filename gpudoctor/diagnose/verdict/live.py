@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import traits_of
-from gpudoctor.diagnose.verdict.phrases import who
+from gpudoctor.diagnose.verdict.phrases import at_work, who
 from gpudoctor.diagnose.verdict.servers import may_be_idle_server
+from gpudoctor.diagnose.verdict.standstill import stalled_seconds
 from gpudoctor.diagnose.waits.blame import Blame
-from gpudoctor.diagnose.waits.collective_rates import age_of, usual_pause
+from gpudoctor.diagnose.waits.collective_rates import usual_pause
 from gpudoctor.diagnose.waits.motion import Motion, collective_progress, is_stepping
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.diagnose.waits.work import step_printed, work_in_window
@@ -27,12 +28,16 @@ _SECONDS_AFTER_WAKING = 0.5
 class ReasonedVerdict(NamedTuple):
     verdict: Verdict
     reason: str
+    innocent: bool = False  # The job looks busy or idle, so nobody is a suspect.
 
 
 def judge_live(evidence: Evidence, blame: Blame) -> ReasonedVerdict:
     window = duration(evidence.window or 0)
     if progress := collective_progress(evidence) or _progress_without_collectives(evidence, blame):
-        return ReasonedVerdict("progressing", f"{progress} in {window}")
+        return ReasonedVerdict("progressing", f"{progress} (watched for {window})")
+    for find_work in _SIGNS_OF_HEALTH:
+        if work := find_work(evidence, blame):
+            return ReasonedVerdict("unclear", work, innocent=True)
     for find_doubt in _DOUBTS:
         if doubt := find_doubt(evidence, blame):
             return ReasonedVerdict("unclear", doubt)
@@ -40,16 +45,6 @@ def judge_live(evidence: Evidence, blame: Blame) -> ReasonedVerdict:
     if len(blame.local_chains) > 1 or evidence.tracks:
         reason = f"no collective completed and {reason}"
     return ReasonedVerdict("hung", reason)
-
-
-def stalled_seconds(evidence: Evidence) -> float | None:
-    """The job has stood still at least this long: since we began to watch, or since its last collective."""
-    if evidence.window is None:
-        waits = (age_of(call, track) for track in evidence.tracks for call in track.calls if not call.done)
-        return max(filter(None, waits), default=None)
-    ages = (age_of(track.calls[-1], track) for track in evidence.tracks if track.calls)
-    youngest = min((age for age in ages if age is not None), default=0.0)
-    return max(evidence.window + evidence.stalled_before, youngest)
 
 
 def seconds_worth_waiting(evidence: Evidence, blame: Blame) -> float:
@@ -86,7 +81,8 @@ def _progress_without_collectives(evidence: Evidence, blame: Blame) -> str | Non
     chains = blame.culprit_chains
     if chains and len(chains) == len(blame.culprits):
         if all(chain.motion is Motion.WORKING for chain in chains):
-            return f"{who(blame, blame.culprits)} moved data"
+            doing = at_work(chains[0]) or Phrase("{is} reading or writing data")
+            return f"{who(blame, blame.culprits)} {doing.of(len(chains))}"
         if not blame.victims and all(chain.motion and is_stepping(chain.first) for chain in chains):
             return f"{who(blame, blame.culprits)} ran training steps"
     if not blame.victims and blame.shape != "ring" and step_printed(evidence.output):
@@ -100,6 +96,18 @@ def _printed_a_step(evidence: Evidence, blame: Blame) -> str | None:
     if line is None or blame.shape == "ring":
         return None
     return f"the job printed {line.text!r}, so this may be only slow"
+
+
+def _is_in_a_long_phase(_: Evidence, blame: Blame) -> str | None:
+    """Those that the job waits for all run, in work that is known to take long."""
+    chains = blame.culprit_chains
+    if not chains or len(chains) < len(blame.culprits) or not all(chain.motion for chain in chains):
+        return None
+    phrases = [at_work(chain) for chain in chains]
+    if phrases[0] is None or not all(phrases):
+        return None
+    others = ", and the others wait" if blame.victims else ""
+    return f"{who(blame, blame.culprits)} {phrases[0].of(len(chains))}{others}"
 
 
 def _nothing_was_watched(evidence: Evidence, blame: Blame) -> str | None:
@@ -140,10 +148,18 @@ def _awaited_work_goes_on(evidence: Evidence, blame: Blame) -> str | None:
     return f"{work}, and may be what the job waits for" if work else None
 
 
+def _works_in_the_background(evidence: Evidence, blame: Blame) -> str | None:
+    """A main thread that waits while others work is ordinary, as long as no rank waits for it."""
+    if blame.victims or any(chain.motion for chain in blame.end_chains):
+        return None
+    return _awaited_work_goes_on(evidence, blame)
+
+
 def _may_be_idle(evidence: Evidence, blame: Blame) -> str | None:
     if may_be_idle_server(evidence, blame):
         return "the job accepts connections and waits for work, as a server without requests would"
-    if all(len(chain.waits) == 1 and chain.first.idle for chain in blame.local_chains.values()):
+    chains = blame.local_chains.values()
+    if chains and all(len(chain.waits) == 1 and chain.first.idle for chain in chains):
         return "every process is idle, as a server without requests would be"
     return None
 
@@ -190,14 +206,20 @@ def _is_vague(wait: Wait) -> bool:
     return traits_of(wait.code).waits_for in ("unknown", "signal", "child")
 
 
+# Each says how the job looks healthy, without proof of progress.
+_SIGNS_OF_HEALTH: tuple[Callable[[Evidence, Blame], str | None], ...] = (
+    _printed_a_step,
+    _is_in_a_long_phase,
+    _works_in_the_background,
+    _may_be_idle,
+)
+
 # Each gives a reason why the job may be alive after all. The first that does is the one reported.
 _DOUBTS: tuple[Callable[[Evidence, Blame], str | None], ...] = (
-    _printed_a_step,
     _nothing_was_watched,
     _some_rank_runs,
     _end_was_not_measured,
     _awaited_work_goes_on,
-    _may_be_idle,
     _ends_out_of_sight,
     _pause_is_usual,
     _kernel_may_be_at_work,

@@ -6,9 +6,12 @@ from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.collective_rates import age_of
+from gpudoctor.diagnose.waits.frames import own_frames
 from gpudoctor.diagnose.waits.from_counters import SyncPoint
+from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.diagnose.waits.rank_table import named
 from gpudoctor.diagnose.waits.thread_wait import Wait
+from gpudoctor.frameworks.registry.stacks import named_activity
 from gpudoctor.model.collectives import Call, Track
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.stacks import Resource, Syscall
@@ -55,6 +58,15 @@ def doing(wait: Wait) -> Phrase:
     return Phrase("stand{s} at this line" if wait.frame else "stand{s} still")
 
 
+def at_work(chain: LocalChain) -> Phrase | None:
+    """Words for a rank that is moving through work that we can name."""
+    if template := traits_of(chain.code).at_work:
+        return Phrase(template)
+    if activity := named_activity(own_frames(chain.first.thread.frames)):
+        return Phrase("{is} {activity}", activity=activity)
+    return None
+
+
 def sync_point_phrase(points: list[SyncPoint]) -> Phrase:
     """Words for waiting at one sync point, or at several of one kind."""
     first = points[0]
@@ -99,6 +111,8 @@ def blocked_on(wait: Wait) -> Phrase | None:
         is_stale = resource.idle_seconds and not resource.pids
         age = f", {duration(resource.idle_seconds or 0)} old" if is_stale else ""
         return Phrase("wait{s} for the lock {path}{age}", path=resource.name, age=age)
+    if resource.kind == "socket" and resource.name.startswith("socket:["):
+        return Phrase("wait{s} on a socket")  # It has no peer, and its inode means nothing to a reader.
     if resource.kind == "socket":
         silence = f", silent for {duration(resource.idle_seconds)}" if resource.idle_seconds else ""
         return Phrase("wait{s} for {address}{silence}", address=resource.name, silence=silence)

@@ -14,7 +14,6 @@ from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.frameworks.registry.stacks import is_training, thread_is
 from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.stacks import LOCALS, Thread
-from gpudoctor.model.wording import rank_list
 
 STEP_FACTS: Final = gather(lambda one: one.step_variables)
 BATCH_FACTS: Final = gather(lambda one: one.batch_variables)
@@ -32,8 +31,8 @@ class Motion(IntEnum):
 
 def collective_progress(evidence: Evidence) -> str | None:
     """What shows that the ranks are still exchanging data, if anything does."""
-    if advanced := {track.rank for track in evidence.tracks if has_advanced(track)}:
-        return f"collectives advanced on {rank_list(advanced)}"
+    if any(map(has_advanced, evidence.tracks)):
+        return "the job's collectives advanced"
     if launches_advanced(evidence.ras):
         return "NCCL's collective counts advanced"
     if any(member.communicates and _gloo_sent(member) for member in evidence.members):

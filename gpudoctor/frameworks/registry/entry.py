@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpudoctor.causes.entry import FrameSign
+from gpudoctor.causes.remedy import Remedy
 from gpudoctor.model.process import Role
 
 ThreadMeaning = Literal[
@@ -105,6 +106,8 @@ class Framework(Struct, frozen=True, kw_only=True):
     # Stacks.
     packages: tuple[str, ...] = ()  # Top-level packages, whose code is not the user's.
     waits: dict[str, tuple[FrameSign, ...]] = {}  # By the code of the cause that they signal.
+    remedies: dict[str, tuple[Remedy, ...]] = {}  # By the code of a wait. They come before the cause's own.
+    activities: dict[str, tuple[Frames, ...]] = {}  # Work that takes long, by its word: "evaluating".
     operations: dict[str, str] = {}  # Functions that block, and the operation that each sends first.
     training_frames: tuple[Frames, ...] = ()
     launcher_frames: tuple[Frames, ...] = ()

@@ -2,6 +2,7 @@
 
 from gpudoctor.causes import waits
 from gpudoctor.causes.entry import Cause, FrameSign
+from gpudoctor.causes.remedy import Remedy
 from gpudoctor.frameworks.registry.known import FRAMEWORKS, gather
 
 
@@ -16,6 +17,11 @@ def frame_signs() -> list[tuple[Cause, FrameSign]]:
     return [(cause, sign) for cause in waits.CAUSES for sign in _signs_of(cause)]
 
 
+def remedies_for(cause: Cause) -> tuple[Remedy, ...]:
+    """A wait's remedies with conditions. A framework knows its own fix best, so those come first."""
+    return gather(lambda one: one.remedies.get(cause.code, ())) + cause.remedies_if
+
+
 def _signs_of(cause: Cause) -> list[FrameSign]:
     signs = cause.frames + gather(lambda one: one.waits.get(cause.code, ()))
     return sorted(signs, key=lambda sign: not sign.path)
@@ -25,5 +31,5 @@ def _check_codes() -> None:
     """Refuse signs that are filed under something that is not a wait, since they would never be used."""
     codes = {cause.code for cause in waits.CAUSES}
     for name, framework in FRAMEWORKS.items():
-        if unknown := sorted(framework.waits.keys() - codes):
+        if unknown := sorted({*framework.waits, *framework.remedies} - codes):
             raise ValueError(f"frameworks/{name}.py has signs for {unknown[0]!r}, which is not a wait's code")

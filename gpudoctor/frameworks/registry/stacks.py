@@ -19,6 +19,7 @@ _CHILD_ENTRIES = _DATALOADER_LOOPS + gather(lambda one: one.child_entry_frames)
 _TRAINING = gather(lambda one: one.training_frames)
 _LAUNCHERS = gather(lambda one: one.launcher_frames)
 _SPAWNED_RANKS = gather(lambda one: one.spawned_rank_frames)
+_ACTIVITIES = gather(lambda one: one.activities.items())
 _thread_names = functools.cache(thread_names)
 
 
@@ -45,7 +46,12 @@ def is_child_entry(frame: Frame) -> bool:
 
 
 def is_training(frames: Sequence[Frame]) -> bool:
-    return _shows(frames, _TRAINING)
+    return shows(frames, _TRAINING)
+
+
+def named_activity(frames: Sequence[Frame]) -> str | None:
+    """The word for the work that a stack shows, such as "importing"."""
+    return next((word for word, patterns in _ACTIVITIES if shows(frames, patterns)), None)
 
 
 def thread_is(thread: Thread, meaning: ThreadMeaning) -> bool:
@@ -57,9 +63,9 @@ def likely_role(threads: Iterable[Thread]) -> Role:
     """The role of a process of which we have only a stack dump."""
     frames = [frame for thread in threads for frame in thread.frames]
     for worker in _WORKERS:
-        if _shows(frames, (worker.loop,)):
+        if shows(frames, (worker.loop,)):
             return worker.role
-    if _shows(frames, _LAUNCHERS) and not _shows(frames, _SPAWNED_RANKS):
+    if shows(frames, _LAUNCHERS) and not shows(frames, _SPAWNED_RANKS):
         return "launcher"
     return "rank"
 
@@ -68,7 +74,7 @@ def proven_role(threads: Iterable[Thread]) -> Role:
     """The kind of worker that these stacks prove a process to be, or `other`."""
     frames = [frame for thread in threads for frame in thread.frames]
     for worker in _WORKERS:
-        if worker.proof and all(_shows(frames, (pattern,)) for pattern in worker.proof):
+        if worker.proof and all(shows(frames, (pattern,)) for pattern in worker.proof):
             return worker.role
     return "other"
 
@@ -78,7 +84,7 @@ def _is_users_file(file: str) -> bool:
     return not _INSTALLED.search(file) and file.partition("/")[0].removesuffix(".py") not in _PACKAGES
 
 
-def _shows(frames: Sequence[Frame], patterns: tuple[Frames, ...]) -> bool:
+def shows(frames: Sequence[Frame], patterns: tuple[Frames, ...]) -> bool:
     return any(_matches(frame, patterns) for frame in frames)
 
 

@@ -42,7 +42,16 @@ def sample_output_file(proc: ProcFs, file: OutputFile) -> OutputSample | None:
             tail = os.pread(output.fileno(), TAIL_BYTES, max(0, found.st_size - TAIL_BYTES))
     finally:
         os.close(handle)
-    return OutputSample(time.time(), read_last_lines(tail))
+    line_length = round(len(tail) / max(1, len(tail.splitlines())), 1)
+    writer = proc.process(file.pid)
+    return OutputSample(
+        at=time.time(),
+        lines=read_last_lines(tail),
+        modified=found.st_mtime,
+        size=found.st_size,
+        writer_age=(writer and writer.age) or 0.0,
+        line_length=line_length,
+    )
 
 
 def _is_written(proc: ProcFs, file: OutputFile) -> bool:

@@ -1,0 +1,127 @@
+"""The report gives the remedy that fits what was seen, and no other."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from gpudoctor.diagnose.verdict.judge import judge
+from gpudoctor.model.collectives import Call, Track
+from gpudoctor.model.evidence import Evidence, Member
+from gpudoctor.model.output import Output, OutputLine, OutputSample
+from gpudoctor.model.stacks import CounterSample, Frame, Syscall, Thread
+from gpudoctor.render.report import verdict_word
+from tests.support.cli import gpudoctor, gpudoctor_json
+
+PACKAGES = "/env/site-packages/"
+ALL_REDUCE = Frame("all_reduce", PACKAGES + "torch/distributed/distributed_c10d.py")
+BARRIER = replace(ALL_REDUCE, function="barrier")
+BACKWARD = Frame("backward", PACKAGES + "torch/autograd/__init__.py")
+WRAPPER = Frame("wrapper", PACKAGES + "torch/utils/_contextlib.py")
+SAVE = Frame("gather_weights", PACKAGES + "acme/io.py")
+LOG = Frame("log", PACKAGES + "lightning/pytorch/core/module.py")
+GATHER = Frame("gather", PACKAGES + "accelerate/accelerator.py")
+
+
+def rank(number, *library, line=7, call="futex", **thread):
+    counters = [CounterSample(0.0), CounterSample(2.0)]
+    frames = [*library, Frame("main", "/job/train.py", line)]
+    main = Thread(main=True, frames=frames, syscall=Syscall(call), counters=counters, **thread)
+    return Member(rank=number, pid=100 + number, state="S", threads=[main])
+
+
+def live(*members, **more):
+    return judge(Evidence(**{"window": 2.0, "world_size": len(members), "members": list(members), **more}))
+
+
+GUARDED = {"line": 9, "rank_test": "if rank == 0", "source": "print(acme.gather_weights(model))"}
+MISMATCHES = {
+    "gather_weights on every rank": (rank(0, ALL_REDUCE, SAVE, WRAPPER, **GUARDED), rank(1, BARRIER)),
+    "sync_dist": (rank(0, BARRIER, LOG, **GUARDED), rank(1, BACKWARD)),
+    "gather_for_metrics": (rank(0, ALL_REDUCE, GATHER, line=9), rank(1, BARRIER)),
+    "find_unused_parameters": (rank(0, BARRIER, facts={"step": "5"}), rank(1, BACKWARD, facts={"step": "5"})),
+    "DistributedSampler": (rank(0, BARRIER, facts={"step": "4"}), rank(1, BACKWARD, facts={"step": "5"})),
+    "TORCH_DISTRIBUTED_DEBUG": (rank(0, ALL_REDUCE, line=9), rank(1, BARRIER)),
+}
+
+
+@pytest.mark.parametrize("fix", MISMATCHES)
+def test_a_mismatch_gets_its_own_fix_and_no_promise_about_a_restart(fix):
+    report = live(*MISMATCHES[fix])
+    assert (report.cause, report.lasting, report.restart_helps) == ("collective-mismatch", True, None)
+    assert [one for one in MISMATCHES if one in report.findings[0].remedy] == [fix]
+
+
+@pytest.mark.parametrize("caller", ["huggingface_hub/file_download.py", "acme/client.py"])
+def test_only_a_wait_for_the_hub_is_told_to_go_offline(caller):
+    client = Frame("getresponse", "/usr/lib/python3.11/http/client.py")
+    report = live(rank(0, client, Frame("fetch", PACKAGES + caller), call="recvfrom"))
+    assert report.cause == "network-io"
+    assert ("HF_HUB_OFFLINE" in report.findings[0].remedy) == caller.startswith("huggingface")
+
+
+def test_a_queue_without_a_producer_is_not_told_about_lock_order(start):
+    pid = start("import queue; ready(); queue.Queue().get()")
+    report = gpudoctor_json("why-hang", pid, "--window", "0.5")
+    assert "producer" in report["findings"][0]["remedy"]
+    assert "order" not in report["findings"][0]["remedy"]
+
+
+def test_the_manual_lists_remedies_with_their_conditions():
+    [entry] = gpudoctor_json("causes", "file-lock")["causes"]
+    assert "If nobody has the lock file open: delete the file" in " ".join(entry["remedies"])
+
+
+@pytest.mark.parametrize(("age", "word"), [(5, "stalled"), (61, "hung")])
+def test_a_standstill_is_called_hung_once_it_is_a_minute_old(age, word):
+    def track(number, seq):
+        call = Call(seq, "all_reduce", done=number == 1, created=1000.0 - age)
+        return Track(source="recorder", rank=number, group="0", enqueued=seq, calls=[call], at=1000.0)
+
+    report = live(rank(0, ALL_REDUCE), rank(1, call="openat"), tracks=[track(0, 9), track(1, 8)])
+    assert (report.verdict, report.exit_status, verdict_word(report)) == ("hung", 1, word)
+
+
+def test_a_wait_for_a_dead_rank_lasts():
+    assert live(rank(0, ALL_REDUCE), world_size=2, gone_ranks=[1]).lasting
+
+
+@pytest.mark.parametrize(
+    ("steps", "size", "lasting"),
+    [
+        (True, 4000, True),  # A step every 6 s, and then none for ten minutes.
+        (True, 80, False),  # A step every five minutes.
+        (True, 9000, False),  # Its next lines may be in a buffer.
+        (False, 4000, False),  # It never printed steps.
+    ],
+)
+def test_silence_dates_a_standstill_only_where_steps_used_to_come_faster(steps, size, lasting):
+    lines = [OutputLine(f"line {n}", 1, (n,) if steps else ()) for n in (1, 2)]
+    sample = OutputSample(5000.0, lines, modified=4400.0, size=size, writer_age=1200.0, line_length=40.0)
+    report = live(rank(0, call="openat"), output=[Output("/job/out.log", [sample, sample])])
+    assert (report.verdict, report.lasting, report.last_output.age_seconds) == ("hung", lasting, 600)
+
+
+def test_the_last_line_of_output_is_shown(start, tmp_path):
+    pid = start('print("waiting for shard 7", flush=True); ready(); time.sleep(3600)')
+    done = gpudoctor("why-hang", pid, "--window", "0.5", "--save", tmp_path / "saved")
+    assert done.stdout.startswith("STALLED") and "waiting for shard 7" in done.stdout
+    saved = json.loads(gpudoctor("explain", tmp_path / "saved", "--json").stdout)
+    assert saved["last_output"]["text"] == "waiting for shard 7"
+    assert 0 < saved["last_output"]["age_seconds"] < 600
+
+
+@pytest.mark.parametrize(
+    ("source", "word"),
+    [
+        ("def evaluate():\n  ready()\n  while True: sum(range(9999))\nevaluate()", "is evaluating"),
+        (
+            "open('heavy.py', 'w').write('from __main__ import ready\\nready()\\nwhile True: pass')\nimport heavy",
+            "is importing",
+        ),
+    ],
+)
+def test_long_work_is_named_and_has_no_suspect(start, source, word):
+    report = gpudoctor_json("why-hang", start(source), "--window", "0.5")
+    assert word in report["headline"]
+    assert (report["cause"], report["culprit_ranks"]) == (None, [])
