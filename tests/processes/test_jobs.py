@@ -101,6 +101,24 @@ def test_servers_are_numbered_by_their_titles(title):
     assert ranks(job) == {30: 0, 29: 1, 28: 2, 27: 3}
 
 
+@pytest.mark.parametrize(
+    ("endings", "numbers", "size"),
+    [
+        (["TP11", "TP10"], [11, 10], 12),  # On a second node.
+        (["ATTN_CP1_MOE_DP1_TP1_EP0", "ATTN_CP0_MOE_DP0_TP0_EP0"], [1, 0], 2),
+        (["DP1_TP3", "DP1_TP2", "DP0_TP1", "DP0_TP0"], [3, 2, 1, 0], 4),
+        (["PP1_TP1", "PP1_TP0"], [3, 2], 4),
+        (["DP1", "DP0"], [1, 0], 2),
+        (["TP0", "TP0"], [0, 1], 2),
+        (["PP9999_TP9999", "PP0_TP0"], [0, 1], 2),
+    ],
+)
+def test_a_title_gives_the_rank_in_the_whole_server(endings, numbers, size):
+    workers = [process(20 + n, 10, f"sglang::scheduler_{ending}") for n, ending in enumerate(endings)]
+    [job] = find_jobs(table(process(10, 1), *workers))
+    assert ([ranks(job)[one.pid] for one in workers], job.world_size) == (numbers, size)
+
+
 def test_two_scripts_in_one_interactive_allocation_are_two_jobs():
     shell = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1}
     assert len(find_jobs(table(process(5, 1, "bash"), process(10, 5, **shell), process(11, 5, **shell)))) == 2

@@ -1,7 +1,7 @@
 """Sort a node's processes into jobs and ranks."""
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 from gpudoctor.diagnose.processes.launches import launch_key, launched_jobs, torchrun_folder
 from gpudoctor.diagnose.processes.roles import (
@@ -12,8 +12,8 @@ from gpudoctor.diagnose.processes.roles import (
     made_by_multiprocessing,
     role_of,
     slurm_job,
-    title_position,
 )
+from gpudoctor.diagnose.processes.titles import rank_by_titles
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.frameworks import slurm
 from gpudoctor.model.job import Job, Placement
@@ -109,21 +109,14 @@ def _unlaunched_job(roots: list[Process], tree: ProcessTree) -> Job:
         parts += (
             child for child in tree.children(part) if can_be_rank(child) and made_by_multiprocessing(child)
         )
-    titles = {
-        part.pid: place for part in parts if (place := title_position(" ".join(part.command))) is not None
-    }
-    ranks = _likeliest_ranks(parts, titles, roots)
-    ranks.sort(key=lambda part: (titles.get(part.pid, ()), part.start_ticks, part.pid))
     places = {root.pid: Placement("launcher", None) for root in roots}
+    if titled := rank_by_titles(parts):
+        places.update((pid, Placement("rank", rank)) for pid, rank in titled.numbers.items())
+        return Job(places=places, world_size=titled.world_size)
+    ranks = [part for part in parts if part.communicates] or roots
+    ranks.sort(key=lambda part: (part.start_ticks, part.pid))
     places.update((rank.pid, Placement("rank", position)) for position, rank in enumerate(ranks))
-    return Job(places=places, world_size=len(ranks), numbered_by_launcher=bool(titles))
-
-
-def _likeliest_ranks(parts: list[Process], titled: Container[int], roots: list[Process]) -> list[Process]:
-    """The parts with a rank's title; failing that, those in a process group; failing that, the roots."""
-    if with_title := [part for part in parts if part.pid in titled]:
-        return with_title
-    return [part for part in parts if part.communicates] or roots
+    return Job(places=places, world_size=len(ranks), numbered_by_launcher=False)
 
 
 def _gather_relatives(jobs: list[Job], tree: ProcessTree) -> None:

@@ -28,7 +28,8 @@ _ROLE_BY_NAME: dict[str, Role] = {
 }
 _LAUNCHER_MODULES = re.compile(any_of(gather(lambda one: one.launcher_modules)))
 _RANK_TITLES = any_of(f"{title.program}::{title.part}" for title in gather(lambda one: one.rank_titles))
-_RANK_TITLE = re.compile(rf"{_RANK_TITLES}(?P<places>(?:_[A-Z]+\d+)*)\b")
+_RANK_TITLE = re.compile(rf"{_RANK_TITLES}(?P<places>(?:_[A-Z][A-Z_]*\d+)*)\b")
+_TITLE_PLACE = re.compile(r"_([A-Z][A-Z_]*)(\d{1,4})")
 _ENGINE_TITLE = re.compile(any_of(gather(lambda one: one.engine_titles)))
 _PART_TITLE = re.compile(any_of(gather(lambda one: one.engine_titles + one.part_titles)))
 _IDLE_TITLE = re.compile(any_of(gather(lambda one: one.idle_titles)))
@@ -95,10 +96,12 @@ def slurm_job(process: Process) -> str | None:
     return job if re.fullmatch(r"[0-9]{1,12}", job) else None
 
 
-def title_position(title: str) -> tuple[int, ...] | None:
-    """The parallelism coordinates in the title of a server's rank, outermost first."""
+def title_position(title: str) -> dict[str, int] | None:
+    """The place in each kind of parallelism that the title of a server's rank gives, such as {"TP": 3}."""
     found = _RANK_TITLE.match(title)
-    return tuple(map(int, re.findall(r"\d{1,6}", found["places"]))) if found else None
+    if found is None:
+        return None
+    return {kind: int(place) for kind, place in _TITLE_PLACE.findall(found["places"])}
 
 
 def is_engine(process: Process) -> bool:
