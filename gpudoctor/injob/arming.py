@@ -18,6 +18,9 @@ from .triggers import offer_trigger_pipe
 SUPERVISOR = "GPUDOCTOR_SUPERVISOR"  # Its pid and start time.
 CRASH_FOLDER = "GPUDOCTOR_CRASH_FOLDER"
 GUARD_FORKS = "GPUDOCTOR_GUARD_FORKS"
+# DeepSpeed passes a variable on to other nodes only if its name has one of a few beginnings, such as PYTHON.
+# So each variable that `run` sets has a copy with this before its name.
+COPY_PREFIX = "PYTHON_GPUDOCTOR_COPY_"
 
 # torch 2.8 renamed these, and since then warns in every rank about the old names.
 OLD_NAMES = {
@@ -27,6 +30,8 @@ OLD_NAMES = {
 
 
 def arm() -> None:
+    if SUPERVISOR not in os.environ:
+        _restore_from_copies()
     if SUPERVISOR not in os.environ:
         return
     if os.environ.get(GUARD_FORKS):
@@ -41,6 +46,12 @@ def arm() -> None:
     # If faulthandler is on already, the user asked for crashes on stderr.
     if CRASH_FOLDER in os.environ and not faulthandler.is_enabled():
         _CrashFile(os.environ[CRASH_FOLDER])
+
+
+def _restore_from_copies() -> None:
+    for name, value in list(os.environ.items()):
+        if name.startswith(COPY_PREFIX):
+            os.environ.setdefault(name[len(COPY_PREFIX) :], value)
 
 
 def _allow_ptrace() -> None:

@@ -10,6 +10,7 @@ from gpudoctor.act.supervise.job_environment import request_recorder_dumps
 from gpudoctor.injob.stack_dumps import SIGNALS
 from gpudoctor.probes.job.signal_dump import dump_by_signal
 from gpudoctor.probes.proc.procfs import ProcFs
+from gpudoctor.readers.proc.procfs import parse_environ
 from tests.support.cli import GPUDOCTOR
 from tests.support.jobs import python
 
@@ -171,3 +172,15 @@ def test_a_jobs_own_resource_module_is_not_hidden(supervised, jobs):
     jobs.script("print('mine')", "resource.py")
     bare = jobs.run(sys.executable, "-c", "import resource")
     assert supervised.run("import resource").stdout == bare.stdout
+
+
+def test_a_rank_is_armed_and_known_as_ours_with_only_the_variables_that_deepspeed_forwards(supervised):
+    rank = "import json, os; print(json.dumps([dict(os.environ), open('/proc/self/environ').read()]))"
+    done = supervised.run(f"""
+{ENVIRONMENT}; sys.stdout.flush()
+forwarded = {{name: value for name, value in os.environ.items() if name.startswith("PYTHON")}}
+subprocess.run([sys.executable, "-c", {rank!r}], env=forwarded)
+""")
+    here, (there, at_start) = map(json.loads, done.stdout.splitlines())
+    assert there["TORCH_FR_DUMP_TEMP_FILE"] == here["TORCH_FR_DUMP_TEMP_FILE"]
+    assert parse_environ(at_start.encode()) == {"GPUDOCTOR_SUPERVISOR": here["GPUDOCTOR_SUPERVISOR"]}

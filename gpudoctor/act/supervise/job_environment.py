@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterable
 
 from gpudoctor import injob
 from gpudoctor.injob import arming
@@ -13,6 +14,7 @@ from gpudoctor.model.supervision import Plan
 from gpudoctor.probes.deadline import NoAnswer, in_child
 
 _BOOT = os.path.join(os.path.dirname(injob.__file__), "boot")
+_OWN_VARIABLES = (ATTEMPT, arming.SUPERVISOR, arming.GUARD_FORKS, arming.CRASH_FOLDER, TRIGGER_FOLDER)
 _SECONDS_TO_DUMP = 15.0
 _SECONDS_TO_SETTLE = 0.3
 
@@ -36,7 +38,7 @@ def armed_environment(plan: Plan, number: int, folder: str | None, scratch: str 
             variables.setdefault(name, value)
     if scratch and folder and variables.get("TORCH_FR_DUMP_TEMP_FILE", "").startswith(folder):
         variables[TRIGGER_FOLDER] = scratch
-    return variables
+    return _with_copies(variables, (*_OWN_VARIABLES, *recorder))
 
 
 def supervisor_mark() -> str:
@@ -49,6 +51,12 @@ def request_recorder_dumps(folder: str, scratch: str) -> None:
     with contextlib.suppress(OSError, NoAnswer):
         if asked := _ask_each_rank(scratch):
             in_child(lambda: _await_files([f"{folder}/recorder/{name}" for name in asked]), _SECONDS_TO_DUMP)
+
+
+def _with_copies(variables: dict[str, str], names: Iterable[str]) -> dict[str, str]:
+    """The variables, with copies of those named in place of the copies that an outer `run` made."""
+    originals = {name: value for name, value in variables.items() if not name.startswith(arming.COPY_PREFIX)}
+    return originals | {arming.COPY_PREFIX + name: variables[name] for name in names if name in variables}
 
 
 def _first_number(plan: Plan) -> int:

@@ -6,9 +6,12 @@ from gpudoctor.readers.text.secrets import mask_command
 
 _LONGEST_WORD = 2048
 _MOST_WORDS = 256
+# Spelt out, since importing `injob.arming` would slow every command's start.
+_SUPERVISOR = "GPUDOCTOR_SUPERVISOR"
+_SUPERVISORS_COPY = "PYTHON_GPUDOCTOR_COPY_" + _SUPERVISOR
 
 # An environment holds credentials, so only the keys that place a process in a job are kept.
-_KEPT_VARIABLES = {name.encode() for name in (*variable_names(), "GPUDOCTOR_SUPERVISOR")}
+_KEPT_VARIABLES = {name.encode() for name in (*variable_names(), _SUPERVISOR, _SUPERVISORS_COPY)}
 
 
 def text(raw: bytes) -> str:
@@ -51,4 +54,7 @@ def parse_environ(raw: bytes) -> dict[str, str] | None:
     if b"=" not in raw:
         return None
     pairs = (entry.partition(b"=") for entry in raw.split(b"\0"))
-    return {text(key): text(value[:_LONGEST_WORD]) for key, _, value in pairs if key in _KEPT_VARIABLES}
+    kept = {text(key): text(value[:_LONGEST_WORD]) for key, _, value in pairs if key in _KEPT_VARIABLES}
+    if copy := kept.pop(_SUPERVISORS_COPY, None):
+        kept.setdefault(_SUPERVISOR, copy)
+    return kept
