@@ -4,6 +4,7 @@ from gpudoctor.causes.entry import FrameSign
 from gpudoctor.frameworks.registry.entry import Frames, Framework
 
 FORK_SERVER = "from multiprocessing.forkserver"  # In the command of the server, and of all that it forks.
+RESOURCE_TRACKER = "from multiprocessing.resource_tracker"  # It lives as long as any child of its creator.
 
 FRAMEWORK = Framework(
     part_commands=("from multiprocessing.",),

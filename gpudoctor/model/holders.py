@@ -45,6 +45,7 @@ class Survey(Struct, kw_only=True):
     pipes: dict[int, set[str]] = {}  # Only where they were needed and could be read.
     stack_roles: dict[int, Role] = {}  # For workers that torch did not name.
     shares_with: dict[int, int] = {}  # A live program with the very same open files.
+    abandoned_engines: set[int] = set()  # Parts of inference engines that no request can reach.
     users: dict[int, str] = {}
     slurm_jobs: dict[str, str] = {}  # Job ids, by the SLUID that names a job's cgroup.
     gaps: list[Gap] = []

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from gpudoctor.collect.node.engines import find_abandoned_engines
 from gpudoctor.collect.node.selection import named_devices
 from gpudoctor.collect.node.slurm_jobs import find_jobs_by_sluid
 from gpudoctor.diagnose.holders.describe import judge_holders
@@ -78,6 +79,7 @@ def survey_holders(others: dict[str, FileId] | None = None) -> Survey:
     _add_pipes(survey)
     _add_stack_roles(survey)
     _add_sharers(survey)
+    survey.abandoned_engines = find_abandoned_engines(_proc, survey)
     return survey
 
 

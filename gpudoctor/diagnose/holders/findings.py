@@ -187,7 +187,7 @@ def _orphans(orphans: list[Holder], selection: Selection) -> Finding:
 
 def _doubtful(doubtful: list[Holder], survey: Survey) -> Finding:
     processes = [survey.table[holder.pid] for holder in doubtful]
-    # A detached job is common and fine. An engine without its server does nobody any good.
+    # A detached job is common and fine. An engine without its parent seldom is.
     useless = any(is_engine(process) and creator_fate(process, survey).gone for process in processes)
     pids = [holder.pid for holder in doubtful]
     return make_finding(

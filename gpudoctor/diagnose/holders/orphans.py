@@ -46,6 +46,11 @@ def judge_holder(process: Process, survey: Survey) -> Judgement:
         return _judge_worker(process, WORKERS[role], survey)
     if role == "monitor":
         return Judgement("live", "it is a monitor")
+    if is_engine(process) and process.pid in survey.abandoned_engines:
+        return Judgement(
+            "orphan",
+            "it is a part of an inference engine whose front end is gone, and nothing else is connected to it",
+        )
     if is_part(process):
         return _judge_part(process, survey)
     if identity(process):
@@ -90,7 +95,9 @@ def _judge_part(process: Process, survey: Survey) -> Judgement:
     parent = survey.table.get(process.parent)
     if is_engine(process) and fate.gone is not False:
         lost = "has lost" if fate.gone else "may have lost"
-        return Judgement("doubtful", f"it is an inference engine that {lost} its server")
+        return Judgement(
+            "doubtful", f"it is an inference engine that {lost} its parent, but may serve another front end"
+        )
     if fate.gone:
         unread = process.python and process.pid not in survey.stack_roles
         known = (
