@@ -57,6 +57,7 @@ function __gpudoctor_causes
     printf '%s\t%s\n' device-busy 'A GPU in exclusive mode was already taken'
     printf '%s\t%s\n' duplicate-gpu 'Two ranks chose the same GPU'
     printf '%s\t%s\n' arch-mismatch 'The code was not built for this GPU'
+    printf '%s\t%s\n' abi-mismatch 'An extension was built for another torch or CUDA'
     printf '%s\t%s\n' driver-mismatch 'The NVIDIA driver does not fit the CUDA build'
     printf '%s\t%s\n' cuda-root-missing 'The CUDA toolkit was not found'
     printf '%s\t%s\n' bad-device 'The job asked for a GPU that is not there'

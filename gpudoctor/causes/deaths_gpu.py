@@ -4,6 +4,16 @@ from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.line_sign import ABOUT_A_GPU, LineSign, signs
 
 _SOMEONE_ELSES_MEMORY = "Another process holds this GPU's memory: find it with `gpudoctor fds`."
+_OTHER_MAKER = "Drain the node that holds the faulty device, and restart the job on other nodes."
+_AMD_RESET = (
+    "The driver reset a GPU that had stopped answering, so every job on it lost its state. Rerun with "
+    "AMD_SERIALIZE_KERNEL=3 to find the kernel; if different jobs meet this on one GPU, drain its node."
+)
+_AMD_FAULT = (
+    "Rerun the failing batch with AMD_SERIALIZE_KERNEL=3 to find the kernel; check indices, labels and token "
+    "ids against their tables."
+)
+_LESS_MEMORY = "Lower the batch size or sequence length, or turn on activation checkpointing or sharding."
 
 CAUSES = (
     Cause(
@@ -50,6 +60,13 @@ CAUSES = (
             LineSign("Unable to determine the device handle for GPU", "Unknown Error"),
             LineSign("Remapping Failure Occurred", r"Occurred +: Yes"),
             LineSign("RmInitAdapter failed", weight="hint"),
+            LineSign("HW Exception by GPU", r"reason ?: ?ECC", remedy=_OTHER_MAKER),
+            LineSign(
+                "uncorrectable hardware errors detected",
+                r"amdgpu.* [1-9]\d* (?:new )?unc",
+                remedy=_OTHER_MAKER,
+            ),
+            LineSign("Megascale detects a hang", r"bad TPU", remedy=_OTHER_MAKER),
         ),
     ),
     Cause(
@@ -61,7 +78,7 @@ CAUSES = (
         "is fragmented, or another process holds the memory: an orphan of an earlier job, or a rank on the "
         "wrong GPU.",
         remedies=(
-            "Lower the batch size or sequence length, or turn on activation checkpointing or sharding.",
+            _LESS_MEMORY,
             "If much is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
             "Check with `gpudoctor fds` and `gpudoctor contexts` that nobody else is on the GPU.",
         ),
@@ -95,6 +112,12 @@ CAUSES = (
                 r"(?i)(?:cuda|hip)\]? ?(?:runtime )?(?:error|failure)?[ :\d'(),]{0,9}out of memory",
             ),
             LineSign("RESOURCE_EXHAUSTED", r"(?i)^(?!.*host memory).*(?:out of memory|allocat)"),
+            *(
+                LineSign(text, remedy=_LESS_MEMORY)
+                for text in ("Ran out of memory in memory space", "NPU out of memory", "XPU out of memory")
+            ),
+            LineSign("HSA_STATUS_ERROR_OUT_OF_RESOURCES", remedy=_LESS_MEMORY),
+            LineSign("hipErrorOutOfMemory"),
             LineSign("OOM when allocating tensor", r"^(?!.*device:CPU)"),
             LineSign("KV cache", r"Error.*(?:larger than|is needed)"),
             LineSign("CUBLAS_STATUS_NOT_INITIALIZED", "cublasCreate", "vague"),
@@ -131,8 +154,21 @@ CAUSES = (
                 "cudaErrorIllegalAddress",
                 "cudaErrorLaunchFailure",
                 "Invalid access of peer GPU memory",
-                "Memory access fault by GPU",
             ),
+            *(
+                LineSign(text, remedy=_AMD_FAULT)
+                for text in (
+                    "Memory access fault by GPU",
+                    "HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION",
+                    "HSA_STATUS_ERROR_MEMORY_FAULT",
+                    "HSA_STATUS_ERROR_ILLEGAL_INSTRUCTION",
+                    "HSA_STATUS_ERROR_EXCEPTION",
+                    "hipErrorIllegalAddress",
+                )
+            ),
+            LineSign("HW Exception by GPU", remedy=_AMD_RESET),
+            LineSign("GPU reset begin!", "amdgpu", "vague", remedy=_AMD_RESET),
+            LineSign("retry page fault", "amdgpu", "vague", remedy=_AMD_FAULT),
             *signs("cause", "invalid program counter", "hardware stack error", pattern=ABOUT_A_GPU),
             LineSign("misaligned address", "(?i)cuda"),
             LineSign("Assertion `", r"block: \[\d+,\d+,\d+\], thread: "),

@@ -4,6 +4,14 @@ from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.line_sign import ABOUT_A_GPU, LineSign, signs
 
 _FABRIC_MANAGER = "Start nvidia-fabricmanager, in the same version as the driver."
+_ONE_PROCESS_TO_A_TPU = (
+    "A TPU admits one process. End the one that holds it: `fuser -v /dev/accel* /dev/vfio/*`."
+)
+# Symbols of torch's C++ namespaces, or of CUDA's libraries.
+_GPU_SYMBOL = (
+    r"_Z[A-Z]{0,3}\d{1,2}(?:c10|at\d|torch|caffe2)"
+    r"|_*(?:nccl|cuda|cu[A-Z]|cublas|cudnn|cusparse|nvJitLink|nvshmem)"
+)
 _CUDA_LIBRARY = (
     r"lib(?:cudart|cublas|cudnn|cufft|curand|cusparse|cusolver|nvrtc|nvJitLink|cupti|nvToolsExt|nccl)\w*\.so"
 )
@@ -75,6 +83,8 @@ CAUSES = (
                 "exclusive-thread device already in use",
                 "DEVICE_ALREADY_IN_USE",
             ),
+            # It outweighs JAX's harmless probe of a backend, whose words it follows.
+            LineSign("TPU is already in use", overrides=True, remedy=_ONE_PROCESS_TO_A_TPU),
         ),
     ),
     Cause(
@@ -111,6 +121,7 @@ CAUSES = (
                 "cause",
                 "no kernel image is available",
                 "NO_BINARY_FOR_GPU",
+                "hipErrorNoBinaryForGpu",
                 "cudaErrorNoKernelImageForDevice",
                 "Unsupported gpu architecture",
                 "is not defined for option 'gpu-name'",
@@ -125,6 +136,28 @@ CAUSES = (
             LineSign("requires .target sm_"),
             LineSign("only supported on GPUs with compute capability"),
             LineSign("is not compatible with the current PyTorch installation", weight="hint"),
+        ),
+    ),
+    Cause(
+        code="abi-mismatch",
+        kind="death",
+        title="An extension was built for another torch or CUDA",
+        doing="cannot load an extension",
+        explanation="A compiled package such as flash-attn, vLLM or torchvision works only with the torch and "
+        "CUDA libraries that it was built against. One was upgraded without the other, or LD_LIBRARY_PATH puts "
+        "another copy of a library first.",
+        remedies=(
+            "Install the build of the package named that matches torch.__version__, or rebuild it with `pip "
+            "install --no-build-isolation --no-cache-dir --no-deps --force-reinstall`.",
+            "If the symbol is CUDA's or NCCL's, take other CUDA installations out of LD_LIBRARY_PATH.",
+        ),
+        restart="never",
+        fault_of="setup",
+        lines=(
+            LineSign("undefined symbol: ", rf"(?:Error|error|failed).*undefined symbol: (?:{_GPU_SYMBOL})"),
+            LineSign("operator torchvision::nms does not exist"),
+            LineSign("Couldn't load custom C++ ops"),
+            LineSign("were compiled with different CUDA"),
         ),
     ),
     Cause(
@@ -255,6 +288,7 @@ CAUSES = (
                 "cause",
                 "CUDA_ERROR_INVALID_DEVICE:",
                 "No CUDA GPUs are available",
+                "No HIP GPUs are available",
                 "no GPUs found",
                 "device >= 0 && device < num_gpus",
                 "Attempting to deserialize object on CUDA device",

@@ -7,7 +7,7 @@ from gpudoctor.frameworks.registry.patterns import NUMBER
 FRAMEWORK = Framework(
     other_variables=("NCCL_RAS_ADDR",),
     waits={
-        "shutdown-wait": (FrameSign("", "ncclCommDestroy ncclCommFinalize"),),
+        "shutdown-wait": (FrameSign("", "ncclCommDestroy ncclCommFinalize ncclCommAbort commReclaim"),),
         "rendezvous-wait": (
             FrameSign("", "ncclCommInitRank ncclCommInitRankConfig ncclCommInitRankFunc bootstrapInit"),
         ),

@@ -4,10 +4,13 @@ from gpudoctor.causes.entry import FrameSign
 from gpudoctor.frameworks.registry.entry import Framework, RankTitle
 from gpudoctor.frameworks.registry.patterns import NUMBER, STAMP
 
+# TP counts across all of a server's ranks, unless it has pipeline stages (PP) or whole replicas, whose first is TP0.
+_RANK = rf"(?! DP[1-9]\d* TP0)(?: (?:DP|ATTN_CP|MOE_DP)\d+)* TP(?P<rank>{NUMBER})(?: EP\d+)?"
+
 FRAMEWORK = Framework(
     rank_titles=(RankTitle("sglang", "scheduler"),),
     engine_titles=("sglang::",),
     waits={"ipc-wait": (FrameSign(r"sglang/", "recv_requests", idle=True),)},
-    log_prefixes=(rf"\[{STAMP}(?: TP(?P<rank>{NUMBER})(?: EP\d+)?|(?: [A-Z]{{2,4}}\d+)+)\]:?",),
+    log_prefixes=(rf"\[{STAMP}(?:{_RANK}|(?: [A-Z_]{{2,7}}\d+)+)\]:?",),
     progress_lines=(r"\(token/s\): [1-9]",),
 )

@@ -1,7 +1,7 @@
 """Slurm, as the launcher of a job's ranks."""
 
 from gpudoctor.frameworks.registry.entry import FinishLine, Framework, Precedence, RankVariables
-from gpudoctor.frameworks.registry.patterns import NUMBER
+from gpudoctor.frameworks.registry.patterns import NUMBER, STAMP
 
 JOB_ID = "SLURM_JOB_ID"
 OLD_JOB_ID = "SLURM_JOBID"
@@ -23,6 +23,8 @@ FRAMEWORK = Framework(
     other_variables=(OLD_JOB_ID,),
     launcher_names=(CLIENT, STEP_DAEMON),
     log_prefixes=(
+        # srun labels the step daemon's lines as those of the node's first task, whichever task they are about.
+        rf" {{0,3}}{NUMBER}:(?= {STEP_DAEMON}| \[{STAMP}\] error: )",
         rf" {{0,3}}(?P<task>{NUMBER}):(?= |$)(?! <?\w+(?:::| as )| main$)",  # Not a Rust backtrace.
     ),
     finish_lines=(FinishLine("completed", r"state[:=] ?completed|^\d+(?:_\d+)?[ |].*\bcompleted[ |]+0:0"),),

@@ -92,7 +92,7 @@ class ChainFollower:
         holder_pids = wait.thread.resource.pids if wait.thread.resource else []
         if workers := self._data_workers(wait):
             return _Awaited(_not_idle(map(wait_of, workers)))
-        if wait.shows("build-lock") and not holder_pids:
+        if wait.awaits_a_builder and not holder_pids:
             return _Awaited([wait_of(builder) for builder in self._compiling_ranks[:1]])
         if waits_for == "child":
             return _Awaited(_not_idle(map(wait_of, self._children(wait))))
@@ -123,7 +123,7 @@ class ChainFollower:
         return replace(first, code=better, doing=first.sign.doing if first.sign else None)
 
     def _code_by_chain(self, first: Wait, second: Wait | None, holder: Member | None) -> str | None:
-        if first.shows("build-lock") and second is None and holder is None:
+        if first.awaits_a_builder and second is None and holder is None:
             return codes.FILE_LOCK  # No compiler is at work.
         if first.code == codes.LOCK_WAIT and first.in_plumbing and second:
             if second.member is not first.member:
@@ -174,7 +174,7 @@ class ChainFollower:
     def _compiling_ranks(self) -> list[Member]:
         """Those that run a compiler, on any node: the cache folder is often shared."""
         waits = (wait_of(member) for member in self._members if member.role == "rank")
-        return [one.member for one in waits if one.code == codes.COMPILE_WAIT and not one.shows("build-lock")]
+        return [one.member for one in waits if one.code == codes.COMPILE_WAIT and not one.awaits_a_builder]
 
 
 def _may_await_a_batch(wait: Wait) -> bool:

@@ -55,6 +55,13 @@ class Wait(Struct, kw_only=True):
         """Whether its frames show a queue, an event or the like, which could be there for anything."""
         return self.sign is not None and self.sign.generic
 
+    @property
+    def awaits_a_builder(self) -> bool:
+        """Whether it waits for the lock of a build, which only a compiler at work would release."""
+        return self.shows("build-lock") or (
+            self.code == codes.COMPILE_WAIT and self.mechanism == codes.FILE_LOCK
+        )
+
     def shows(self, tag: FrameTag) -> bool:
         return any(sign is not None and sign.tag == tag for sign in (self.sign, self.phase))
 

@@ -1,5 +1,6 @@
 """Join the dumps of each process, whichever tools took them, into one member of the job."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from itertools import takewhile
 
@@ -33,11 +34,13 @@ def fuse_dumps(dumps: Iterable[Dump], book: RankBook) -> list[Member]:
     members: dict[Hashable, Member] = {}
     tools: dict[Hashable, str] = {}
     key: Hashable = None
+    dumps = list(dumps)
+    contested = _contested_ranks(dumps)
     for dump in dumps:
         _mark_main(dump)
         role = likely_role(dump.threads)
         ranks: list[int | None] = [*dump.ranks] or [
-            None if role == "launcher" else book.resolve(dump.speaker)
+            None if role == "launcher" or dump.speaker.rank in contested else book.resolve(dump.speaker)
         ]
         for rank in ranks:
             # A debugger's backtrace that names nobody belongs to the dump above it.
@@ -49,6 +52,15 @@ def fuse_dumps(dumps: Iterable[Dump], book: RankBook) -> list[Member]:
             member.role = role if role != "rank" else member.role
             tools[key] = _view(dump)
     return list(members.values())
+
+
+def _contested_ranks(dumps: list[Dump]) -> set[int]:
+    """The numbers that processes with different titles share, as those of a server's replicas do."""
+    titles: dict[int, set[str]] = defaultdict(set)
+    for dump in dumps:
+        if dump.speaker.rank is not None and dump.command and "::" in dump.command:
+            titles[dump.speaker.rank].add(dump.command)
+    return {rank for rank, different in titles.items() if len(different) > 1}
 
 
 def is_main_stack(frames: list[Frame]) -> bool:

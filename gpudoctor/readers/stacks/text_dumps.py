@@ -51,7 +51,12 @@ _TORN_TOO = re.compile(
 )
 _WRAPPED_PLACE = re.compile(r"from (\S+)$|at (\S+):\d+$")
 _RANK_TITLE = any_of(title.part for title in gather(lambda one: one.rank_titles))
-_RANK_IN_COMMAND = re.compile(rf"--(local[-_])?rank[= ](\d{{1,6}})|{_RANK_TITLE}_TP(\d{{1,6}})\b")
+_WITHIN_TP = (
+    r"(?:_(?:DP|ATTN_CP|MOE_DP)\d+)*"  # These divide the ranks that TP counts, as pipeline stages do not.
+)
+_RANK_IN_COMMAND = re.compile(
+    rf"--(local[-_])?rank[= ](\d{{1,6}})|{_RANK_TITLE}{_WITHIN_TP}_TP(\d{{1,6}})(?:_EP\d+)?\b"
+)
 
 SKIM_MARKS = (
     r"[Tt]hread (?:0x|\d|#)",
@@ -86,6 +91,8 @@ class StackReader:
         self._streams: dict[Speaker, _Stream] = defaultdict(_Stream)
         self._titles: list[str] = []
         self._table = ProcessTable()
+        self._at_the_top = True  # There has been no text yet.
+        self._opening: Dump | None = None  # Frames with which the text begins, under no header.
 
     def feed(self, line: LogLine) -> bool:
         """Return whether the line was part of a dump."""
@@ -96,12 +103,15 @@ class StackReader:
         if not text:
             self._note_title(line.whole)
             return False
+        at_the_top, self._at_the_top = self._at_the_top, False
         if (
             self._header(stream, line, text)
             or self._frame(stream, line, text)
             or self._aside(stream, line, text)
         ):
             stream.idle = 0
+            if at_the_top and stream.last:
+                self._opening = stream.dump
             return True
         if _TORN.search(text) or (self.torn and not stream.idle and _TORN_TOO.search(text)):
             self.torn = True
@@ -125,7 +135,13 @@ class StackReader:
                 dump.state = "T"
 
     def trusts(self, dump: Dump) -> bool:
-        return not (self.torn and dump.tool == "faulthandler")
+        return not (self.torn and dump.tool == "faulthandler") and not self._is_cut_off(dump)
+
+    def _is_cut_off(self, dump: Dump) -> bool:
+        """Whether a paste began inside this dump, so that the frames which say what it was doing are lost."""
+        if dump is not self._opening or any(thread.main for thread in dump.threads):
+            return False
+        return any(thread.tid for other in self.dumps[1:] for thread in other.threads)
 
     def _note_title(self, text: str) -> None:
         if text:
