@@ -16,6 +16,7 @@ from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.model.errors import UserError
 from gpudoctor.readers.logs.merge import fuse_logs
 from gpudoctor.readers.text.ranks import RankBook
+from gpudoctor.readers.text.streams import zstd
 from tests.support.cli import DATA
 from tests.support.logs import CASES, answer_of, explain
 
@@ -53,6 +54,7 @@ FORMS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "bzip2": lambda text: bz2.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: zstd.compress(text.encode()),
     "old Mac line ends": lambda text: text.replace("\n", "\r"),
     "fenced": lambda text: f"My log:\n\n```text\n{text}```\n",
     "indented": lambda text: each_line(text, lambda _, line: f"    {line}"),

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 import msgspec
 from msgspec import Struct
 
-from gpudoctor.collect.files.formats import InputFile, read_source
+from gpudoctor.collect.files.archives import MAX_FILES, may_be_output, read_file
+from gpudoctor.collect.files.formats import InputFile
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.run_end import END_FILE, OUTPUT_FILE, EndRecord
@@ -20,7 +21,6 @@ from gpudoctor.model.wording import size
 from gpudoctor.probes.deadline import NoAnswer, map_in_children
 
 STDIN = "-"
-MAX_FILES = 50_000
 
 ProgressCallback = Callable[[str, float | None], None]  # Takes a label, and the share done if that is known.
 
@@ -28,10 +28,6 @@ _SECONDS_TO_LIST = 60
 _SECONDS_TO_READ = 60  # And a second more for each megabyte.
 _MOST_READERS = 4
 _MOST_END_BYTES = 4096
-# A job's folder also holds its code and settings, which mention errors without having had any.
-_NOT_OUTPUT = re.compile(
-    r"\.(?:py[ci]?|ipynb|sh|sbatch|ya?ml|toml|c|cc|cpp|cu|h|html|safetensors|pth?|ckpt|npy)$"
-)
 
 
 class _Input(Struct):
@@ -50,8 +46,9 @@ def read_sources(
     gaps = [one for one in found if isinstance(one, Gap)]
     sources = []
     for one, answer in zip(inputs, _read_all(inputs, progress), strict=True):
-        if isinstance(answer, InputFile):
-            sources.append(answer)
+        if isinstance(answer, list):
+            sources += [file for file in answer if isinstance(file, InputFile)]
+            gaps += [gap for gap in answer if isinstance(gap, Gap)]
         elif isinstance(answer, UserError | OSError | NoAnswer):
             gaps.append(_gap(one.path, answer))
         else:
@@ -59,14 +56,16 @@ def read_sources(
     return sources, gaps
 
 
-def _read_all(inputs: list[_Input], progress: ProgressCallback | None) -> list[InputFile | Exception]:
+def _read_all(
+    inputs: list[_Input], progress: ProgressCallback | None
+) -> list[list[InputFile | Gap] | Exception]:
     # Children take over stdin, so a pipe is passed to them under another number.
     stdin = os.dup(sys.stdin.fileno()) if any(one.path == STDIN for one in inputs) else None
     patient = any(one.stream for one in inputs)
     total = sum(one.size for one in inputs)
     done = memoryview(mmap.mmap(-1, 8 * len(inputs) + 8)).cast("q")  # Shared with the children.
 
-    def read(index: int) -> InputFile:
+    def read(index: int) -> list[InputFile | Gap]:
         def on_read(byte_count: int) -> None:
             done[index] = byte_count
             if progress:
@@ -74,7 +73,7 @@ def _read_all(inputs: list[_Input], progress: ProgressCallback | None) -> list[I
 
         one = inputs[index]
         with open(stdin, "rb") if stdin is not None and one.path == STDIN else _open(one) as stream:
-            return read_source(
+            return read_file(
                 stream, "stdin" if one.path == STDIN else one.path, on_read, _end_beside(one.path)
             )
 
@@ -138,11 +137,7 @@ def _walk(top: str) -> Iterator[_Input | Gap]:
                 continue
             seen.add((status.st_dev, status.st_ino))
             if stat.S_ISDIR(status.st_mode):
-                names = [
-                    name
-                    for name in os.listdir(path)
-                    if not name.startswith(".") and not _NOT_OUTPUT.search(name)
-                ]
+                names = filter(may_be_output, os.listdir(path))
                 todo += [os.path.join(path, name) for name in sorted(names, key=natural_order, reverse=True)]
             else:
                 yield _file(path, status)

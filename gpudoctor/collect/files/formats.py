@@ -19,6 +19,7 @@ from gpudoctor.model.findings import Citation, Gap
 from gpudoctor.model.run_end import EndRecord
 from gpudoctor.readers.collectives import ras
 from gpudoctor.readers.collectives.recorder import Recording, is_json_dump, is_pickle, read_recording
+from gpudoctor.readers.exports.restore import RestoredLog, restore_log
 from gpudoctor.readers.logs.prefilter import Skimmer
 from gpudoctor.readers.logs.reader import LogPart, read_logs
 from gpudoctor.readers.logs.timeline import LogEnding
@@ -55,14 +56,18 @@ class InputFile(Struct, kw_only=True):
 
 
 def read_source(
-    stream: io.BufferedReader, name: str, on_read: Callable[[int], None], end: EndRecord | None = None
+    stream: io.BufferedIOBase, name: str, on_read: Callable[[int], None], end: EndRecord | None = None
 ) -> InputFile:
     """Read one input; `end` is the record that `run` kept beside it. Raises UserError for what is not ours to read."""
     unpacked = Unpacked(stream, on_read)
-    blocks = iter(unpacked)
+    return read_blocks(iter(unpacked), unpacked, name, end)
+
+
+def read_blocks(blocks: Iterator[bytes], unpacked: Unpacked, name: str, end: EndRecord | None) -> InputFile:
+    """The same, where the reading of `unpacked` has begun."""
     head = next(blocks, b"")
     if is_pickle(head):
-        return InputFile(name=name, recording=_unpickled(_whole(chain([head], blocks)), name))
+        return InputFile(name=name, recording=_unpickled(read_whole(chain([head], blocks)), name))
     text = as_utf8(chain([head], blocks))
     head = next(text, b"")
     if not head.strip() and len(head) < 4096:
@@ -70,12 +75,13 @@ def read_source(
         raise UserError(problem, "pass the job's output, stderr included")
     if is_binary(head):
         raise UserError(
-            "it is binary, and no format that gpudoctor reads", "unpack archives, and pass logs or dumps"
+            "it is binary, and no format that gpudoctor reads",
+            "unpack it if it is packed, and pass logs or dumps",
         )
     source = _read_text(head, chain([head], text), name, end)
     if unpacked.damaged:
         source.gaps.append(
-            Gap(f"the end of {name}", "the compressed data is cut off or damaged", "copy it again")
+            Gap(f"the end of {name}", "the packed data is cut off or damaged", "copy it again")
         )
     return source
 
@@ -83,23 +89,23 @@ def read_source(
 def _read_text(head: bytes, blocks: Iterator[bytes], name: str, end: EndRecord | None) -> InputFile:
     source = InputFile(name=name)
     if is_saved(head):
-        source.saved = read_saved(_whole(blocks))
+        source.saved = read_saved(read_whole(blocks))
         if not source.saved:
             source.gaps.append(Gap(name, "the saved evidence holds no job", "save it while the job runs"))
     elif is_json_dump(head):
-        source.recording = read_recording(_whole(blocks), name)
+        source.recording = read_recording(read_whole(blocks), name)
     elif _ARRAY.match(head) and _PYSPY_MARK.encode() in head:
-        _add_pyspy_dumps(source, _whole(blocks))
+        _add_pyspy_dumps(source, read_whole(blocks))
         if not source.logs:
             raise UserError("this py-spy dump is cut off or damaged", _DUMP_AGAIN)
     elif _RAS_JSON.match(head):
-        _add_ras_replies(source, _whole(blocks))
+        _add_ras_replies(source, read_whole(blocks))
         if not source.ras:
             raise UserError("this RAS reply is cut off or damaged", _ASK_RAS_AGAIN)
     elif _is_our_report(head) or _END_RECORD.match(head):
         source.is_report = True
     else:
-        _add_log(source, blocks, end)
+        _add_log(source, restore_log(head.decode(), blocks, name), end)
     return source
 
 
@@ -107,10 +113,11 @@ def _is_our_report(head: bytes) -> bool:
     return head.lstrip().startswith(b"{") and all(key.search(head) for key in _KEYS_OF_A_REPORT)
 
 
-def _add_log(source: InputFile, blocks: Iterator[bytes], end: EndRecord | None) -> None:
+def _add_log(source: InputFile, log: RestoredLog, end: EndRecord | None) -> None:
     """Read a log, and the JSON dumps and RAS replies that were printed into it."""
     skimmer = Skimmer((_PYSPY_MARK, *ras.MARKS))
-    source.logs = read_logs(skimmer.lines(at_line_ends(blocks), source.name), end)
+    source.logs = read_logs(log.placed(skimmer.lines(at_line_ends(log.blocks), source.name)), end)
+    source.gaps += log.gaps
     documents = bytes(skimmer.documents)
     if _PYSPY_MARK.encode() in documents:
         _add_pyspy_dumps(source, documents)
@@ -155,7 +162,7 @@ def _add_ras_replies(source: InputFile, data: bytes) -> None:
         source.gaps.append(Gap(f"a RAS reply in {source.name}", "it is cut off or damaged", _ASK_RAS_AGAIN))
 
 
-def _whole(blocks: Iterator[bytes]) -> bytes:
+def read_whole(blocks: Iterator[bytes]) -> bytes:
     data = io.BytesIO()
     for block in blocks:
         data.write(block)

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import msgspec
 
-from gpudoctor.readers.text.prefixes import LogLine, read_line, time_of
+from gpudoctor.readers.text.prefixes import LogLine, read_line
+from gpudoctor.readers.text.records import fields_of, record_of
 from gpudoctor.readers.text.unwrap import Numbered, unwrapped
 
 MAX_LINE_LENGTH = 65536  # Of a longer line we read this much, from its two ends.
@@ -22,8 +23,6 @@ _DECORATION = re.compile(
 _ENTITIES = {"&lt;": "<", "&gt;": ">", "&quot;": '"', "\u00a0": " ", "\u201c": '"', "\u201d": '"'}
 _QUOTING = re.compile(r"^(?:> ?)+", re.MULTILINE)
 _LINE_NUMBER = re.compile(r" *\[?(\d{1,9})(?:\]|:| \||\t| |$) ?")
-_STACK_HEADER = re.compile(r"\(most recent call (?:last|first)\):$|Thread \d+ \((?:idle|active)")
-_FRAME = re.compile(r'File "|\.py:\d+\)$')
 # Prefixes that start every line, and so show where the lines were in a log that has lost its line ends.
 _RECURRING = [
     re.compile(rf"(?<!\S)(?={shape})")
@@ -54,19 +53,23 @@ _MAY_BE_GLUED = re.compile(
 _BAR_END = re.compile(r"(?:it/s|s/it)[^\]]{0,200}\](?=\S)")
 _RUN_ON_EXCEPTION = re.compile(r" (?=(?:\w+\.)*[A-Z]\w*(?:Error|Exception): )")
 _IN_TRACEBACK = re.compile(r' *File "|Traceback|[\w.]+(?:Error|Exception)')
-_MESSAGE_KEYS = ("log", "message", "MESSAGE", "msg", "textPayload")
 
 
 def read_lines(text: str, file: str, first: int = 1) -> Iterator[LogLine]:
     """The messages in a stretch of log, each with the number of the line on which it starts."""
     half = MAX_LINE_LENGTH // 2
-    for number, row in _chronological(unwrapped(_unnumbered(_rows(text, first)))):
+    for number, row in unwrapped(_unnumbered(_rows(text, first))):
         for piece in _unpacked(row if len(row) <= MAX_LINE_LENGTH else f"{row[:half]} {row[-half:]}"):
             yield from _unglued(number, piece, file)
 
 
+def undecorated(text: str) -> str:
+    """`text` without colour codes and control characters."""
+    return _DECORATION.sub("", text)
+
+
 def _rows(text: str, first: int) -> Numbered:
-    text = _DECORATION.sub("", text)
+    text = undecorated(text)
     for entity, character in _ENTITIES.items():
         text = text.replace(entity, character)
     text = _QUOTING.sub("", text if "\n" in text.rstrip() else text.replace("\r", "\n"))
@@ -88,23 +91,10 @@ def _unnumbered(rows: Numbered) -> Numbered:
     return [(n, row[found.end() :] if (found := _LINE_NUMBER.match(row)) else row) for n, row in rows]
 
 
-def _chronological(rows: Numbered) -> Numbered:
-    """Some log viewers export the newest line first."""
-    headers = [index for index, (_, row) in enumerate(rows) if _STACK_HEADER.search(row)]
-    followed = sum(any(_FRAME.search(row) for _, row in rows[index + 1 : index + 3]) for index in headers)
-    preceded = sum(index > 0 and bool(_FRAME.search(rows[index - 1][1])) for index in headers)
-    if preceded != followed:
-        return rows[::-1] if preceded > followed else rows
-    times = [time for _, row in rows[:: len(rows) // 200 + 1] if (time := time_of(row[:40])) is not None]
-    falls = sum(earlier > later for earlier, later in pairwise(times))
-    rises = sum(earlier < later for earlier, later in pairwise(times))
-    return rows[::-1] if falls > max(1, 4 * rises) else rows
-
-
 def _unpacked(row: str) -> list[str]:
     """The lines inside a JSON log record, a traceback printed as one string, or a log without line ends."""
     if row.startswith('{"') and (message := _json_message(row)) is not None:
-        return re.split(r"[\r\n]+", _DECORATION.sub("", message).rstrip("\r\n"))
+        return re.split(r"[\r\n]+", undecorated(message).rstrip("\r\n"))
     if "\\n  File " in row:
         return row.replace('\\"', '"').split("\\n")
     for start in _RECURRING if len(row) > _RUN_ON_LENGTH else ():
@@ -115,11 +105,10 @@ def _unpacked(row: str) -> list[str]:
 
 def _json_message(row: str) -> str | None:
     try:
-        record = msgspec.json.decode(row, type=dict[str, msgspec.Raw])
-        key = next((key for key in _MESSAGE_KEYS if key in record), None)
-        return msgspec.json.decode(record[key], type=str) if key else None
+        record = record_of(fields_of(msgspec.json.decode(row, type=dict[str, object])))
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         return None
+    return record.text if record else None
 
 
 def _unglued(number: int, row: str, file: str) -> Iterator[LogLine]:

@@ -5,12 +5,21 @@ import gzip
 import io
 import lzma
 import re
+import sys
+import tarfile
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, BinaryIO
 
 from gpudoctor.model.errors import UserError
 from gpudoctor.readers.text.decoding import decode, decode_blocks
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -18,12 +27,23 @@ if TYPE_CHECKING:
 BLOCK_SIZE = 128 * 1024
 MAX_DECOMPRESSED = 64 * 2**30
 MAX_EXPANSION = 1000  # Logs shrink to a tenth or a hundredth of their size.
+# How the libraries say that packed data is cut off or damaged.
+DAMAGE_ERRORS = (
+    EOFError,
+    OSError,
+    zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+)
 
 _FREE_EXPANSION = 256 * 2**20
 _DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], io.BufferedIOBase]] = {
     b"\x1f\x8b": lambda stream: gzip.GzipFile(fileobj=stream),
     **{b"BZh%d1AY" % level: bz2.BZ2File for level in range(1, 10)},
     b"\xfd7zXZ": lzma.LZMAFile,
+    b"\x28\xb5\x2f\xfd": zstd.ZstdFile,
 }
 _CONTROL = re.compile(r"[\x01-\x07\x0b\x0e-\x1a\x1c-\x1f]")  # Those that terminals have no use for.
 
@@ -31,54 +51,75 @@ _CONTROL = re.compile(r"[\x01-\x07\x0b\x0e-\x1a\x1c-\x1f]")  # Those that termin
 class Unpacked:
     """A stream's content, decompressed. `damaged` is set if it ended early."""
 
-    def __init__(self, stream: io.BufferedReader, on_read: Callable[[int], None]) -> None:
+    def __init__(self, stream: io.BufferedIOBase, on_read: Callable[[int], None]) -> None:
         self.damaged = False
-        self._counted = _Counted(stream, on_read)
-        self._stream: io.BufferedIOBase = (buffered := io.BufferedReader(self._counted, BLOCK_SIZE))
-        magic = buffered.peek(8)
-        for start, decompressor in _DECOMPRESSORS.items():
-            if magic.startswith(start):
-                self._stream = decompressor(buffered)
-        self._compressed = self._stream is not buffered
+        self._stream = stream
+        self._on_read = on_read
+        self._packed_size = 0
 
     def __iter__(self) -> Iterator[bytes]:
-        size = 0
-        while block := self._read():
-            size += len(block)
-            if self._compressed and size > min(
-                MAX_DECOMPRESSED, _FREE_EXPANSION + MAX_EXPANSION * self._counted.size
-            ):
-                raise UserError(
-                    f"it unpacks to over {MAX_DECOMPRESSED >> 30} GiB, or to {MAX_EXPANSION:,} times its "
-                    f"size",
-                    "unpack it yourself, and pass the part that matters",
-                )
+        packed = self._counted(self._blocks_of(self._stream))
+        head = next(packed, b"")
+        packed = chain([head], packed)
+        for magic, decompressor in _DECOMPRESSORS.items():
+            if head.startswith(magic):
+                return self._limited(self._blocks_of(decompressor(io.BufferedReader(BlockStream(packed)))))
+        return packed
+
+    def _counted(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            self._packed_size += len(block)
+            self._on_read(self._packed_size)
             yield block
 
-    def _read(self) -> bytes:
-        if not self._compressed:
-            return self._stream.read(BLOCK_SIZE)
-        block = bytearray()
+    def _limited(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
+        size = 0
+        for block in blocks:
+            size += len(block)
+            check_expansion(self._packed_size, size)
+            yield block
+
+    def _blocks_of(self, stream: io.BufferedIOBase) -> Iterator[bytes]:
+        """A block is read in pieces, so that what came before an error is not lost with it."""
+        block = b""
         try:
-            while len(block) < BLOCK_SIZE and not self.damaged and (piece := self._stream.read1(BLOCK_SIZE)):
+            while piece := stream.read1(BLOCK_SIZE - len(block)):
                 block += piece
-        except (EOFError, OSError, zlib.error, lzma.LZMAError):
+                if len(block) >= BLOCK_SIZE:
+                    yield block
+                    block = b""
+        except DAMAGE_ERRORS as error:
+            if isinstance(error, OSError) and error.errno:
+                raise  # The disk is at fault, not the data.
             self.damaged = True
-        return bytes(block)
+        if block:
+            yield block
 
 
-class _Counted(io.RawIOBase):
-    def __init__(self, stream: io.BufferedReader, on_read: Callable[[int], None]) -> None:
-        self.size = 0
-        self._stream, self._on_read = stream, on_read
+def check_expansion(packed_size: int, size: int) -> None:
+    if size > min(MAX_DECOMPRESSED, _FREE_EXPANSION + MAX_EXPANSION * packed_size):
+        raise UserError(
+            f"it unpacks to over {MAX_DECOMPRESSED >> 30} GiB, or to {MAX_EXPANSION:,} times its size",
+            "unpack it yourself, and pass the part that matters",
+        )
+
+
+class BlockStream(io.RawIOBase):
+    """Blocks as a file, for libraries that read one."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+        self._unread = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        count = self._stream.readinto(buffer)
-        self.size += count
-        self._on_read(self.size)
+        self._unread = self._unread or memoryview(next(self._blocks, b""))
+        room = memoryview(buffer)
+        count = min(len(room), len(self._unread))
+        room[:count] = self._unread[:count]
+        self._unread = self._unread[count:]
         return count
 
 

@@ -1,0 +1,1 @@
+"""Logs as services and notebooks export them, turned back into the lines that the job wrote."""

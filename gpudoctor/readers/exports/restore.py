@@ -1,0 +1,100 @@
+"""Give back the log that a job wrote, from a file that holds it in another form or order."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, timezone
+from functools import partial
+from itertools import chain
+from operator import is_
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpudoctor.model.errors import UserError
+from gpudoctor.model.findings import Gap
+from gpudoctor.readers.exports.entry import Export, plain_records
+from gpudoctor.readers.exports.from_csv import find_header, read_csv
+from gpudoctor.readers.exports.from_json import may_be_json_export, read_json
+from gpudoctor.readers.exports.order import in_order, is_newest_first
+from gpudoctor.readers.text import streams
+from gpudoctor.readers.text.prefixes import LogLine
+from gpudoctor.readers.text.records import Record
+
+MAX_EXPORT = 64 * 2**20  # It is held in memory, to be put in order.
+
+_NOTEBOOK = re.compile(r'\s*\{\s*"cells"\s*:')
+
+
+class RestoredLog(Struct):
+    blocks: Iterator[bytes]  # UTF-8.
+    origins: list[Record] = []  # The record behind each line of `blocks`; none if they are the file's own.
+    gaps: list[Gap] = []
+
+    def placed(self, lines: Iterable[LogLine]) -> Iterable[LogLine]:
+        """The lines read from `blocks`, with their numbers in the file and what their records add."""
+        return map(self._place, lines) if self.origins else lines
+
+    def _place(self, line: LogLine) -> LogLine:
+        record = self.origins[min(line.number, len(self.origins)) - 1]  # A lone line is split at its CRs.
+        line.number = record.number
+        if record.time is not None:
+            stamp = datetime.fromtimestamp(record.time, timezone.utc)
+            line.whole = f"{stamp:%Y-%m-%dT%H:%M:%SZ} {line.whole}"
+        if record.host or record.stream:
+            line.speaker = replace(line.speaker, host=line.speaker.host or record.host, section=record.stream)
+        return line
+
+
+def restore_log(head: str, blocks: Iterator[bytes], name: str) -> RestoredLog:
+    """`blocks` are the whole file, and `head` is its start. An ordinary log is passed on unread."""
+    read = _reader_for(head)
+    if read is None:
+        return RestoredLog(blocks)
+    held, size = [], 0
+    for block in blocks:
+        held.append(block)
+        if (size := size + len(block)) > MAX_EXPORT:
+            return RestoredLog(chain(held, blocks), gaps=[_too_long(name)] if read(head) else [])
+    export = read(b"".join(held).decode())
+    if export is None and _NOTEBOOK.match(head):
+        raise UserError("this notebook holds no output", "save it with the output of its cells")
+    return _restored(export, name) if export else RestoredLog(iter(held))
+
+
+def _reader_for(head: str) -> Callable[[str], Export | None] | None:
+    if may_be_json_export(head):
+        return read_json
+    if header := find_header(head):
+        return partial(read_csv, header=header)
+    if is_newest_first(head.split("\n")):
+        return lambda text: Export(plain_records(text))
+    return None
+
+
+def _restored(export: Export, name: str) -> RestoredLog:
+    records = in_order(export.records)
+    gaps = []
+    if not all(map(is_, records, export.records)):
+        why = "its lines are not listed oldest first, so they were reordered"
+        gaps.append(Gap(f"the original order of {name}", why, "export the log oldest first"))
+    if export.damaged_at:
+        what = f"part of {name}, from line {export.damaged_at}"
+        gaps.append(Gap(what, "a record is cut off or damaged", "export the log again"))
+    texts = [record.text.removesuffix("\n") + "\n" for record in records]
+    origins = [record for record, text in zip(records, texts, strict=True) for _ in range(text.count("\n"))]
+    return RestoredLog(_in_blocks("".join(texts)), origins, gaps)
+
+
+def _in_blocks(text: str) -> Iterator[bytes]:
+    for start in range(0, len(text), streams.BLOCK_SIZE):
+        yield text[start : start + streams.BLOCK_SIZE].encode(
+            errors="replace"
+        )  # JSON allows lone surrogates.
+
+
+def _too_long(name: str) -> Gap:
+    return Gap(
+        f"the records of {name}",
+        f"it is over {MAX_EXPORT >> 20} MiB, so it was read as plain text, in the order of the file",
+        "export a shorter time, or pass the messages alone, oldest first",
+    )
