@@ -8,6 +8,7 @@ from gpudoctor.model.findings import Citation
 from gpudoctor.model.stacks import Frame
 
 UNNUMBERED = -1  # For a member of a communicator that a reply counts, without saying which it is.
+CALLS_IN_HISTORY = 13  # Unless a look asks for more.
 
 
 class Call(Struct, gc=False, omit_defaults=True):
@@ -35,12 +36,15 @@ class TrackSample(Struct, omit_defaults=True):
 class Track(Struct, kw_only=True, omit_defaults=True):
     """One rank's progress in one group. Sequence numbers compare only within a source, group and backend."""
 
-    source: Literal["recorder", "log", "ras"]
+    source: Literal["recorder", "counter", "log", "ras"]  # A counter is the process group's own.
     rank: int
     group: str  # The name that all members share; "0" is the default group.
     backend: str | None = None  # A group can have two, such as gloo and nccl, which count apart.
+    first_member: int | None = None  # Tells apart groups that were split under one name.
     description: str | None = None
     enqueued: int  # The last collective that it entered; 0 for none.
+    # Its numbers may include sends and receives, so they show progress but not who is behind.
+    counts_transfers: bool = False
     calls: list[Call] = []  # Oldest first. Those not done are what the rank waits in.
     at: float | None = None  # When it was read from a live rank.
     earlier: list[TrackSample] = []  # Oldest first.

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from gpudoctor.collect.live.sampler import add_first_reading
+from gpudoctor.collect.live.collectives import add_first_reading
 from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.diagnose.waits.activity import activity_of
 from gpudoctor.diagnose.waits.graph import dead_ends

@@ -63,4 +63,9 @@ def _activity(thread: Thread) -> Activity1 | None:
 
 def _track(track: Track, pause: float | None) -> Track1:
     calls = [copy_as(Call, call, age=age_of(call, track)) for call in track.calls]
-    return copy_as(Track1, track, calls=calls, advanced=has_advanced(track), usual_pause=pause)
+    old = copy_as(Track1, track, calls=calls, advanced=has_advanced(track), usual_pause=pause)
+    if track.source == "counter":
+        old.source = "log"  # The nearest that it knows: less exact than the recorder, and compared apart.
+    if track.counts_transfers:
+        old.group = f"{track.group} on rank {track.rank}"  # Keeps it from comparing these numbers.
+    return old

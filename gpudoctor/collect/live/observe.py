@@ -159,7 +159,8 @@ def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
         gone_ranks=sorted({*job.gone_ranks, *(rank for rank in exited if rank is not None)} - present),
         nodes=[node],
         members=members,
-        tracks=[track for tracks in sampler.tracks.values() for track in tracks],
+        tracks=sampler.collectives.tracks(),
+        groups=sampler.collectives.groups(),
         ras=sampler.ras if len(sampler.ras) > 1 else [],  # One reply cannot show that the counts are frozen.
         output=list(sampler.output.values()),
         gaps=gaps + sampler.gaps(),
@@ -203,6 +204,7 @@ def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, CallTarg
     kernel_threads = [thread for thread, _ in threads]
     member = build_member(process, sampler.job.places[pid], kernel_threads, dumps, sampler.counters[pid])
     member.signalled = pid in sampler.signalled
+    member.communicates |= sampler.collectives.has_group(pid)
     # Before 2.5, torch does not name its workers.
     if any(is_dataloader_loop(frame) for frame in main_thread(member).frames[-1:]):
         member.role = "dataloader-worker"

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
+from gpudoctor.collect.live.collectives import Collectives
 from gpudoctor.diagnose.processes.roles import role_of
 from gpudoctor.diagnose.waits.activity import Activity, activity_of
 from gpudoctor.diagnose.waits.frames import read_stack
-from gpudoctor.model.collectives import RasReply, Track, TrackSample
+from gpudoctor.model.collectives import RasReply
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.job import Job
 from gpudoctor.model.output import Output
@@ -20,10 +21,8 @@ from gpudoctor.model.wording import listing
 from gpudoctor.probes.deadline import NoAnswer, NotTried, map_in_children
 from gpudoctor.probes.job import pyspy, ras
 from gpudoctor.probes.job.output import find_output_files, sample_output_file
-from gpudoctor.probes.job.recorder import NoRecorder, locate_recorders, read_recorder
 from gpudoctor.probes.job.signal_dump import NoDump, dump_by_signal
 from gpudoctor.probes.proc.permissions import ptrace_fix
-from gpudoctor.probes.proc.process_memory import SYMBOL_OFFSETS
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.proc.threads import ENDED, add_thread_ids, read_counters
 
@@ -33,7 +32,10 @@ StackSource = Literal["py-spy", "faulthandler", "fallback"]
 
 _WIDTH = max(2, min(8, os.cpu_count() or 1))
 _STACK = "the stack"
+_RECORDER = "the flight recorder"
 _SECONDS_EACH = 2.0
+_SECONDS_FOR_SYMBOLS = 10.0  # Some 100 MB of libtorch, which may be on shared storage.
+_SECONDS_FOR_COLLECTIVES = 4.0
 _SECONDS_LOST_A_PASS = 10.0  # On processes that do not answer. Those that do take as long as they need.
 _SECONDS_FOR_OUTPUT = 1.0
 
@@ -49,8 +51,7 @@ class Sampler:
         self.stacks: dict[int, list[list[Thread]]] = defaultdict(list)
         self.counters: dict[int, list[dict[int, CounterSample]]] = defaultdict(list)
         self.counted_at: list[float] = []  # By the monotonic clock.
-        self.tracks: dict[int, list[Track]] = {}
-        self._first_tracks: dict[int, tuple[float, list[Track]]] = {}
+        self.collectives = Collectives(proc, job, table)
         self.signalled: set[int] = set()
         self.ras: list[RasReply] = []
         self.output: dict[str, Output] = {}
@@ -61,12 +62,7 @@ class Sampler:
     def begin(self) -> None:
         self._count()
         self._read_output()
-        # Search torch's symbols once, so that every later child inherits the answer.
-        first = self._communicating()[:1]
-        for offsets in self.ask(
-            "the flight recorder", lambda pid: locate_recorders(self.proc, pid), first, 4.0
-        ).values():
-            SYMBOL_OFFSETS.update(offsets)
+        self._study_torch()
         self._read_collectives()
         self._dump(self._with_stacks())
 
@@ -146,7 +142,8 @@ class Sampler:
 
     def gaps(self) -> list[Gap]:
         gaps = []
-        for (what, why, fix), pids in self._failures.items():
+        shortfalls = {(_RECORDER, *one): pids for one, pids in self.collectives.shortfalls().items()}
+        for (what, why, fix), pids in (self._failures | shortfalls).items():
             # One that has exited, or whose earlier stack we have, is no loss.
             lost = [pid for pid in pids if self.lives(pid)]
             if what == _STACK:
@@ -165,16 +162,11 @@ class Sampler:
             pid for pid in self.job.places if role_of(self.table[pid]) != "launcher" or not self.job.ranks
         ]
 
-    def _communicating(self) -> list[int]:
-        return [pid for pid in self.job.ranks if self.table[pid].communicates]
-
     def _excuse(self, error: Exception) -> tuple[str, str]:
         if isinstance(error, NoDump):
             return error.gap.why, error.gap.fix
         if isinstance(error, pyspy.Denied | PermissionError):
             return "reading its memory is not permitted", ptrace_fix(self.proc)
-        if isinstance(error, NoRecorder):
-            return str(error), "use torch 2.13 with TORCH_FR_BUFFER_SIZE above 0, or give `explain` its dumps"
         if isinstance(error, ras.NoRas):
             return error.why, error.fix
         if isinstance(error, NotTried):
@@ -189,18 +181,18 @@ class Sampler:
             _keep_first_and_latest(self.counters[pid], reading)
         _keep_first_and_latest(self.counted_at, time.monotonic())
 
+    def _study_torch(self) -> None:
+        """Search torch's symbols once, so that every later child inherits the answer."""
+        first = self.collectives.candidates()[:1]
+        for libraries in self.ask(_RECORDER, self.collectives.study, first, _SECONDS_FOR_SYMBOLS).values():
+            self.collectives.learn(libraries)
+
     def _read_collectives(self) -> None:
-        ranks = self._communicating()
-        for pid, tracks in self.ask(
-            "the flight recorder",
-            lambda pid: read_recorder(self.proc, pid, self.job.places[pid].rank or 0),
-            ranks,
-            4.0,
+        ranks = self.collectives.candidates()
+        for pid, reading in self.ask(
+            _RECORDER, self.collectives.read, ranks, _SECONDS_FOR_COLLECTIVES
         ).items():
-            self.tracks[pid] = tracks
-            read_at, first = self._first_tracks.setdefault(pid, (time.time(), tracks))
-            if first is not tracks:
-                add_first_reading(tracks, first, read_at)
+            self.collectives.keep(pid, reading)
         processes = [self.table[pid] for pid in self.job.ranks]
         replies = self.ask(
             "NCCL's RAS report",
@@ -262,15 +254,6 @@ class Sampler:
             if (thread and thread.state in "DTt") or self.proc.read(tid, "wchan") == b"request_wait_answer":
                 return False
         return not self.table[pid].tracer
-
-
-def add_first_reading(tracks: Sequence[Track], first: Sequence[Track], read_at: float) -> None:
-    """Give each track its earlier sample. A group that was not in use yet had no call."""
-    earlier = {
-        (one.rank, one.group, one.backend): TrackSample(read_at, one.enqueued, one.calls) for one in first
-    }
-    for track in tracks:
-        track.earlier = [earlier.get((track.rank, track.group, track.backend), TrackSample(read_at, 0))]
 
 
 def _keep_first_and_latest(samples: list[Answer], latest: Answer) -> None:

@@ -49,7 +49,8 @@ def offer_ras(finding: Finding, evidence: Evidence, blame: Blame) -> None:
     """Suggest --ras, with its risk, where the ranks' launch counts would show who is behind."""
     if evidence.unasked_ras is None or not blame.sync_points:
         return
-    counted = len({track.rank for track in evidence.tracks}) == blame.rank_table.world_size
+    comparable = {track.rank for track in evidence.tracks if not track.counts_transfers}
+    counted = len(comparable) == blame.rank_table.world_size
     if counted or (blame.culprits and set(blame.culprits) <= set(blame.local_chains)):
         return
     finding.remedy += (

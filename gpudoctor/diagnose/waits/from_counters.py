@@ -12,7 +12,7 @@ from gpudoctor.model.collectives import Call, Track
 
 SyncKind = Literal["collective", "exchange", "rendezvous", "teardown", "unknown"]
 _Sides = dict[tuple[str, str | None], list[tuple[Track, Call]]]  # By operation and shape.
-_SOURCES = ("recorder", "log", "ras")  # The most exact first.
+_SOURCES = ("recorder", "counter", "log", "ras")  # The most exact first.
 
 
 class SyncPoint(Struct, kw_only=True, eq=False):
@@ -33,15 +33,16 @@ class SyncPoint(Struct, kw_only=True, eq=False):
 def sync_points_from_tracks(tracks: Iterable[Track]) -> list[SyncPoint]:
     """The places where ranks wait. A rank that a more exact source explains is not placed again."""
     groups = _by_group(tracks)
-    for group in groups:
+    for group in filter(_is_comparable, groups):
         if disputes := _disputes(group):
             return disputes  # Nothing that happens later can undo a mismatch.
-    overtaken = overtaken_ranks(groups)
+    overtaken = overtaken_ranks(list(filter(_is_comparable, groups)))
     points: list[SyncPoint] = []
     explained_by: dict[int, str] = {}
     for group in groups:
         source = group[0].source
-        for point in (*_collectives(group, overtaken), *_exchanges(group, overtaken)):
+        collectives = _collectives(group, overtaken) if _is_comparable(group) else []
+        for point in (*collectives, *_exchanges(group, overtaken)):
             point.waiters = [rank for rank in point.waiters if explained_by.get(rank, source) == source]
             if point.waiters:
                 points.append(point)
@@ -52,10 +53,16 @@ def sync_points_from_tracks(tracks: Iterable[Track]) -> list[SyncPoint]:
 
 def _by_group(tracks: Iterable[Track]) -> list[list[Track]]:
     """Tracks whose numbers compare with each other, from the most exact source first."""
-    groups: dict[tuple[int, str, str], list[Track]] = defaultdict(list)
+    groups: dict[tuple[int, str, str, int], list[Track]] = defaultdict(list)
     for track in tracks:
-        groups[_SOURCES.index(track.source), track.group, track.backend or ""].append(track)
+        key = _SOURCES.index(track.source), track.group, track.backend or "", track.first_member or 0
+        groups[key].append(track)
     return [groups[key] for key in sorted(groups)]
+
+
+def _is_comparable(group: list[Track]) -> bool:
+    """Whether the members' numbers show who is behind. Ranks make different numbers of sends and receives."""
+    return not any(track.counts_transfers for track in group)
 
 
 def _collectives(group: list[Track], overtaken: set[int]) -> list[SyncPoint]:

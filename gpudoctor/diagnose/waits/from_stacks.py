@@ -71,7 +71,7 @@ class StackInference:
         others = sorted(free.difference(unknown))
         stuck = [rank for rank in others if not self._chains[rank].may_await_a_peer]
         # Polling for a peer is likelier than an unknown wait that the numbers show to be in no call.
-        if not stuck and not self._rank_table.tracks:
+        if not stuck and all(track.counts_transfers for track in self._rank_table.tracks):
             stuck = others
         if not (unknown and stuck):
             return []
@@ -128,7 +128,8 @@ class StackInference:
         """The members of a collective's group, where they are known."""
         if point.track is None or point.kind != "collective":
             return None
-        if listed := self._groups.get(point.track.group):
+        listed = self._groups.get(point.track.group)
+        if listed and point.track.first_member in (None, min(listed)):  # Else it lists a namesake.
             return set(listed)
         if point.track.group == _DEFAULT_GROUP and self._rank_table.world_size:
             return set(range(self._rank_table.world_size))

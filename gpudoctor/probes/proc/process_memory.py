@@ -15,8 +15,8 @@ from gpudoctor.readers.proc.procfs import parse_environ, text
 
 _PAGE = 4096
 _MOST_VARIABLES = 2048
-# Every rank maps the same libraries, and searching libtorch's symbols is the slow part.
-SYMBOL_OFFSETS: dict[tuple[bytes, bytes], int | None] = {}
+# Every process of a job maps the same libraries.
+_SYMBOL_OFFSETS: dict[tuple[bytes, bytes], int | None] = {}
 
 
 class Library(NamedTuple):
@@ -40,10 +40,25 @@ class Memory:
         os.close(self._fd)
 
     def read(self, address: int, size: int) -> bytes:
-        data = os.pread(self._fd, size, address) if 0 < address < 1 << 62 else b""
+        data = self._pread(address, size)
         if len(data) != size:
             raise OSError(f"{size} bytes at {address:#x} cannot be read")
         return data
+
+    def read_some(self, address: int, size: int) -> bytes:
+        """As much as is mapped, which may be nothing."""
+        try:
+            return self._pread(address, size)
+        except OSError:
+            return b""
+
+    def peek(self, address: int, size: int) -> bytes | None:
+        """None unless all of it is mapped."""
+        data = self.read_some(address, size)
+        return data if len(data) == size else None
+
+    def _pread(self, address: int, size: int) -> bytes:
+        return os.pread(self._fd, size, address) if 0 < address < 1 << 62 else b""
 
     def unpack(self, layout: str, address: int) -> tuple[Any, ...]:
         return struct.unpack(layout, self.read(address, struct.calcsize(layout)))
@@ -68,10 +83,10 @@ class Memory:
     def address_of(self, library: Library, symbol: bytes) -> int | None:
         """`symbol` is a regular expression for a whole name."""
         key = library.identity, symbol
-        if key not in SYMBOL_OFFSETS:
+        if key not in _SYMBOL_OFFSETS:
             with self.image_of(library) as image:
-                SYMBOL_OFFSETS[key] = find_symbol(image, symbol)
-        offset = SYMBOL_OFFSETS[key]
+                _SYMBOL_OFFSETS[key] = find_symbol(image, symbol)
+        offset = _SYMBOL_OFFSETS[key]
         return None if offset is None else library.start + offset
 
     def environment(self) -> dict[str, str] | None:

@@ -8,7 +8,8 @@ from gpudoctor.model.collectives import Call, Track
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Citation, Gap
 from gpudoctor.model.wording import rank_list
-from gpudoctor.readers.collectives.recorder import GroupRecord, Recording
+from gpudoctor.readers.collectives.recorder import Recording
+from gpudoctor.readers.collectives.recorder_entries import GroupRecord, track_of
 from gpudoctor.readers.collectives.watchdog import DEFAULT_GROUP
 
 
@@ -26,7 +27,7 @@ def fuse_recordings(recordings: Sequence[Recording]) -> Evidence:
         _reopen_failed_calls(members)
         _expose_disagreement(members)
         _check_all_to_all(members, groups.get(name))
-        tracks += [_track(readable[rank], name, record) for rank, record in members.items()]
+        tracks += [_track(readable[rank], record) for rank, record in members.items()]
     absent = {rank for ranks in groups.values() for rank in ranks} - set(readable)
     world_size = (
         len(groups[DEFAULT_GROUP])
@@ -37,16 +38,10 @@ def fuse_recordings(recordings: Sequence[Recording]) -> Evidence:
     return Evidence(tracks=tracks, groups=groups, world_size=world_size, gaps=_gaps(damaged, absent))
 
 
-def _track(recording: Recording, group: str, record: GroupRecord) -> Track:
-    return Track(
-        source="recorder",
-        rank=recording.rank,
-        group=group,
-        description=record.description,
-        enqueued=max(record.history, default=0),
-        calls=record.calls,
-        citation=Citation(recording.file),
-    )
+def _track(recording: Recording, record: GroupRecord) -> Track:
+    track = track_of(record, recording.rank)
+    track.citation = Citation(recording.file)
+    return track
 
 
 def _reopen_failed_calls(members: dict[int, GroupRecord]) -> None:
