@@ -2,6 +2,7 @@
 #include "nccl.h"
 
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef enum { INT8, UINT8, INT32, UINT32, INT64, UINT64, HALF, FLOAT, DOUBLE, BFLOAT16, FP8_E4M3, FP8_E5M2 } Type;
@@ -21,9 +22,26 @@ typedef struct {
     long number;
 } Call;
 
-/* The calls between ncclGroupStart and ncclGroupEnd are one batch. */
+typedef struct {
+    Call call;
+    Stream *stream;
+} HeldCall;
+
+/* The calls between ncclGroupStart and ncclGroupEnd are one batch. They are held until its end, as NCCL holds
+   them, because torch makes the stream wait for events in between. */
 static _Atomic long batches;
-static __thread long group_depth, batch;
+static __thread long group_depth, batch, held_count;
+static __thread HeldCall *held;
+
+static int launch(const Call *call, Stream *stream) {
+    if (!batch) {
+        enqueue(stream, &call->step, sizeof(Call));
+        return SUCCESS;
+    }
+    held = realloc(held, (held_count + 1) * sizeof(HeldCall));
+    held[held_count++] = (HeldCall){*call, stream};
+    return SUCCESS;
+}
 
 int ncclGroupStart(void) {
     if (group_depth++ == 0) batch = ++batches;
@@ -31,7 +49,9 @@ int ncclGroupStart(void) {
 }
 
 int ncclGroupEnd(void) {
-    if (--group_depth == 0) batch = 0;
+    if (--group_depth) return SUCCESS;
+    for (long index = 0; index < held_count; index++) enqueue(held[index].stream, &held[index].call.step, sizeof(Call));
+    batch = held_count = 0;
     return SUCCESS;
 }
 
@@ -153,8 +173,7 @@ static int collective(Operation operation, const void *in, void *out, size_t cou
     Signature signature = {operation, root, count * TYPE_SIZES[type]};
     Call call = {{attempt_collective, batch}, communicator, signature, in, out, type, reducer};
     call.number = ++communicator->collectives.made;
-    enqueue(stream, &call.step, sizeof call);
-    return SUCCESS;
+    return launch(&call, stream);
 }
 
 int ncclAllReduce(void *in, void *out, size_t count, Type type, Reducer reducer, Communicator *comm, Stream *stream) {
@@ -194,13 +213,11 @@ int ncclAlltoAll(void *in, void *out, size_t count, Type type, Communicator *com
 int ncclSend(void *in, size_t count, Type type, int peer, Communicator *comm, Stream *stream) {
     Call call = {{attempt_send, batch}, comm, {TRANSFER, 0, count * TYPE_SIZES[type]}, .in = in, .peer = peer};
     call.number = ++comm->sends[peer].made;
-    enqueue(stream, &call.step, sizeof call);
-    return SUCCESS;
+    return launch(&call, stream);
 }
 
 int ncclRecv(void *out, size_t count, Type type, int peer, Communicator *comm, Stream *stream) {
     Call call = {{attempt_receive, batch}, comm, {TRANSFER, 0, count * TYPE_SIZES[type]}, .out = out, .peer = peer};
     call.number = ++comm->receives[peer].made;
-    enqueue(stream, &call.step, sizeof call);
-    return SUCCESS;
+    return launch(&call, stream);
 }
