@@ -18,6 +18,7 @@ FRAMEWORK = Framework(
     waits={
         "dataloader-wait": (
             FrameSign(r"(^|/)dataloader\.py$", "_next_data _get_data _try_get_data _reset"),
+            FrameSign(r"torch/utils/data/dataloader\.py$", "__next__"),
             FrameSign(r"torchdata/.*\.py$|dali/plugin/.*\.py$", "__next__ _next_data"),
         ),
         "ipc-wait": (FrameSign(r"_utils/worker\.py$", _LOOP, idle=True),),

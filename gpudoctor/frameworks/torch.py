@@ -95,6 +95,7 @@ FRAMEWORK = Framework(
                 r"distributed/utils\.py$", "_verify_param_shape_across_processes _sync_params_and_buffers"
             ),
             FrameSign(r"_functional_collectives\.py$", "wait_tensor"),
+            FrameSign(r"pipelining/schedules\.py$", "_wait_batch_p2p"),
             FrameSign("", "finalize_backward waitSend waitRecv"),
         ),
         "gpu-sync-wait": (

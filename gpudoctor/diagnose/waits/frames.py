@@ -18,6 +18,7 @@ from gpudoctor.model.stacks import Frame, Thread
 _NAMED_AS_A_HELPER = r":\w*(?:watchdog|heartbeat)\w*"
 _HELPERS = re.compile(any_of((*gather(lambda one: one.helper_threads), _NAMED_AS_A_HELPER)) + "$")
 _OPERATIONS = dict(gather(lambda one: one.operations.items()))
+_PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
 _SIGNS = [(cause, sign, re.compile(sign.path), sign.functions.split()) for cause, sign in frame_signs()]
 
 
@@ -77,8 +78,11 @@ def _read_top(frames: Sequence[Frame]) -> tuple[SignMatch | None, bool, str | No
     """The mechanism, idleness and operation that show from the innermost frame to the first of the user's."""
     mechanism = operation = None
     library_calls = 0
-    for frame in frames:
+    for depth, frame in enumerate(frames):
         match = _match(frame)
+        is_first_sync = match and match.cause.spins and not (mechanism and mechanism.cause.spins)
+        if is_first_sync and _has_called_out(frame, frames[:depth]):
+            break
         if match and not match.cause.phase:
             if match.sign.idle:
                 # A worker's loop is idle only while it waits for work, not while it does some.
@@ -92,6 +96,18 @@ def _read_top(frames: Sequence[Frame]) -> tuple[SignMatch | None, bool, str | No
             break
         library_calls += not frame.native
     return mechanism, False, operation
+
+
+def _has_called_out(frame: Frame, callees: Sequence[Frame]) -> bool:
+    """Whether a call that waits in C is running another library's code instead, as backward runs hooks."""
+    own = _package(frame)
+    return own is not None and any(_package(callee) not in (None, own) for callee in callees)
+
+
+def _package(frame: Frame) -> str | None:
+    """The installed package that a Python frame belongs to, where its path says."""
+    found = None if frame.native else _PACKAGE.match(frame.file)
+    return found[1] if found else None
 
 
 def _is_users_own(frame: Frame) -> bool:
