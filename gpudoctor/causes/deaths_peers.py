@@ -159,6 +159,10 @@ CAUSES = (
                 "Application timeout caused pair closure",
                 "Operation timed out!",
             ),
+            # From torch 2.15. curl and others use the first one's words too.
+            LineSign("Operation timed out after", r"\[TC\]|WorkNCCL\.cpp", "timeout"),
+            LineSign("Aborting process on rank", r"due to timeout\b", "timeout"),
+            *signs("timeout", "NCCL operation timed out", "Work timed out during finalize"),
             LineSign("Timed out waiting ", r"waiting \d+ms for (?:recv|send)", "timeout"),
             LineSign("before timing out", "ran for", "timeout"),
             LineSign("Barrier timed out", "DEADLINE_EXCEEDED", "timeout"),

@@ -19,6 +19,10 @@ nccl-groups3/job.log          timed-out  collective-timeout      3
 nccl-groups3/recorder         hung       collective-wait         3
 nccl-killed/job.log           failed     sigkill                 1
 nccl-healthy/job.log          healthy    -                       -
+pretend-gpu/torch-2.5         hung       collective-wait         1
+pretend-gpu/torch-2.8         hung       collective-wait         1
+pretend-gpu/torch-2.11        hung       collective-wait         1
+pretend-gpu/torch-2.16        hung       collective-wait         1
 cuda/illegal-address.log      failed     cuda-context-corrupt    -
 cuda/device-assert.log        failed     cuda-context-corrupt    -
 cuda/oom.log                  failed     cuda-oom                -

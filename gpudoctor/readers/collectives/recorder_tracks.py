@@ -94,7 +94,8 @@ def _gaps(damaged: list[Recording], absent: set[int]) -> list[Gap]:
         gaps.append(
             Gap(
                 f"the flight recorder of {rank_list(missing)}",
-                "there is no dump; a rank that is dead or stopped writes none",
+                "there is no dump; a rank that is dead or stopped writes none, and from torch 2.15 "
+                "neither does one that did not time out",
                 "copy the dumps from every node",
             )
         )

@@ -33,6 +33,7 @@ _WHO = re.compile(
     r"\[(?:PG (?:ID )?(?P<id>\d{1,6})(?: PG GUID (?P<name>[^\s(]+))? ?"
     r"(?:\((?P<description>[^)]{0,80})\))? +)?Rank (?P<rank>\d{1,6})\]"
 )
+_WHO_IN_NCCL2 = re.compile(r"\[TC\]\[rank=(?P<rank>\d{1,6})\]")  # From torch 2.15.
 _WORK = re.compile(
     r"WorkNCCL\(SeqNum=(?P<seq>\d{1,18}), OpType=(?P<op>\w+)(?:, NumelIn="
     r"(?P<size>\d+)(?:, NumelOut=(?P<output>\d+))?)?"
@@ -73,7 +74,8 @@ def op_name(name: str) -> str:
 
 
 def group_rank_in(text: str) -> int | None:
-    return int(found["rank"]) if "Rank " in text and (found := _WHO.search(text)) else None
+    found = _WHO.search(text) if "Rank " in text else _WHO_IN_NCCL2.search(text)
+    return int(found["rank"]) if found else None
 
 
 def read_watchdog_lines(line: LogLine) -> list[WatchdogLine]:
