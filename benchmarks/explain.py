@@ -4,6 +4,9 @@ import pickle
 import shutil
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +22,15 @@ _STEP = (
     "grad_norm 0.81 | {speed} tokens/s\n"
 )
 _WARNING = "[rank{rank}]: 2026-08-02 11:20:44 | WARNING | data | could not decode sample {step}, skipping\n"
+_BROKEN_PIPE = (
+    "[rank{rank}]:[W802 {clock}.{second:09} TCPStore.cpp:106] [c10d] sendBytes failed on SocketImpl(fd=9{rank}): "
+    "Broken pipe\nException raised from sendBytes at /pytorch/c10d/Utils.hpp:653 (most recent call first):\n"
+)
+_CXX_FRAME = (
+    "frame #{}: <unknown function> + 0x5d694d1 ({:#x} in /venv/site-packages/torch/lib/libtorch_cpu.so)\n"
+)
+_BAR = "\r {share:2}%|████▌     | {step}/9999999 [00:01<00:02, 3.2it/s, loss={loss:.3f}]"
+REPETITIVE_MEGABYTES = 56
 
 
 def traceback(rank: int) -> str:
@@ -44,6 +56,26 @@ def write_log(path: Path, megabytes: int, failing_ranks: int = 1) -> str:
         log.writelines(megabyte for _ in range(megabytes // 2))
         log.writelines(map(traceback, range(failing_ranks)))
         log.writelines(megabyte for _ in range(megabytes // 2))
+    return str(path)
+
+
+def flood() -> Iterator[str]:
+    """One rank dies, and each of the others then prints a C++ trace every second."""
+    yield traceback(0)
+    for second, rank in ((second, rank) for second in count() for rank in range(1, 8)):
+        yield _BROKEN_PIPE.format(rank=rank, second=second, clock=time.strftime("%X", time.gmtime(second)))
+        yield from (_CXX_FRAME.format(depth, (0x7F00 + rank << 32) + 4369 * depth) for depth in range(9))
+
+
+def bars() -> Iterator[str]:
+    """Progress bars, and not one line end."""
+    return (_BAR.format(share=step % 100, step=step, loss=1 / step) for step in count(1))
+
+
+def write_until(path: Path, megabytes: int, pieces: Iterator[str]) -> str:
+    with path.open("wb") as log:
+        while log.tell() < megabytes * 10**6:
+            log.write(next(pieces).encode())
     return str(path)
 
 
@@ -92,7 +124,10 @@ def logs(scratch: Path, megabytes: int, rounds: int) -> None:
     seconds = {name: cost.seconds for name, cost in costs.items()}
     detail = f"{seconds['long']:.2f} s against {seconds['grep']:.2f} s"
     show(
-        f"a log of {megabytes} MB, against grep", seconds["long"] / seconds["grep"], at_most=3, detail=detail
+        f"a log of {megabytes} MB, against grep",
+        seconds["long"] / seconds["grep"],
+        at_most=1.5,
+        detail=detail,
     )
     show("  against a log a tenth as long", seconds["long"] / seconds["short"], at_most=10)
     show("  peak memory", costs["long"].megabytes, " MB", at_most=200)
@@ -104,6 +139,20 @@ def logs(scratch: Path, megabytes: int, rounds: int) -> None:
         at_most=200,
         detail=detail,
     )
+
+
+def repetitive_logs(scratch: Path, megabytes: int, rounds: int) -> None:
+    paths = {
+        "quiet": write_log(scratch / "quiet.log", megabytes),
+        "repeated C++ traces": write_until(scratch / "flood.log", megabytes, flood()),
+        "progress bars": write_until(scratch / "bars.log", megabytes, bars()),
+    }
+    costs = compare({name: explain(path) for name, path in paths.items()}, rounds)
+    quiet = costs.pop("quiet").seconds
+    for name, cost in costs.items():
+        detail = f"{cost.seconds:.2f} s against {quiet:.2f} s"
+        show(f"{megabytes} MB of {name}, against a quiet log", cost.seconds / quiet, at_most=5, detail=detail)
+        show("  peak memory", cost.megabytes, " MB", at_most=200)
 
 
 def dumps(scratch: Path, ranks: int, rounds: int) -> None:
@@ -128,6 +177,7 @@ def main(
 ) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         logs(Path(scratch), megabytes, rounds)
+        repetitive_logs(Path(scratch), min(megabytes, REPETITIVE_MEGABYTES), rounds)
         dumps(Path(scratch), ranks, rounds)
 
 

@@ -70,7 +70,7 @@ def test_an_entry_that_could_do_nothing_is_refused(kind, fields, complaint):
 
 def forget_signs():
     signs._table.cache_clear()
-    prefilter._database.cache_clear()
+    prefilter._searcher.cache_clear()
 
 
 @pytest.fixture

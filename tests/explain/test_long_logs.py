@@ -7,7 +7,7 @@ import pytest
 from gpudoctor.collect.files.formats import read_source
 from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.readers.logs.merge import fuse_logs
-from gpudoctor.readers.logs.prefilter import _search
+from gpudoctor.readers.logs.prefilter import Skimmer, _search
 from gpudoctor.readers.text import streams
 from gpudoctor.readers.text.ranks import RankBook
 from gpudoctor.readers.text.signs import telling_literals
@@ -73,6 +73,46 @@ def test_a_stack_of_many_kilobytes_is_read_to_its_end(header, frame, skim_and_co
 def test_a_harmless_line_does_not_hide_a_sign_that_differs_only_in_a_number(skim_and_compare):
     text = f"Caught signal 10 (x)\n{FILLER[:5110]}Caught signal 11 (x)\n"
     assert findings(skim_and_compare(text))[0][0][1] == "native-crash"
+
+
+def flood(ranks, repeats):
+    trace = "".join(
+        f"frame #{n}: <unknown function> + 0x5d69 (0x7f{{0:x}}{n} in /lib/libc10.so)\n" for n in range(9)
+    )
+    lines = (
+        "[rank{1}]:[W512 09:{2:02}:{3:02}.1 TCPStore.cpp:1] [c10d] sendBytes failed: Broken pipe\n" + trace
+    )
+    return "".join(lines.format(n, rank, *divmod(n, 60)) for n in range(repeats) for rank in ranks)
+
+
+def lines_read(text):
+    return sum(1 for _ in Skimmer().lines(streams.at_line_ends(streams.in_blocks(text)), "job.log"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [flood(range(4), 600), "".join(f"\r{n}/99999 [00:01<00:02, 3.2it/s]" for n in range(50_000))],
+    ids=["flood", "bars"],
+)
+def test_most_of_a_log_that_repeats_itself_is_not_read(text, monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK_SIZE", 4 * SMALL_BLOCK)
+    assert lines_read(text) < len(text.splitlines()) / 5
+
+
+def test_a_flood_hides_neither_a_new_error_nor_a_new_rank(monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK_SIZE", 4 * SMALL_BLOCK)
+    noise = flood(range(4), 100)
+    source = read(noise + "[rank7]: KeyError: 'label'\n" + noise + flood([9], 1) + noise)
+    [[part]] = source.logs
+    assert findings(source)[0][0] == ("failed", "user-exception", [7])
+    assert {speaker.rank for speaker in part.speakers} == {None, 0, 1, 2, 3, 7, 9}
+
+
+def test_dumps_that_differ_only_in_their_titles_are_no_flood(skim_and_compare):
+    frames = "".join(f'  File "/w/m.py", line {n} in f\n' for n in range(1, 4))
+    dump = "== rank {} ==\nThread 0x00007f00 (most recent call first):\n" + frames
+    [[part]] = skim_and_compare("".join(map(dump.format, range(400)))).logs
+    assert len(part.dumps) == 400
 
 
 def test_the_report_says_when_a_log_was_skimmed(tmp_path):

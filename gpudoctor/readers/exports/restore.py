@@ -16,9 +16,9 @@ from gpudoctor.readers.exports.entry import Export, plain_records
 from gpudoctor.readers.exports.from_csv import find_header, read_csv
 from gpudoctor.readers.exports.from_json import may_be_json_export, read_json
 from gpudoctor.readers.exports.order import in_order, is_newest_first
-from gpudoctor.readers.text import streams
 from gpudoctor.readers.text.prefixes import LogLine
 from gpudoctor.readers.text.records import Record
+from gpudoctor.readers.text.streams import in_blocks
 
 MAX_EXPORT = 64 * 2**20  # It is held in memory, to be put in order.
 
@@ -82,14 +82,7 @@ def _restored(export: Export, name: str) -> RestoredLog:
         gaps.append(Gap(what, "a record is cut off or damaged", "export the log again"))
     texts = [record.text.removesuffix("\n") + "\n" for record in records]
     origins = [record for record, text in zip(records, texts, strict=True) for _ in range(text.count("\n"))]
-    return RestoredLog(_in_blocks("".join(texts)), origins, gaps)
-
-
-def _in_blocks(text: str) -> Iterator[bytes]:
-    for start in range(0, len(text), streams.BLOCK_SIZE):
-        yield text[start : start + streams.BLOCK_SIZE].encode(
-            errors="replace"
-        )  # JSON allows lone surrogates.
+    return RestoredLog(in_blocks("".join(texts)), origins, gaps)
 
 
 def _too_long(name: str) -> Gap:

@@ -7,17 +7,14 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING
 
 from gpudoctor.readers.collectives import watchdog
-from gpudoctor.readers.logs import attempts, exits, line_kinds, own_notices, tracebacks
-from gpudoctor.readers.stacks import frames, text_dumps
+from gpudoctor.readers.logs import attempts, exits, flood, line_kinds, own_notices, tracebacks
+from gpudoctor.readers.stacks import frames, headings, text_dumps
 from gpudoctor.readers.text.prefixes import LogLine
 from gpudoctor.readers.text.repair import read_lines
+from gpudoctor.readers.text.search import Searcher
 from gpudoctor.readers.text.signs import depends_on_numbers, match_sign, telling_literals
-
-if TYPE_CHECKING:
-    import hyperscan
 
 _READERS = (attempts, exits, line_kinds, own_notices, text_dumps, tracebacks, watchdog)
 # Marks are regular expressions without repeats: a single `\d+` or `000` makes compiling take ten times as long.
@@ -30,6 +27,7 @@ _BLOCKS_PER_SAMPLE = 64
 _MOST_REPEATS = 20_000  # Of one line, numbers aside: enough for every rank of a large job to print it.
 _MOST_SHAPES = 20_000
 _MOST_DOCUMENT_BYTES = 32 * 2**20
+_DIGITS = b"0123456789abcdef"
 
 
 class Skimmer:
@@ -43,6 +41,7 @@ class Skimmer:
         self._in_document = False
         self._matters: dict[int, bool] = {}
         self._repeats: Counter[int] = Counter()
+        self._flood = flood.Flood()
         self._unsampled = 0
         self._owed = _AFTER  # How far the last stretch reached into this block.
 
@@ -51,13 +50,13 @@ class Skimmer:
         waiting: deque[bytes] = deque()
         number = 1
         lead_in = b""  # The unread end of the block before, for a stretch that starts with this one.
-        for block in blocks:
+        for count, block in enumerate(blocks):
             waiting.append(block)
             if len(waiting) <= _TAIL_BLOCKS:
                 continue
             block = waiting.popleft()  # noqa: PLW2901
             done = stop = 0
-            for start, stop in self._stretches(block) if number > 1 else self._all_of(block):
+            for start, stop in self._stretches(block) if count > _TAIL_BLOCKS else self._all_of(block):
                 number += _line_ends(block[done:start])
                 yield from _read(b"" if start else lead_in, block[start:stop], file, number)
                 done = start
@@ -81,15 +80,15 @@ class Skimmer:
 
     def _stretches(self, block: bytes) -> list[tuple[int, int]]:
         self.skimmed = True
+        if self._only_repeats(block):
+            return self._stretches_of_flood(block)
         hits, has_document = _search(block, self._document_marks)
         self._keep_document(block, has_document)
+        self._flood.note(block, len(hits))
         wanted = [(0, self._owed)] if self._owed else []
-        stop = 0
-        for hit in hits:
-            if hit >= stop:
-                start, stop = _line_start(block, hit), _line_stop(block, hit)
-                if self._is_wanted(block[start:stop]):
-                    wanted.append((max(0, start - _BEFORE), stop + _AFTER))
+        for start, stop in _lines_at(hits, block):
+            if self._is_wanted(block[start:stop]):
+                wanted.append((max(0, start - _BEFORE), stop + _AFTER))
         wanted = [_with_whole_stacks(start, stop, block) for start, stop in _joined(wanted)]
         self._owed = max([0, *(stop - len(block) for _, stop in wanted)])
         self._unsampled += 1
@@ -99,20 +98,41 @@ class Skimmer:
             wanted.append((max(0, len(block) - _SAMPLE), len(block)))
         return _joined([(_line_start(block, start), _line_stop(block, stop)) for start, stop in wanted])
 
-    def _is_wanted(self, line: bytes) -> bool:
+    def _only_repeats(self, block: bytes) -> bool:
+        """Whether every line that matters in the block has just been read, but for its time and addresses."""
+        news = None if self._in_document else self._flood.news_in(block)
+        if news is None or headings.names_a_process(news):
+            return False
+        hits, has_document = _search(news, self._document_marks)
+        lines = (news[start:stop] for start, stop in _lines_at(hits, news))
+        return not has_document and not any(self._is_wanted(line, counted=False) for line in lines)
+
+    def _stretches_of_flood(self, block: bytes) -> list[tuple[int, int]]:
+        """Only the end of the stack that the block before has cut, and now and then a sample."""
+        self._keep_document(block, marked=False)
+        owed, self._owed = self._owed, 0
+        self._unsampled = 0 if owed else (self._unsampled + 1) % _BLOCKS_PER_SAMPLE
+        if self._unsampled:
+            return []
+        start, stop = _with_whole_stacks(
+            *((0, owed) if owed else (max(0, len(block) - _SAMPLE), len(block))), block
+        )
+        return [(_line_start(block, start), _line_stop(block, stop))]
+
+    def _is_wanted(self, line: bytes, counted: bool = True) -> bool:
         """Lines that differ only in their numbers are judged once."""
         if len(self._repeats) >= _MOST_SHAPES:
             self._matters.clear()
             self._repeats.clear()
-        shape = hash(line.translate(None, b"0123456789"))
+        shape = hash(line.translate(None, _DIGITS))
         matters = self._matters.get(shape)
         if matters is None:
             text = line.decode()
             matters = _matters(text)
             if matters or not depends_on_numbers(text):
                 self._matters[shape] = matters
-        self._repeats[shape] += 1
-        return matters and self._repeats[shape] <= _MOST_REPEATS
+        self._repeats[shape] += counted
+        return matters and self._repeats[shape] < _MOST_REPEATS
 
 
 def _read(lead_in: bytes, stretch: bytes, file: str, number: int) -> Iterator[LogLine]:
@@ -128,6 +148,15 @@ def _matters(text: str) -> bool:
         elif _any_mark().search(line.whole) or frames.read_frame(line.text.strip()):
             return True
     return False
+
+
+def _lines_at(hits: list[int], block: bytes) -> Iterator[tuple[int, int]]:
+    """Where each line with a hit starts and stops."""
+    stop = 0
+    for hit in hits:
+        if hit >= stop:
+            start, stop = _line_start(block, hit), _line_stop(block, hit)
+            yield start, stop
 
 
 def _joined(stretches: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -157,26 +186,15 @@ def _has_frame(block: bytes, start: int, stop: int) -> bool:
 
 def _search(block: bytes, document_marks: tuple[str, ...]) -> tuple[list[int], bool]:
     """Where each sign or mark ends in `block`, and whether it holds a document's mark."""
-    hits: list[int] = []
-    in_documents: list[int] = []
-
-    def note(pattern: int, _start: int, stop: int, _flags: int, _context: object) -> None:
-        (in_documents if pattern < len(document_marks) else hits).append(stop - 1)
-
-    _database(document_marks).scan(block, match_event_handler=note)
-    return sorted(hits), bool(in_documents)
+    matches = _searcher(document_marks).matches(block)
+    hits = [stop - 1 for index, stop in matches if index >= len(document_marks)]
+    return sorted(hits), len(hits) < len(matches)
 
 
 @cache
-def _database(document_marks: tuple[str, ...]) -> "hyperscan.Database":
-    """Hyperscan searches for hundreds of words at several GB/s. Aho-Corasick does so for 64 at most."""
-    import hyperscan  # Only long logs need it.
-
+def _searcher(document_marks: tuple[str, ...]) -> Searcher:
     literals = [*document_marks, *dict.fromkeys(telling_literals())]
-    patterns = [*map(re.escape, literals), *_MARKS, *frames.SKIM_MARKS]
-    database = hyperscan.Database()
-    database.compile(expressions=[pattern.encode() for pattern in patterns], ids=list(range(len(patterns))))
-    return database
+    return Searcher([*map(re.escape, literals), *_MARKS, *frames.SKIM_MARKS])
 
 
 @cache

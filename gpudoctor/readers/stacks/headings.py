@@ -20,7 +20,13 @@ _LIKE_A_TITLE = re.compile(
     r"|^\W*(?:local.)?ranks?[^a-z]*$|RANK="
 )
 _LIKE_OUTPUT = re.compile(r"\b(?:loss|step|epoch|iter\w*)[ =:]+\d|NCCL|rror|exitcode")
+_TITLE_WITH_A_NUMBER = re.compile(rb"(?im)^(?:[=#*$(-].{0,80}|Process |.{0,20}\brank\W?)\d+(?::|\W{0,80}$)")
 _NEAREST = 3
+
+
+def names_a_process(lines: bytes) -> bool:
+    """Whether any of the lines may be a title that tells one dump from another just like it."""
+    return _TITLE_WITH_A_NUMBER.search(lines) is not None
 
 
 def titled(speaker: Speaker, lines: list[str]) -> tuple[Speaker, list[int]]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import get_args
 
-from ahocorasick_rs import AhoCorasick
 from msgspec import Struct
 
 from gpudoctor.causes import noise
@@ -13,6 +12,7 @@ from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.causes.line_sign import LineSign
 from gpudoctor.model.logs import Weight
 from gpudoctor.model.stacks import Frame
+from gpudoctor.readers.text.search import Searcher
 
 # Known noise outweighs all. A line that passes on a peer's timeout or death says more than a bare
 # NCCL error code, so signs without a code come last.
@@ -32,9 +32,8 @@ class Match(Struct, frozen=True):
 
 def match_sign(text: str, frames: Sequence[Frame] = ()) -> Match | None:
     """The heaviest sign in `text`. `frames` are those of the traceback that the line ends."""
-    automaton, matches = _table()
-    found = automaton.find_matches_as_indexes(text, overlapping=True)
-    for index, start in sorted({index: start for index, start, _ in reversed(found)}.items()):
+    matches = _table()[1]
+    for index, start in sorted({index: start for index, start, _ in reversed(_literals_in(text))}.items()):
         sign = matches[index].sign
         if _FAILED_LOOKUP.search(text, max(0, start - _SEARCHED), start + len(sign.literal) + 2):
             continue
@@ -52,28 +51,37 @@ def telling_literals() -> list[str]:
 
 def depends_on_numbers(text: str) -> bool:
     """Whether `text` might match a sign if its numbers were different."""
-    automaton, matches = _table()
-    found = automaton.find_matches_as_indexes(text, overlapping=True)
-    patterns = {matches[index].sign.pattern for index, _, _ in found}
+    patterns = {_table()[1][index].sign.pattern for index, _, _ in _literals_in(text)}
     return any(re.search(r"\d", _REPEAT_COUNT.sub("", pattern)) for pattern in patterns)
 
 
 def splits_a_sign(left: str, right: str) -> bool:
     """Whether a sign's literal lies across the seam between the two."""
     left = left[-_LONGEST_LITERAL:]
-    found = _table()[0].find_matches_as_indexes(left + right[:_LONGEST_LITERAL], overlapping=True)
+    found = _literals_in(left + right[:_LONGEST_LITERAL])
     return any(start < len(left.rstrip()) and len(left) < stop for _, start, stop in found)
 
 
+def _literals_in(text: str) -> list[tuple[int, int, int]]:
+    """For each literal in `text`: its place in the table, and where it starts and stops."""
+    searcher, matches = _table()
+    data = text.encode(errors="replace")
+    found = []
+    for index, end in searcher.matches(data):
+        stop = end if text.isascii() else len(data[:end].decode())
+        found.append((index, stop - len(matches[index].sign.literal), stop))
+    return found
+
+
 @cache
-def _table() -> tuple[AhoCorasick, list[Match]]:
+def _table() -> tuple[Searcher, list[Match]]:
     deaths_first = sorted(CATALOGUE.values(), key=lambda cause: cause.kind != "death")
     matches = [
         *(Match(cause.code, sign) for cause in deaths_first for sign in cause.lines),
         *(Match(None, sign) for sign in noise.UNEXPLAINED),
     ]
     matches.sort(key=_precedence)
-    return AhoCorasick([match.sign.literal for match in matches]), matches
+    return Searcher([match.sign.literal for match in matches], literal=True), matches
 
 
 def _precedence(match: Match) -> tuple[bool, bool, int]:

@@ -128,6 +128,11 @@ def as_utf8(blocks: Iterable[bytes]) -> Iterator[bytes]:
     return map(str.encode, decode_blocks(blocks))
 
 
+def in_blocks(text: str) -> Iterator[bytes]:
+    for start in range(0, len(text), BLOCK_SIZE):
+        yield text[start : start + BLOCK_SIZE].encode(errors="replace")  # JSON allows lone surrogates.
+
+
 def is_binary(head: bytes) -> bool:
     """NULs alone prove nothing: a crash or a second writer leaves runs of them in a log."""
     text = decode(head[:8192]).replace("\0", "")
