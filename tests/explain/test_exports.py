@@ -95,6 +95,8 @@ EXPORTS = {
     "jq": lambda lines: "\n".join(json.dumps({"jsonPayload": {"message": x}}, indent=2) for _, x in lines),
     "splunk": lambda lines: one_a_line({"result": {"_raw": x, "_time": iso(at)}} for at, x in lines[::-1]),
     "journal": lambda lines: one_a_line({"MESSAGE": list(f"\x1b[0m{x}".encode())} for _, x in lines),
+    "pasted": lambda lines: f"```json\n// exported\n{gcloud(lines)[:-2]},\n]\n```\n",
+    "csv, pasted": lambda lines: f"```\n{table([('timestamp', 'message'), *lines])}```\n",
     "csv": lambda lines: table([("timestamp", "message"), *lines]),
     "csv, newest first": lambda lines: table([("Date", "Content"), *((iso(at), x) for at, x in lines[::-1])]),
     "csv from a spreadsheet": lambda lines: table(

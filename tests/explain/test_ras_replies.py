@@ -138,3 +138,10 @@ def test_a_cut_text_reply_is_a_gap(before, report_on):
 
 def test_the_jobs_size_is_read_from_a_real_summary():
     assert read_ras(RECORDED["ras.txt"]).processes == 3
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r\r\n", "\r"])
+def test_a_replys_line_ends_do_not_matter(line_end, tmp_path):
+    text = (DATA / "recorded-logs/nccl-dataloader/ras.txt").read_text()
+    (tmp_path / "ras.txt").write_bytes(text.replace("\n", line_end).encode())
+    assert explain(tmp_path).culprit_ranks == [1]

@@ -74,7 +74,7 @@ class _Reply(Struct):
 
 def split_replies(text: str) -> list[str]:
     """Cut `text` before each reply that it holds."""
-    return _START.split(text.replace("\r", ""))
+    return _START.split(re.sub(r"\r+\n?", "\n", text))
 
 
 def read_ras(text: str) -> RasReply | None:

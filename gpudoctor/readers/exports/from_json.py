@@ -14,7 +14,7 @@ _VALUE_START = re.compile(r'\{\s*"[^"\\\n]{1,100}"\s*:|\[\s*"\d{19}"\s*,')  # An
 # Characters that no writer of JSON escapes, so that a message can be found again in the file.
 _NEVER_ESCAPED = re.compile(r"[\w .,:;()\[\]-]{1,60}", re.ASCII)
 _LIKE_JSON = re.compile(r'\s*(?:["{}\],]|\[\s*(?:["{\[]|$)|$)')
-_OPEN_ARRAY, _ARRAY_END = re.compile(r"\s*\[\s*\{"), re.compile(r"\s*\]")
+_OPEN_ARRAY, _ARRAY_END = re.compile(r"\s*\[\s*\{"), re.compile(r"[\s,]*\]")
 _TWO_LINES = re.compile(r"\s*(\{.*)\n\s*\S")
 _KEY_OF_A_TRACEBACK = re.compile(r'("[\w@. -]{1,60}")\s*:\s*"[^"\n]{0,200}Traceback \(most recent')
 _LOKI_TIME = re.compile(r"\d{19}")

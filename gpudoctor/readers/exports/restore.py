@@ -22,6 +22,8 @@ from gpudoctor.readers.text.streams import in_blocks
 
 MAX_EXPORT = 64 * 2**20  # It is held in memory, to be put in order.
 
+# What a paste has above it: a Markdown fence, a comment, or the command that printed it.
+_PREAMBLE = re.compile(r"(?:(?:```|//|#|\$ ).*\n|\s*?\n){0,8}")
 _NOTEBOOK = re.compile(r'\s*\{\s*"cells"\s*:')
 
 
@@ -47,6 +49,7 @@ class RestoredLog(Struct):
 
 def restore_log(head: str, blocks: Iterator[bytes], name: str) -> RestoredLog:
     """`blocks` are the whole file, and `head` is its start. An ordinary log is passed on unread."""
+    head = _without_frame(head)
     read = _reader_for(head)
     if read is None:
         return RestoredLog(blocks)
@@ -55,10 +58,17 @@ def restore_log(head: str, blocks: Iterator[bytes], name: str) -> RestoredLog:
         held.append(block)
         if (size := size + len(block)) > MAX_EXPORT:
             return RestoredLog(chain(held, blocks), gaps=[_too_long(name)] if read(head) else [])
-    export = read(b"".join(held).decode())
+    export = read(_without_frame(b"".join(held).decode()))
     if export is None and _NOTEBOOK.match(head):
         raise UserError("this notebook holds no output", "save it with the output of its cells")
     return _restored(export, name) if export else RestoredLog(iter(held))
+
+
+def _without_frame(text: str) -> str:
+    """`text` with the lines around a paste left empty, so that the others keep their numbers."""
+    preamble = found[0] if (found := _PREAMBLE.match(text)) else ""
+    body = text[len(preamble) :]
+    return "\n" * preamble.count("\n") + (body.rstrip().removesuffix("```") if "```" in preamble else body)
 
 
 def _reader_for(head: str) -> Callable[[str], Export | None] | None:
