@@ -35,6 +35,9 @@ _RESTART_HELPS: dict[Restart | None, bool] = {"yes": True, "resubmit": True, "ne
 FrameTag = Literal[
     "backward",  # Gradients are computed there, and DDP's all-reduce hides there too.
     "build-lock",  # Held by creating a file, so a killed builder leaves it behind.
+    "exit-barrier",  # Its program has ended, well or badly, and it waits for the others' to end too.
+    "pool",  # It waits for tasks that its own threads or descendants run.
+    "remote-call",  # It waits for a task that any actor of the job may run, on any node.
     "teardown",  # With NCCL it waits for the other ranks to get there too.
 ]
 

@@ -25,6 +25,8 @@ Circumstance = Literal[
     "only-thread",
     "local-peer",
     "parent-waits",
+    "task-not-running",
+    "call-cycle",
     "traced",
 ]
 

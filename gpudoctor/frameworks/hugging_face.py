@@ -2,6 +2,7 @@
 
 from gpudoctor.causes.entry import FrameSign
 from gpudoctor.causes.remedy import Remedy
+from gpudoctor.frameworks.multiprocessing import AWAITS_POOL
 from gpudoctor.frameworks.registry.entry import FinishLine, Framework
 
 FRAMEWORK = Framework(
@@ -10,6 +11,10 @@ FRAMEWORK = Framework(
         "checkpoint-wait": (
             FrameSign(r"safetensors/\w+\.py$", "save_file save_model load_file"),
             FrameSign("", "save_pretrained"),
+        ),
+        "ipc-wait": (
+            # `map` with num_proc, which polls a manager's queue for its workers' results.
+            FrameSign(r"datasets/utils/py_utils\.py$", "iflatmap_unordered", AWAITS_POOL, tag="pool"),
         ),
         "file-lock": (FrameSign(r"huggingface_hub/utils/_fixes\.py$", "WeakFileLock"),),
         "stdin-wait": (FrameSign(r"dynamic_module_utils\.py$", "resolve_trust_remote_code"),),

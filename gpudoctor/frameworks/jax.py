@@ -1,17 +1,49 @@
 """JAX, and Orbax for its checkpoints."""
 
 from gpudoctor.causes.entry import FrameSign
-from gpudoctor.frameworks.registry.entry import Framework
+from gpudoctor.causes.remedy import Remedy
+from gpudoctor.frameworks.registry.entry import Framework, RankVariables
+
+_LIBRARY = "/jaxlib/"
+_DISTRIBUTED = r"jax/_src/distributed\.py$"
 
 FRAMEWORK = Framework(
-    libraries=("/jaxlib/",),
+    # JAX reads neither of these. Kubeflow sets them, and many scripts follow it.
+    rank_variables=(RankVariables(rank="JAX_PROCESS_ID", world_size="JAX_NUM_PROCESSES"),),
+    weak_launch_variables=("JAX_COORDINATOR_ADDRESS",),
+    libraries=(_LIBRARY,),
+    coordinator_libraries=(_LIBRARY,),
     packages=("jax",),
     waits={
         "checkpoint-wait": (FrameSign(r"orbax/checkpoint/"),),
         "compile-wait": (FrameSign(r"jax/_src/compiler\.py$"),),
-        "rendezvous-wait": (FrameSign(r"jax/_src/distributed\.py$", "initialize"),),
+        "shutdown-wait": (
+            FrameSign(
+                _DISTRIBUTED,
+                "shutdown",
+                "{has} ended or raised, and wait{s} at exit",
+                tag="exit-barrier",
+            ),
+        ),
+        "rendezvous-wait": (FrameSign(_DISTRIBUTED, "initialize"),),
         "collective-wait": (FrameSign(r"multihost_utils\.py$"),),
-        "gpu-sync-wait": (FrameSign("", "block_until_ready"),),
+        "gpu-sync-wait": (
+            # A jitted call returns before its work is done, so a process waits where it reads a result.
+            FrameSign(r"jax/_src/array\.py$", "_value"),
+            FrameSign(r"jax/_src/api\.py$", "device_get try_to_block"),
+            FrameSign("", "block_until_ready"),
+        ),
+    },
+    remedies={
+        "shutdown-wait": (
+            Remedy(
+                condition="a JAX process waits at exit",
+                path=_DISTRIBUTED,
+                functions="shutdown",
+                text="Look for a traceback in this process's output: JAX keeps a process that has raised alive until "
+                "the others exit. If there is none, it ran out of steps before they did.",
+            ),
+        )
     },
     gpu_lines=(r"CudaDevice\(",),
 )

@@ -30,6 +30,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     uses_gpu: bool = False
     communicates: bool = False
     listens: bool = False  # It has a TCP port open for connections.
+    has_remote_peer: bool = False  # It has a TCP connection to another machine.
     threads: list[Thread] = []
     other_threads: list[CounterSample] = []  # The sum of those not listed, and of ended threads and children.
     signalled: bool = False  # We had it dump its stacks, which adds to its counters between two looks.

@@ -13,6 +13,13 @@ _PF_FORKNOEXEC = 0x40
 _PF_KTHREAD = 0x200000
 
 
+class Coordinator(Struct, frozen=True, kw_only=True):
+    """The service that one process of a job runs, and that all of them stay connected to."""
+
+    pid: int  # Of the process that runs it.
+    clients: int  # On all nodes, and counting that process.
+
+
 class Process(Struct, kw_only=True):
     # From /proc/PID/stat, which anybody can read and which never blocks.
     pid: int
@@ -37,7 +44,11 @@ class Process(Struct, kw_only=True):
     cgroup: str | None = None
     pid_namespace: str | None = None
     has_framework: bool = False  # A Python that has loaded torch, JAX, TensorFlow or CUDA.
+    libraries: list[str] = []  # Those that it has loaded, of the ones that the frameworks' files name.
     communicates: bool = False  # It runs the threads of a process group. Forked children do not.
+    in_actor_cluster: bool = False  # It runs the threads of a driver or worker of a cluster such as Ray's.
+
+    coordinator: Coordinator | None = None  # Filled in only where we look for jobs.
 
     @property
     def python(self) -> bool:

@@ -2,31 +2,27 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpudoctor.causes.wait_codes import IPC_WAIT
-from gpudoctor.collect.live.members import build_member
+from gpudoctor.collect.live.outsiders import watch_outsiders
 from gpudoctor.collect.live.sampler import Sampler
 from gpudoctor.diagnose.waits.frames import is_helper, read_stack
 from gpudoctor.diagnose.waits.thread_wait import wait_of
 from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.findings import Gap
-from gpudoctor.model.job import Placement
 from gpudoctor.model.stacks import Resource, Thread
 from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.probes.proc.as_owner import Place, become_owner, file_age, rank_tests, source_lines
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.probes.proc.threads import CallTarget, read_counters, read_threads
+from gpudoctor.probes.proc.threads import CallTarget
 from gpudoctor.probes.proc.wait_targets import Resources
 
 _MOST_THREADS = 32  # Of one process.
-_MOST_OUTSIDERS = 8
 _SECONDS_TO_SEARCH = 5.0
 _SECONDS_TO_READ = 1.0
-_SECONDS_ON_OUTSIDERS = 0.25
 
 Blocked = tuple[int, Thread]
 
@@ -42,7 +38,7 @@ def follow_waits(sampler: Sampler, members: list[Member], targets: Mapping[int, 
     proc = sampler.proc
     blocked = [(member.pid or 0, thread) for member in members for thread in _waiting_threads(member)]
     gaps = _add_resources(proc, blocked, targets)
-    members += _outsiders(sampler, blocked, {member.pid for member in members})
+    members += watch_outsiders(sampler, [thread for _, thread in blocked], {one.pid for one in members})
     return gaps + _add_file_facts(proc, blocked)
 
 
@@ -98,29 +94,6 @@ def _add_resources(proc: ProcFs, blocked: Sequence[Blocked], targets: Mapping[in
         if thread.resource and _lock_path(thread):
             thread.resource.pids = [pid for pid in thread.resource.pids if pid not in queued]
     return []
-
-
-def _outsiders(sampler: Sampler, blocked: Sequence[Blocked], known: set[int | None]) -> list[Member]:
-    proc = sampler.proc
-    pids = {
-        pid for _, thread in blocked if thread.resource for pid in thread.resource.pids if pid not in known
-    }
-    processes = [process for pid in sorted(pids)[:_MOST_OUTSIDERS] if (process := proc.process(pid))]
-    if not processes:
-        return []
-    proc.describe(processes)
-    by_pid = {process.pid: process for process in processes}
-
-    def watch(pid: int) -> Member:
-        before = read_counters(proc, pid)
-        time.sleep(_SECONDS_ON_OUTSIDERS)
-        counters = [before, read_counters(proc, pid)]
-        threads = [thread for thread, _ in read_threads(proc, pid)]
-        member = build_member(by_pid[pid], Placement("other", None), threads, [], counters)
-        member.outsider = True
-        return member
-
-    return list(sampler.ask("the state", watch, list(by_pid)).values())
 
 
 def _add_file_facts(proc: ProcFs, blocked: Sequence[Blocked]) -> list[Gap]:

@@ -28,7 +28,7 @@ from gpudoctor.model.stacks import Thread
 from gpudoctor.probes.deadline import NoAnswer, in_child, leftover_gaps
 from gpudoctor.probes.job.ras import find_ras
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.probes.proc.sockets import enter_network_of, listening_sockets, tcp_sockets
+from gpudoctor.probes.proc.sockets import TcpSocket, enter_network_of, tcp_sockets, tcp_sockets_of
 from gpudoctor.probes.proc.threads import CallTarget, inner_thread_ids, read_threads
 
 DEFAULT_WINDOW = 2.0
@@ -173,21 +173,23 @@ def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
 
 
 def _add_ports(evidence: Evidence, sampler: Sampler, look: Look) -> None:
-    """Note who listens for connections, and whether RAS does. Nothing connects to them."""
+    """Note who listens, who is connected to another machine, and whether RAS listens. We connect to nothing."""
     proc, ranks = sampler.proc, [sampler.table[pid] for pid in sampler.job.ranks]
 
-    def find_listeners() -> list[int]:
+    def find_sockets() -> dict[int | None, list[TcpSocket]]:
         enter_network_of(proc, ranks[0].pid)
         sockets = tcp_sockets()
-        return [pid for pid in sampler.job.places if listening_sockets(proc, pid, sockets)]
+        return {pid: tcp_sockets_of(proc, pid, sockets) for pid in sampler.job.places}
 
     if not ranks:
         return
     with contextlib.suppress(NoAnswer, OSError):
-        listeners = in_child(find_listeners, _SECONDS_FOR_PORTS)
+        sockets = in_child(find_sockets, _SECONDS_FOR_PORTS)
         for member in evidence.members:
-            member.listens = member.pid in listeners
-        if listeners and not look.ras:
+            own = sockets.get(member.pid, [])
+            member.listens = any(one.listening for one in own)
+            member.has_remote_peer = any(one.leaves_machine for one in own)
+        if any(member.listens for member in evidence.members) and not look.ras:
             evidence.unasked_ras = in_child(lambda: find_ras(proc, ranks), _SECONDS_FOR_PORTS)
 
 

@@ -8,16 +8,20 @@ from gpudoctor.diagnose.processes.jobs import find_jobs, jobs_of
 from gpudoctor.diagnose.processes.roles import identity, role_of
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.frameworks import torchrun
+from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.job import Job, Placement
 from gpudoctor.model.process import Process
 from gpudoctor.model.wording import count
 from gpudoctor.probes.deadline import map_in_children
+from gpudoctor.probes.job.coordinators import find_coordinators
 from gpudoctor.probes.proc.permissions import ptrace_fix, with_sudo
 from gpudoctor.probes.proc.process_memory import Memory
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.readers.proc.procfs import parse_status
+
+_COORDINATED = frozenset(gather(lambda one: one.coordinator_libraries))
 
 
 class Gone(UserError):
@@ -36,6 +40,7 @@ def find_targets(proc: ProcFs, pid: int | None) -> Targets:
     gaps = proc.describe(list(table.values()))
     _excuse_our_callers(table)
     _add_current_environments(proc, table)
+    _add_coordinators(proc, table)
     if pid is None:
         return Targets(find_jobs(table), table, gaps + _hidden(proc, table))
     process = _process(proc, table, pid)
@@ -107,6 +112,13 @@ def _add_current_environments(proc: ProcFs, table: dict[int, Process]) -> None:
     for process, variables in zip(unplaced, map_in_children(read, unplaced, 1.0, most_stalls=3), strict=True):
         if isinstance(variables, dict):
             process.environment = variables
+
+
+def _add_coordinators(proc: ProcFs, table: dict[int, Process]) -> None:
+    """JAX has no launcher and sets no variable, so only sockets show which processes are one job."""
+    processes = [one for one in table.values() if not _COORDINATED.isdisjoint(one.libraries)]
+    for pid, coordinator in find_coordinators(proc, processes).items():
+        table[pid].coordinator = coordinator
 
 
 def _hidden(proc: ProcFs, table: dict[int, Process]) -> list[Gap]:

@@ -1,20 +1,23 @@
-"""Sort a node's processes into jobs and ranks."""
+"""Sort a node's processes into jobs and ranks.
 
-from collections import defaultdict
+Each step takes what the ones before it left: ranks that a launcher numbered (`launches`), processes that share a
+coordinator (`coordinated`), and any other program (`unlaunched`). Then actors join their driver (`actors`), and
+every remaining process joins the job of its nearest relative.
+"""
+
 from collections.abc import Hashable, Iterable, Mapping
 
-from gpudoctor.diagnose.processes.launches import launch_key, launched_jobs, torchrun_folder
+from gpudoctor.diagnose.processes.actors import join_actors
+from gpudoctor.diagnose.processes.coordinated import coordinated_jobs
+from gpudoctor.diagnose.processes.launches import launched_jobs, torchrun_folder
 from gpudoctor.diagnose.processes.roles import (
     FORK_MONITOR,
-    can_be_rank,
     identity,
-    is_spare,
-    made_by_multiprocessing,
     role_of,
     slurm_job,
 )
-from gpudoctor.diagnose.processes.titles import rank_by_titles
 from gpudoctor.diagnose.processes.tree import ProcessTree
+from gpudoctor.diagnose.processes.unlaunched import is_split_off, unlaunched_jobs
 from gpudoctor.frameworks import slurm
 from gpudoctor.model.job import Job, Placement
 from gpudoctor.model.process import Process
@@ -32,8 +35,9 @@ def find_jobs(table: Mapping[int, Process]) -> list[Job]:
     """Every training job in a described table."""
     tree = ProcessTree({pid: process for pid, process in table.items() if not process.dead})
     jobs = launched_jobs(tree)
-    roots = _unlaunched_programs(jobs, tree)
-    jobs += (_unlaunched_job(siblings, tree) for siblings in _group_orphans(roots))
+    jobs += coordinated_jobs(tree, taken={pid for job in jobs for pid in job.places})
+    jobs += unlaunched_jobs(jobs, tree)
+    jobs = join_actors(jobs, tree)
     _gather_relatives(jobs, tree)
     return jobs
 
@@ -47,7 +51,7 @@ def jobs_of(process: Process, table: Mapping[int, Process]) -> list[Job]:
     below = {child.pid for child in tree.descendants(process)}
     if started := [job for job in jobs if below.intersection(job.ranks)]:
         return started
-    return _jobs_of_srun(process, jobs, tree) or _plain_python_jobs(process, tree)
+    return _jobs_of_srun(process, jobs, tree) or join_actors(_plain_python_jobs(process, tree), tree)
 
 
 def _jobs_of_srun(process: Process, jobs: list[Job], tree: ProcessTree) -> list[Job]:
@@ -56,67 +60,6 @@ def _jobs_of_srun(process: Process, jobs: list[Job], tree: ProcessTree) -> list[
     if not job_id or not any(one.name == slurm.CLIENT for one in (process, *tree.descendants(process))):
         return []
     return [job for job in jobs if slurm_job(tree.table[job.ranks[0]]) == job_id]
-
-
-def _unlaunched_programs(launched: list[Job], tree: ProcessTree) -> list[Process]:
-    """The tops of the programs that have loaded a framework, and that no launcher numbered."""
-    taken = {pid for job in launched for pid in job.places}
-    ranks = [tree.table[pid] for job in launched for pid in job.ranks]
-    above_ranks = {above.pid for rank in ranks for above in tree.ancestors(rank)}
-    programs = []
-    for process in tree.table.values():
-        if process.pid in taken or not process.has_framework:
-            continue
-        if process.pid in above_ranks and not process.communicates:
-            continue  # It only starts a launcher, or a Ray cluster.
-        if _is_program(process, tree):
-            programs.append(process)
-    return programs
-
-
-def _is_program(process: Process, tree: ProcessTree) -> bool:
-    """Whether it is the top of a program, as opposed to a part that a program split off."""
-    if not can_be_rank(process) or is_spare(process):
-        return False
-    parent = tree.table.get(process.parent)
-    return parent is None or not _split_off(process, parent)
-
-
-def _split_off(child: Process, parent: Process) -> bool:
-    """Whether the child runs a part of its parent's program."""
-    return made_by_multiprocessing(child) and can_be_rank(parent)
-
-
-def _group_orphans(roots: Iterable[Process]) -> list[list[Process]]:
-    """Group the roots by program. Parts whose parent is gone, or is Ray's, still share its process group."""
-    groups: dict[Hashable, list[Process]] = defaultdict(list)
-    for process in roots:
-        groups[_program_key(process)].append(process)
-    return list(groups.values())
-
-
-def _program_key(root: Process) -> Hashable:
-    if not (root.communicates and made_by_multiprocessing(root)):
-        return root.pid
-    kin = root.parent if root.group == root.pid else root.group
-    return root.uid, kin, launch_key(root)
-
-
-def _unlaunched_job(roots: list[Process], tree: ProcessTree) -> Job:
-    """A single process, or a program that starts its own ranks and tells them their numbers in code."""
-    parts = list(roots)
-    for part in parts:
-        parts += (
-            child for child in tree.children(part) if can_be_rank(child) and made_by_multiprocessing(child)
-        )
-    places = {root.pid: Placement("launcher", None) for root in roots}
-    if titled := rank_by_titles(parts):
-        places.update((pid, Placement("rank", rank)) for pid, rank in titled.numbers.items())
-        return Job(places=places, world_size=titled.world_size)
-    ranks = [part for part in parts if part.communicates] or roots
-    ranks.sort(key=lambda part: (part.start_ticks, part.pid))
-    places.update((rank.pid, Placement("rank", position)) for position, rank in enumerate(ranks))
-    return Job(places=places, world_size=len(ranks), numbered_by_launcher=False)
 
 
 def _gather_relatives(jobs: list[Job], tree: ProcessTree) -> None:
@@ -171,11 +114,12 @@ def _is_worth_a_look(process: Process) -> bool:
 def _plain_python_job(program: Process, tree: ProcessTree) -> Job:
     """The whole program that a process is a part of, as a job of one rank."""
     for above in tree.ancestors(program):
-        if not _split_off(program, above):
+        if not is_split_off(program, above):
             break
         program = above
     role = role_of(program)
     top = Placement("rank", 0) if role == "other" else Placement(role, None)
-    places = {below.pid: Placement(role_of(below), top.rank) for below in tree.descendants(program)}
+    roles = {below.pid: role_of(below) for below in tree.descendants(program)}
+    places = {pid: Placement(one, top.rank) for pid, one in roles.items() if one != "monitor"}
     size = 1 if role == "other" else None
     return Job(places={program.pid: top, **places}, world_size=size, numbered_by_launcher=False)

@@ -108,11 +108,11 @@ def _group_by_launch(ranks: list[Process], tree: ProcessTree) -> list[list[Proce
 
 
 def _group_by_origin(ranks: list[Process], tree: ProcessTree) -> list[list[Process]]:
-    """The ranks that one launcher started together. Lightning's parent comes first among its children."""
+    """The ranks that one launcher started together. A parent that is a rank itself comes first."""
     groups: dict[Hashable, list[Process]] = defaultdict(list)
     for process in ranks:
-        leader = _lightning_parent(process, tree)
-        if leader is None and any(_lightning_parent(child, tree) for child in tree.children(process)):
+        leader = _parent_among_ranks(process, tree)
+        if leader is None and any(_parent_among_ranks(child, tree) for child in tree.children(process)):
             continue  # Its children bring it along.
         group = groups[process.uid, process.pid_namespace, launch_key(process), _origin(process, tree)]
         if leader and not group:
@@ -149,8 +149,8 @@ def _is_on_one_node(who: Identity) -> bool:
     return bool(who.local_size) and who.local_size == who.world_size
 
 
-def _lightning_parent(process: Process, tree: ProcessTree) -> Process | None:
-    """Its parent, if that is local rank 0. Under Lightning the user's own process starts the other ranks."""
+def _parent_among_ranks(process: Process, tree: ProcessTree) -> Process | None:
+    """Its parent, if that is local rank 0. Under some trainers the user's own process starts the other ranks."""
     parent, mine = tree.table.get(process.parent), identity(process)
     if parent is None or mine is None or not mine.local_rank:
         return None
@@ -173,7 +173,7 @@ def _launched_job(ranks: list[Process], tree: ProcessTree) -> Job:
         key=launch_key(ranks[-1]),
     )
     job.gone_ranks = [rank for rank in _ranks_due_here(known) if rank not in numbers.values()]
-    _add_launchers(job, tree)
+    add_launchers(job, tree)
     return job
 
 
@@ -210,7 +210,7 @@ def _ranks_due_here(known: list[Identity]) -> range:
     return range(0)
 
 
-def _add_launchers(job: Job, tree: ProcessTree) -> None:
+def add_launchers(job: Job, tree: ProcessTree) -> None:
     """Add to the job the program that spawned each rank, and the nearest launcher that is written in Python."""
     for pid in job.ranks:
         rank = tree.table[pid]

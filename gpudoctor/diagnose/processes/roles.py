@@ -33,6 +33,8 @@ _TITLE_PLACE = re.compile(r"_([A-Z][A-Z_]*)(\d{1,4})")
 _ENGINE_TITLE = re.compile(any_of(gather(lambda one: one.engine_titles)))
 _PART_TITLE = re.compile(any_of(gather(lambda one: one.engine_titles + one.part_titles)))
 _IDLE_TITLE = re.compile(any_of(gather(lambda one: one.idle_titles)))
+_MONITOR_TITLE = re.compile(any_of(gather(lambda one: one.monitor_titles)))
+_MONITOR_PROGRAMS = gather(lambda one: one.monitor_programs)
 _PART_COMMANDS = gather(lambda one: one.part_commands)
 _RANK_VARIABLES = sorted(gather(lambda one: one.rank_variables), key=lambda names: names.precedence)
 _LARGEST_NUMBER = 1 << 20  # An environment is the job's to choose, and we iterate over world sizes.
@@ -53,6 +55,10 @@ def role_of(process: Process) -> Role:
     for worker in _WORKERS:
         if any(part in program for part in worker.programs):
             return worker.role
+    if any(part in program for part in _MONITOR_PROGRAMS) or _MONITOR_TITLE.match(
+        " ".join(process.command[:1])
+    ):
+        return "monitor"
     if _LAUNCHER_MODULES.fullmatch(program):
         return "launcher"
     role = _ROLE_BY_NAME.get(program.rpartition("/")[2])

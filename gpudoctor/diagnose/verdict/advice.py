@@ -20,6 +20,7 @@ from gpudoctor.diagnose.verdict.circumstances import (
     threads_in_lock_cycle,
 )
 from gpudoctor.diagnose.verdict.live import gpu_traffic
+from gpudoctor.diagnose.verdict.phrases import program_of
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.frames import own_frames
 from gpudoctor.diagnose.waits.local_chain import LocalChain
@@ -149,6 +150,9 @@ def _inferred_at_the_end(chain: LocalChain) -> list[str]:
     if locks := threads_in_lock_cycle(chain):
         names = listing(wait.thread.name or wait.thread.tid or "one thread" for wait in locks)
         notes.append(f"{names} each hold a lock that the other wants (locks record no owner)")
+    if cycle := chain.call_cycle:
+        names = " → ".join(program_of(wait.member) for wait in (*cycle, cycle[0]))
+        notes.append(f"going by the names in their lines, the calls form a cycle: {names}")
     if lock_came_by_fork(chain):
         notes.append("no thread here can release the lock, so it was held when the process was forked")
     if stale_lock(chain):

@@ -11,6 +11,7 @@ from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.frames import bare_name, is_helper
 from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.diagnose.waits.motion import STEP_FACTS
+from gpudoctor.diagnose.waits.tasks import awaits_tasks
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.evidence import Evidence
@@ -46,6 +47,8 @@ def circumstances_of_wait(wait: Wait, chain: LocalChain) -> Iterator[Circumstanc
         yield "forked-lock"
     if wait is not chain.first and chain.first.mechanism == codes.CHILD_WAIT:
         yield "parent-waits"
+    if wait is chain.last and awaits_tasks(wait):
+        yield "call-cycle" if chain.calls_wait_for_each_other else "task-not-running"
     if wait.thread.resource and (about := _about_resource(wait.thread.resource)):
         yield about
 

@@ -11,9 +11,11 @@ from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.verdict.phrases import at_work, who
 from gpudoctor.diagnose.verdict.servers import may_be_idle_server
 from gpudoctor.diagnose.verdict.standstill import stalled_seconds
+from gpudoctor.diagnose.waits.awaited import Neighbourhood
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.collective_rates import usual_pause
-from gpudoctor.diagnose.waits.motion import Motion, collective_progress, is_stepping
+from gpudoctor.diagnose.waits.motion import Motion, collective_progress, is_stepping, motion_of
+from gpudoctor.diagnose.waits.tasks import may_run_coroutines
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.diagnose.waits.work import step_printed, work_in_window
 from gpudoctor.model.evidence import Evidence
@@ -148,6 +150,30 @@ def _awaited_work_goes_on(evidence: Evidence, blame: Blame) -> str | None:
     return f"{work}, and may be what the job waits for" if work else None
 
 
+def _tasks_are_at_work(_: Evidence, blame: Blame) -> str | None:
+    chains = blame.culprit_chains
+    if not chains or len(chains) < len(blame.culprits):
+        return None
+    if not all(chain.has_task and len(chain.waits) > 1 and motion_of(chain.last) for chain in chains):
+        return None
+    return f"{who(blame, blame.culprits)} {Phrase('wait{s}').of(len(chains))} for workers that are running"
+
+
+def _server_is_at_work(evidence: Evidence, blame: Blame) -> str | None:
+    """Work in a server on the same node, or in a process that it started, may well be work on the request."""
+    around = Neighbourhood(evidence.members)
+    requests = (
+        wait for chain in blame.end_chains for wait in chain.waits if wait.mechanism == codes.NETWORK_IO
+    )
+    for request in requests:
+        for server in around.other_end(request):
+            # A rank's descendants have their own work, and a launcher's are the ranks.
+            engines = around.descendants(server) if server.role == "other" else []
+            if work := next(work_in_window(evidence, [server, *engines]), None):
+                return f"the job waits for a server that is at work: {work}"
+    return None
+
+
 def _works_in_the_background(evidence: Evidence, blame: Blame) -> str | None:
     """A main thread that waits while others work is ordinary, as long as no rank waits for it."""
     if blame.victims or any(chain.motion for chain in blame.end_chains):
@@ -171,6 +197,22 @@ def _ends_out_of_sight(evidence: Evidence, blame: Blame) -> str | None:
     wants_build_lock = any(chain.last.shows("build-lock") for chain in blame.local_chains.values())
     if wants_build_lock and blame.rank_table.unseen():
         return "a rank that could not be seen may hold the build lock"
+    return None
+
+
+def _call_may_run_unseen(evidence: Evidence, blame: Blame) -> str | None:
+    """A wait for an actor's call does not say where that runs, or whether it has begun."""
+    chains = [chain for chain in blame.end_chains if any(wait.shows("remote-call") for wait in chain.waits)]
+    if not chains:
+        return None
+    services = [member for member in evidence.members if member.role == "launcher" and member.listens]
+    if not services or any(service.has_remote_peer for service in services):
+        return "the call that it waits for may be at work on another node of the cluster"
+    for chain in chains:
+        if not chain.last.shows("remote-call") or chain.call_cycle:
+            continue
+        if not chain.calls_wait_for_each_other or may_run_coroutines(evidence.members):
+            return "no thread is running the call that it waits for, which may be queued, or be a coroutine"
     return None
 
 
@@ -210,6 +252,8 @@ def _is_vague(wait: Wait) -> bool:
 _SIGNS_OF_HEALTH: tuple[Callable[[Evidence, Blame], str | None], ...] = (
     _printed_a_step,
     _is_in_a_long_phase,
+    _tasks_are_at_work,
+    _server_is_at_work,
     _works_in_the_background,
     _may_be_idle,
 )
@@ -221,6 +265,7 @@ _DOUBTS: tuple[Callable[[Evidence, Blame], str | None], ...] = (
     _end_was_not_measured,
     _awaited_work_goes_on,
     _ends_out_of_sight,
+    _call_may_run_unseen,
     _pause_is_usual,
     _kernel_may_be_at_work,
 )

@@ -10,6 +10,7 @@ from gpudoctor.diagnose.waits.frames import own_frames
 from gpudoctor.diagnose.waits.from_counters import SyncPoint
 from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.diagnose.waits.rank_table import named
+from gpudoctor.diagnose.waits.tasks import is_worker
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.frameworks.registry.stacks import named_activity
 from gpudoctor.model.collectives import Call, Track
@@ -49,7 +50,7 @@ def doing(wait: Wait) -> Phrase:
         return Phrase("{is} idle, waiting for work")
     if wait.mechanism == codes.STOPPED and wait.member.tracer:
         return Phrase("{is} held by a debugger, pid {pid}", pid=wait.member.tracer)
-    if wait.code == wait.mechanism and (exact := blocked_on(wait)):
+    if wait.code == wait.mechanism and not wait.shows("pool") and (exact := blocked_on(wait)):
         return exact
     if wait.sign and wait.sign.doing and wait.shows("build-lock"):
         return Phrase(wait.sign.doing)
@@ -92,10 +93,10 @@ def subject_of(wait: Wait, waiter: Wait) -> str:
         return f"thread {wait.thread.name or wait.thread.tid or ''}".strip()
     if member.role in ("dataloader-worker", "compile-worker"):
         return "worker"
-    relation = traits_of(waiter.mechanism).other_end
+    relation = "worker" if is_worker(wait) else traits_of(waiter.mechanism).other_end
     if relation is None:
         relation = "process" if member.outsider else "child"
-    return f"{relation} {_program(member)}".strip()
+    return f"{relation} {program_of(member)}".strip()
 
 
 def blocked_on(wait: Wait) -> Phrase | None:
@@ -147,9 +148,11 @@ def _place_in_group(call: Call, track: Track, with_shape: bool) -> str:
     return words
 
 
-def _program(member: Member) -> str:
-    """A Python's script, or else the process's name."""
+def program_of(member: Member) -> str:
+    """A Python's script, or else the process's title or name."""
     name = member.name or ""
+    if "::" in name and member.command:
+        return member.command.partition(" ")[0]  # A title, which the kernel cuts short.
     if name.startswith("python"):
         for word in (member.command or "").split()[1:3]:
             if word.endswith(".py"):

@@ -15,6 +15,8 @@ def may_be_idle_server(evidence: Evidence, blame: Blame) -> bool:
     chains = blame.culprit_chains
     if not chains or blame.shape != "ranks" or any(map(_trains, evidence.members)):
         return False
+    if any(chain.has_task for chain in chains):
+        return False
     if not any(_accepts_requests(member, alone=len(blame.local_chains) == 1) for member in evidence.members):
         return False
     # A hung training job may serve metrics, so ranks that wait in a collective need the stronger sign.

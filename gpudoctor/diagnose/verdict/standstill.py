@@ -31,6 +31,8 @@ def overdue_seconds(evidence: Evidence) -> float:
 
 def is_permanent(evidence: Evidence, blame: Blame) -> bool:
     """Whether no waiting can end it: the waits form a cycle, or end at a rank that has exited."""
+    if any(chain.call_cycle for chain in blame.end_chains):
+        return True
     return blame.shape == "ring" or bool(set(blame.culprits) & set(evidence.gone_ranks))
 
 

@@ -1,18 +1,14 @@
 """Follow a wait on one node: from a rank to its worker, thread or child, and to a lock's holder."""
 
-import functools
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
-
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import traits_of
-from gpudoctor.diagnose.waits.frames import is_helper
+from gpudoctor.diagnose.waits.awaited import Awaited, Neighbourhood
 from gpudoctor.diagnose.waits.motion import Motion, motion_of, motion_of_bystander
-from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of
+from gpudoctor.diagnose.waits.tasks import awaits_tasks, is_worker, leading_wait, named_by
+from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.model.evidence import Evidence, Member
 
 _LONGEST_CHAIN = 6
@@ -39,10 +35,29 @@ class LocalChain(Struct):
 
     @property
     def may_await_a_peer(self) -> bool:
-        """Whether it is idle or polls, and so is probably behind any other rank that is stuck."""
-        if self.first.idle:
+        """Whether it is idle, polls or has finished, and so is probably behind any other rank that is stuck."""
+        if self.first.idle or self.first.shows("exit-barrier"):
             return True
         return self.code == codes.SLEEP and self.first.activity is not None and self.first.activity.slices > 0
+
+    @property
+    def has_task(self) -> bool:
+        """Whether work was handed over on it and is not done, so that the rank is not merely idle."""
+        return any(awaits_tasks(wait) or (is_worker(wait) and not wait.idle) for wait in self.waits)
+
+    @property
+    def calls_wait_for_each_other(self) -> bool:
+        """Whether it leads through several actors' calls, and to none that does anything but wait for another."""
+        callers = [wait for wait in self.waits if is_worker(wait) and wait.shows("remote-call")]
+        return len(callers) > 1 and callers[-1] is self.last
+
+    @property
+    def call_cycle(self) -> list[Wait]:
+        """The actors' calls that wait for each other, if the last one's line names an earlier one."""
+        if not self.last.shows("remote-call"):
+            return []
+        callees = named_by(self.last, filter(is_worker, self.waits[:-1]))
+        return self.waits[self.waits.index(callees[0]) :] if callees else []
 
     @property
     def with_peers(self) -> bool:
@@ -50,17 +65,12 @@ class LocalChain(Struct):
         return self.last.spins and self.last.member is self.first.member
 
 
-class _Awaited(NamedTuple):
-    waits: list[Wait]
-    works_for_waiter: bool = True  # Their work would be the waiter's progress.
-
-
 class ChainFollower:
     def __init__(self, evidence: Evidence) -> None:
-        self._members = evidence.members
+        self._around = Neighbourhood(evidence.members)
 
     def follow(self, member: Member) -> LocalChain:
-        wait = wait_of(member)
+        wait = leading_wait(member)
         if wait.spins or wait.mechanism == codes.STOPPED:
             return LocalChain([wait], motion_of(wait))
         found = self._follow(wait, {id(wait.thread)})
@@ -68,7 +78,9 @@ class ChainFollower:
 
     def _follow(self, wait: Wait, visited: set[int], depth: int = 1, bystander: bool = False) -> LocalChain:
         own = motion_of_bystander(wait) if bystander else motion_of(wait)
-        awaited = self._awaited(wait) if depth < _LONGEST_CHAIN else _Awaited([])
+        awaited = self._around.awaited_by(wait) if depth < _LONGEST_CHAIN else Awaited()
+        if any(map(motion_of, awaited.passed_over)):
+            own = max(own, Motion.STIRRING)
         onward = []
         for other in awaited.waits:
             same_process = other.member is wait.member
@@ -83,32 +95,6 @@ class ChainFollower:
         motion = max(own, *(one.motion for one in onward)) if awaited.works_for_waiter else own
         likeliest = min(onward, key=lambda one: _unlikeliness(wait, one))
         return LocalChain([wait, *likeliest.waits], motion, likeliest.holder)
-
-    def _awaited(self, wait: Wait) -> _Awaited:
-        """The threads and processes that a wait may be for."""
-        if wait.mechanism == codes.STOPPED or wait.idle:
-            return _Awaited([])
-        waits_for = traits_of(wait.mechanism).waits_for
-        holder_pids = wait.thread.resource.pids if wait.thread.resource else []
-        if workers := self._data_workers(wait):
-            return _Awaited(_not_idle(map(wait_of, workers)))
-        if wait.awaits_a_builder and not holder_pids:
-            return _Awaited([wait_of(builder) for builder in self._compiling_ranks[:1]])
-        if waits_for == "child":
-            return _Awaited(_not_idle(map(wait_of, self._children(wait))))
-        if holder_pids:
-            return self._other_end(wait, holder_pids)
-        if threads := _awaited_threads(wait):
-            return _Awaited(threads)
-        if wait.sign and waits_for == "signal":
-            return _Awaited(_not_idle(wait_of(child) for child in self._children(wait) if child.threads))
-        return _Awaited([])
-
-    def _other_end(self, wait: Wait, pids: list[int]) -> _Awaited:
-        processes = [one for one in self._neighbours(wait.member) if one.pid in pids]
-        if traits_of(wait.mechanism).waits_for == "server":
-            return _Awaited([wait_of(one) for one in processes if one.role != "rank"], works_for_waiter=False)
-        return _Awaited([wait_of(one) for one in processes])
 
     def _name_by_chain(self, chain: LocalChain) -> Wait:
         """The rank's own wait, named for what it leads to. A queue alone could be there for anything."""
@@ -125,9 +111,11 @@ class ChainFollower:
     def _code_by_chain(self, first: Wait, second: Wait | None, holder: Member | None) -> str | None:
         if first.awaits_a_builder and second is None and holder is None:
             return codes.FILE_LOCK  # No compiler is at work.
-        if first.code == codes.LOCK_WAIT and first.in_plumbing and second:
-            if second.member is not first.member:
+        on_a_queue = first.code == codes.LOCK_WAIT and first.in_plumbing
+        if second and second.member is not first.member:
+            if on_a_queue:
                 return codes.CHILD_WAIT
+        elif second and (on_a_queue or first.shows("pool")) and first.phase is None:
             if second.code != codes.BUSY_LOOP and traits_of(second.code).waits_for != "unknown":
                 return second.code  # It handed the work to a thread, and that is stuck.
         if first.code == codes.NETWORK_IO and self._talks_to_job(first):
@@ -138,79 +126,18 @@ class ChainFollower:
         """Whether a plain socket leads to a rank or launcher of the same job."""
         if wait.thread.resource is None or (wait.sign and not wait.in_plumbing):
             return False
-        peers = (one for one in self._neighbours(wait.member) if one.pid in wait.thread.resource.pids)
-        return any(one.role in ("rank", "launcher") for one in peers)
-
-    def _data_workers(self, wait: Wait) -> list[Member]:
-        """The rank's DataLoader workers, if it may be waiting for them."""
-        rank = wait.member
-        if rank.role != "rank" or not _may_await_a_batch(wait):
-            return []
-        workers = [one for one in self._neighbours(rank) if one.role == "dataloader-worker"]
-        if ours := [worker for worker in workers if _works_for(worker, rank)]:
-            return ours
-        # Dumps seldom say whose worker a process is.
-        return [worker for worker in workers if worker.rank is None and worker.parent is None]
-
-    def _children(self, wait: Wait) -> list[Member]:
-        resource = wait.thread.resource
-        neighbours = self._neighbours(wait.member)
-        if resource and (named := [one for one in neighbours if one.pid in resource.pids]):
-            return named
-        children = (one for one in neighbours if one.parent is not None and one.parent == wait.member.pid)
-        return [child for child in children if child.role != "dataloader-worker"]
-
-    def _neighbours(self, member: Member) -> list[Member]:
-        return [one for one in self._by_host[member.host] if one is not member]
-
-    @functools.cached_property
-    def _by_host(self) -> dict[str | None, list[Member]]:
-        members = defaultdict(list)
-        for member in self._members:
-            members[member.host].append(member)
-        return members
-
-    @functools.cached_property
-    def _compiling_ranks(self) -> list[Member]:
-        """Those that run a compiler, on any node: the cache folder is often shared."""
-        waits = (wait_of(member) for member in self._members if member.role == "rank")
-        return [one.member for one in waits if one.code == codes.COMPILE_WAIT and not one.awaits_a_builder]
-
-
-def _may_await_a_batch(wait: Wait) -> bool:
-    if wait.code == codes.DATALOADER_WAIT:
-        return wait.mechanism is None or traits_of(wait.mechanism).waits_for == "signal"
-    # Without a stack, a poll is all that shows of it.
-    return wait.guessed and wait.mechanism == codes.IPC_WAIT and not wait.thread.frames
-
-
-def _works_for(worker: Member, rank: Member) -> bool:
-    if rank.rank is not None and worker.rank == rank.rank:
-        return True
-    return rank.pid is not None and worker.parent == rank.pid
-
-
-def _awaited_threads(wait: Wait) -> list[Wait]:
-    """The process's other threads, for a wait that only one of them could end."""
-    exiting = wait.code == codes.SHUTDOWN_WAIT and wait.mechanism is None
-    if wait.mechanism != codes.LOCK_WAIT and not exiting:
-        return []
-    threads = (one for one in wait.member.threads if one is not wait.thread and not is_helper(one))
-    return _not_idle(wait_of(wait.member, thread) for thread in threads)
-
-
-def _not_idle(waits: Iterable[Wait]) -> list[Wait]:
-    """Leave out those that wait for work, unless they have just done some."""
-    return [wait for wait in waits if not wait.idle or motion_of(wait) is Motion.WORKING]
+        return any(one.role in ("rank", "launcher") for one in self._around.other_end(wait))
 
 
 def _unlikeliness(waiter: Wait, onward: LocalChain) -> tuple[object, ...]:
-    """Sort key for those that a wait may be for: a stuck one is likelier than a sleeper in a loop."""
+    """Sort key for those that a wait may be for: a task comes first, and a stuck one before a sleeper in a loop."""
     wanted = waiter.thread.facts.get("worker_id")
     is_wanted = wanted is not None and onward.first.thread.facts.get("worker_id") == wanted
     return (
         onward.code != codes.STOPPED,
+        not (is_worker(onward.first) and onward.first.in_users_code),
         onward.motion,
         traits_of(onward.code).waits_for == "unknown",
         not is_wanted,
+        not any(wait.in_users_code for wait in onward.waits),
     )

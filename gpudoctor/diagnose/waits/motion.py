@@ -60,7 +60,7 @@ def motion_of(wait: Wait) -> Motion:
         return _motion_on_gpu(wait, activity)
     if wait.mechanism == codes.BUSY_LOOP or _changed_place(thread):
         return Motion.STIRRING
-    if not traits_of(wait.mechanism).polls and _did_more_than_poll(thread, activity):
+    if not traits_of(wait.mechanism).polls and _did_more_than_poll(wait, activity):
         return Motion.STIRRING
     return Motion.STILL
 
@@ -130,12 +130,14 @@ def _ran_backward(thread: Thread) -> bool:
     return activity is not None and activity.slices > _STRAY_SLICES and activity.cpu_share < _SPINNING_SHARE
 
 
-def _did_more_than_poll(thread: Thread, activity: Activity) -> bool:
+def _did_more_than_poll(wait: Wait, activity: Activity) -> bool:
+    thread = wait.thread
     if locals_changed(thread):
         return True
     # A loop that retries one sample may log each try.
     retrying = "sample" in thread.facts and activity.io_bytes <= _LOG_LINE_BYTES * activity.slices
-    if activity.io_bytes and not retrying:
+    # Polling a pool through a manager process is a message each way.
+    if activity.io_bytes and not (retrying or wait.shows("pool")):
         return True
     if thread.syscall and thread.syscall.timed:
         return activity.slices > 1 and activity.cpu_seconds > _POLL_CPU_SECONDS * activity.slices

@@ -62,6 +62,11 @@ class Wait(Struct, kw_only=True):
             self.code == codes.COMPILE_WAIT and self.mechanism == codes.FILE_LOCK
         )
 
+    @property
+    def in_users_code(self) -> bool:
+        """Whether the user's code is on its stack."""
+        return read_stack(self.thread.frames).user_frame is not None
+
     def shows(self, tag: FrameTag) -> bool:
         return any(sign is not None and sign.tag == tag for sign in (self.sign, self.phase))
 

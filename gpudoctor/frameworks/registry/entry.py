@@ -11,6 +11,7 @@ from gpudoctor.model.process import Role
 
 ThreadMeaning = Literal[
     "group",  # The process has joined a process group.
+    "actor-cluster",  # The process is a driver or a worker that has connected to its cluster.
     "gpu",  # The process has a context on a GPU.
     "transport",  # Its reads and writes are data that moves between ranks.
     "collective",  # It waits with a timeout inside a collective, and without one when idle.
@@ -96,8 +97,13 @@ class Framework(Struct, frozen=True, kw_only=True):
     part_titles: tuple[str, ...] = ()  # Other processes that a program has split off.
     part_commands: tuple[str, ...] = ()  # Text in the command of such a process.
     idle_titles: tuple[str, ...] = ()  # Spare processes that belong to no job yet.
+    monitor_titles: tuple[str, ...] = ()  # Services that only watch or log, and whose work is not the job's.
+    monitor_programs: tuple[str, ...] = ()  # The same, by a part of the path of the script that each runs.
+    actor_hosts: tuple[str, ...] = ()  # Names of launchers whose workers run calls for a driver.
     workers: tuple[Worker, ...] = ()
     libraries: tuple[str, ...] = ()  # Parts of paths. A Python that has mapped one may be a job.
+    coordinator_libraries: tuple[str, ...] = ()  # With one of these, a job's processes connect to its first.
+    actor_libraries: tuple[str, ...] = ()  # With one of these, a process may be in a cluster of actors.
 
     # Threads.
     threads: dict[ThreadMeaning, tuple[str, ...]] = {}  # How their names begin.
@@ -110,6 +116,9 @@ class Framework(Struct, frozen=True, kw_only=True):
     activities: dict[str, tuple[Frames, ...]] = {}  # Work that takes long, by its word: "evaluating".
     operations: dict[str, str] = {}  # Functions that block, and the operation that each sends first.
     training_frames: tuple[Frames, ...] = ()
+    task_frames: tuple[
+        Frames, ...
+    ] = ()  # A thread with one runs what others hand it, as a pool's worker does.
     launcher_frames: tuple[Frames, ...] = ()
     spawned_rank_frames: tuple[Frames, ...] = ()  # A rank, though its stack runs on into its launcher's.
     child_entry_frames: tuple[Frames, ...] = ()  # Where a forked child's own stack begins.

@@ -10,13 +10,16 @@ from gpudoctor.frameworks.registry.known import gather, thread_names
 from gpudoctor.model.process import Role
 from gpudoctor.model.stacks import Frame, Thread
 
-_INSTALLED = re.compile(r"(?:site|dist)-packages/|/lib(?:64)?/python\d|\.pyx$|^<(?!string|stdin|ipython)")
+_INSTALLED = re.compile(
+    r"(?:site|dist)-packages/|/lib(?:64)?/python\d|\.pyx$|^<(?!string|stdin|ipython|dynamic-code)"
+)
 # py-spy's text shortens an installed package's path to begin at the package.
 _PACKAGES = sys.stdlib_module_names.union(gather(lambda one: one.packages))
 _WORKERS = gather(lambda one: one.workers)
 _DATALOADER_LOOPS = tuple(worker.loop for worker in _WORKERS if worker.role == "dataloader-worker")
 _CHILD_ENTRIES = _DATALOADER_LOOPS + gather(lambda one: one.child_entry_frames)
 _TRAINING = gather(lambda one: one.training_frames)
+_TASKS = gather(lambda one: one.task_frames)
 _LAUNCHERS = gather(lambda one: one.launcher_frames)
 _SPAWNED_RANKS = gather(lambda one: one.spawned_rank_frames)
 _ACTIVITIES = gather(lambda one: one.activities.items())
@@ -47,6 +50,11 @@ def is_child_entry(frame: Frame) -> bool:
 
 def is_training(frames: Sequence[Frame]) -> bool:
     return shows(frames, _TRAINING)
+
+
+def takes_tasks(frames: Sequence[Frame]) -> bool:
+    """Whether it is the stack of a pool's worker or of an actor, with a task or without."""
+    return shows(frames, _TASKS)
 
 
 def named_activity(frames: Sequence[Frame]) -> str | None:

@@ -15,7 +15,9 @@ from gpudoctor.readers.proc.procfs import parse_cmdline, parse_environ, parse_st
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _SECONDS_PER_PROCESS = 1.0
 _MOST_STALLS = 12
-_FRAMEWORKS = tuple(part.encode() for part in gather(lambda one: one.libraries))
+_FRAMEWORKS = frozenset(gather(lambda one: one.libraries))
+_LIBRARIES = sorted(_FRAMEWORKS.union(gather(lambda one: one.coordinator_libraries + one.actor_libraries)))
+_ACTOR_THREADS = tuple(name.encode() for name in thread_names("actor-cluster"))
 _GROUP_THREADS = tuple(name.encode() for name in thread_names("group"))
 
 
@@ -116,8 +118,11 @@ class ProcFs:
         process.executable = self.link(task, "exe")
         if process.python:
             maps = self.read(task, "maps") or b""
-            process.has_framework = any(library in maps for library in _FRAMEWORKS)
-        if process.has_framework:
-            names = (self.read(process.pid, "task", tid, "comm") for tid in self.numbers(process.pid, "task"))
-            process.communicates = any(name and name.startswith(_GROUP_THREADS) for name in names)
+            process.libraries = [library for library in _LIBRARIES if library.encode() in maps]
+            process.has_framework = not _FRAMEWORKS.isdisjoint(process.libraries)
+        if process.libraries:
+            tids = self.numbers(process.pid, "task")
+            names = [self.read(process.pid, "task", tid, "comm") or b"" for tid in tids]
+            process.communicates = any(name.startswith(_GROUP_THREADS) for name in names)
+            process.in_actor_cluster = any(name.startswith(_ACTOR_THREADS) for name in names)
         return process

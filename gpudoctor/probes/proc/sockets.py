@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import ipaddress
 import os
 import socket
 import struct
@@ -25,6 +26,12 @@ class TcpSocket(NamedTuple):
     listening: bool
     silent_seconds: float | None
     received: int | None
+
+    @property
+    def leaves_machine(self) -> bool:
+        """Whether it is a connection to an address that is neither its own nor a loopback."""
+        host = self.remote[0]
+        return not self.listening and host != self.local[0] and not ipaddress.ip_address(host).is_loopback
 
 
 def enter_network_of(proc: ProcFs, pid: int) -> None:
@@ -58,6 +65,13 @@ def tcp_sockets() -> dict[int, TcpSocket]:
                 received,
             )
     return sockets
+
+
+def tcp_sockets_of(proc: ProcFs, pid: int, sockets: Mapping[int, TcpSocket]) -> list[TcpSocket]:
+    """Those among `sockets` that the process has open."""
+    links = (proc.link(pid, "fd", fd) or "" for fd in proc.numbers(pid, "fd"))
+    inodes = {int(link[len("socket:[") : -1]) for link in links if link.startswith("socket:[")}
+    return [sockets[inode] for inode in inodes if inode in sockets]
 
 
 def listening_sockets(proc: ProcFs, pid: int, sockets: Mapping[int, TcpSocket]) -> set[int]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpudoctor.frameworks.registry.entry import KeptLocals
 from gpudoctor.frameworks.registry.known import gather
-from gpudoctor.frameworks.registry.stacks import is_dataloader_loop
+from gpudoctor.frameworks.registry.stacks import is_child_entry
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.stacks import LOCALS, Frame, Thread
 from gpudoctor.readers.text.decoding import decode
@@ -92,7 +92,7 @@ def _facts(frames: list[_Frame]) -> dict[str, str]:
                 facts.setdefault(name, value[1:-1])
             elif local.name in kept.numbers and _NUMBER.fullmatch(value):
                 facts.setdefault(name, value)
-        if is_dataloader_loop(Frame(frame.name, frame.filename)):
+        if is_child_entry(Frame(frame.name, frame.filename)):
             break  # The frames beyond are the parent's, frozen at the fork.
     if checksum:
         facts[LOCALS] = str(checksum)
