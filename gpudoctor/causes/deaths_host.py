@@ -5,6 +5,29 @@ from gpudoctor.causes.line_sign import LineSign, signs
 
 _SHARED_MEMORY = r"/dev/shm|</torch_|shared memory|shm_open|/psm_"
 _FIX_THE_COMMAND = "Fix the job's command line; it failed before any work began."
+_FIX_THE_SCRIPT = "Fix that line of the job's script, or the environment that it runs in."
+_CANNOT_LAUNCH = (
+    ("Error while finding module specification", ""),
+    (": No module named ", r"python[\d.]*: No module"),
+    ("error while loading shared libraries", r"^(?!.*\bnvidia-smi)"),
+    ("error: execve(): ", ""),
+    ("nohup: failed to run command", ""),
+    ("srun: error: Unable to create step", ""),
+    ("srun: unrecognized option", ""),
+    ("syntax error near unexpected token", ""),
+    ("unexpected EOF while looking for matching", ""),
+)
+_SHELL_ERRORS = (
+    "not found",
+    "No such file or directory",
+    "Permission denied",
+    "unbound variable",
+    "Is a directory",
+)
+# Jobs often run well although one of the commands that set up their environment failed.
+_FROM_A_SHELL = (
+    r"(?:: line \d+|^-?(?:ba|z)?sh(?:: \d+)?|\.sh: \d+): "
+    r"(?!module|conda|source|nvidia-smi|\S*activate|\S*rc:)")
 
 CAUSES = (
     Cause(
@@ -299,6 +322,11 @@ CAUSES = (
         lines=(
             LineSign(".py: error: ", weight="vague", remedy=_FIX_THE_COMMAND),  # argparse
             LineSign("can't open file '", r"python[\d.]*: can't", "vague", remedy=_FIX_THE_COMMAND),
+            *(
+                LineSign(literal, pattern, "vague", remedy=_FIX_THE_COMMAND, restart_helps=False)
+                for literal, pattern in _CANNOT_LAUNCH
+            ),
+            *(LineSign(literal, _FROM_A_SHELL, "hint", remedy=_FIX_THE_SCRIPT) for literal in _SHELL_ERRORS),
         ),
     ),
 )

@@ -3,6 +3,16 @@
 from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.line_sign import LineSign, signs
 
+_SIGNAL = r"(?:SIG(?:TERM|INT|HUP)|signal 15)\b"
+# Not a handler that is being installed, nor torchrun's list of the ranks that it ended itself.
+_GOT_A_SIGNAL = (
+    r"(?i)^(?!.*\b(?:if|when|until|register\w*|install\w*|by PID)\b)"
+    rf".*(?:\b(?:received|got|caught)\b.{{0,20}}{_SIGNAL}|{_SIGNAL}\)? (?:received|caught))"
+)
+_GOT_CTRL_C = (
+    r"(?i)^(?!.*\b(?:except|raise|if|when)\b).*(?:detected|received|caught|exiting|stopping|shutting)"
+)
+
 
 def _harmless(literal: str, why: str, pattern: str = "") -> LineSign:
     return LineSign(literal, pattern, "noise", remedy=why)
@@ -29,13 +39,21 @@ CAUSES = (
                 remedy="Its terminal closed, and torchrun handles SIGHUP even under nohup: use tmux or "
                 "setsid.",
             ),
-            LineSign("CANCELLED AT", r"CANCELLED AT \S+ \*\*\*", "outside"),
+            LineSign("CANCELLED AT", r"CANCELLED AT \S+ (?:DUE to SIGNAL [\w ]+)?\*\*\*", "outside"),
+            LineSign("^C", r"^\^C|\^C$", "outside"),
+            *signs("outside", "SIGTERM", "SIGINT", "SIGHUP", "ignal 15", pattern=_GOT_A_SIGNAL),
+            *signs(
+                "outside", "KeyboardInterrupt", "eyboard interrupt", "eyboard Interrupt", pattern=_GOT_CTRL_C
+            ),
             *signs(
                 "outside",
                 "SignalException: Process",
                 "death signal, shutting down workers",
                 "Received SIGTERM: 15",
                 "exiting program after receiving SIGTERM",
+                "nterrupted by user",
+                "TERM_OWNER",
+                "TERM_ADMIN",
             ),
         ),
     ),

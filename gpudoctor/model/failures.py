@@ -1,8 +1,9 @@
 """What an attempt's logs say once its failures are ordered and the echoes dropped."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpudoctor.model.findings import Citation, Finding
+from gpudoctor.model.logs import LastWords
 from gpudoctor.model.stacks import Frame
 
 
@@ -23,6 +24,11 @@ class Death(Struct, kw_only=True):
 class Failures(Struct, kw_only=True):
     root: Death | None = None  # The failure that is nobody's echo. It ends every wait.
     symptom: Death | None = None  # What the waiting ranks died of: the cause only if we see no deeper.
+    stop: Death | None = None  # A cancel or a Ctrl-C: the cause only if the job was not already hung.
+    stopped_at_work: bool = False  # That came straight after progress.
+    unexplained: list[Citation] = []  # A failure that gives no reason, after the lines likeliest to.
+    interrupted: bool = False  # By Ctrl-C.
+    last_words: LastWords = field(default_factory=LastWords)
     victims: list[int] = []  # Ranks that only echoed.
     silent: list[int] = []  # Ranks that the log covers but that reported no failure of their own.
     failed: bool = False  # The attempt ended badly, whether or not we know why.

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Citation
@@ -18,6 +18,16 @@ Weight = Literal[
     "fallback",  # The job went on without its GPU.
     "hint",  # No failure, but it may explain one.
     "noise",
+]
+
+# How far the job had got where its log ends, failures aside. Of several files, the first in this order counts.
+Stage = Literal[
+    "finished",  # A line says that all its work is done.
+    "troubled",  # Its progress is followed by words of distress, or by a stack dump.
+    "wound-up",  # Its last lines are those of a program that ends in order, though none says so outright.
+    "idle",  # A server that has nothing to do.
+    "working",
+    "starting",  # There is no sign of any work.
 ]
 
 
@@ -43,6 +53,11 @@ class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
     named: list[int] = []  # Ranks that the line itself accuses.
     frame: Frame | None = None
     progress_after: int = 0  # Lines of ordinary progress between its last repeat and the end of its file.
+    replies_after: int = 0  # Those among them in which another process answers a request.
+    lines_after: int = 0  # Other ordinary lines, up to the next death.
+    survived_before: bool = False  # The job had met the same error earlier, and gone on.
+    amid_work: bool = False  # It came straight after progress.
+    lead_up: list[Citation] = []  # For an exit: the lines before it that are likeliest to say why.
     finish_after: bool = False
     finish_before: bool = False
     clean_exit_after: bool = False
@@ -64,7 +79,28 @@ class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
         return self.finish_before or self.finish_after
 
 
+class LastWords(Struct, kw_only=True):
+    """Where a log leaves off."""
+
+    stage: Stage = "starting"
+    lines: list[Citation] = []  # Its last lines, without those that only repeat the next.
+    progress: Citation | None = None  # Its last line of progress.
+    step: str | None = None  # Such as "epoch 3, step 400".
+    time: float | None = None  # Of that progress, in seconds into the year.
+
+
+class OwnVerdict(Struct, kw_only=True):
+    """A hang that gpudoctor saw live, and reported into the job's output."""
+
+    code: str | None
+    headline: str
+    ranks: list[int]
+    citation: Citation
+    lines: list[Citation] = []  # The chain under the headline.
+
+
 class LogFacts(Struct, kw_only=True, omit_defaults=True):
+    job: str | None = None  # Its name, where the files that were read together are about several jobs.
     events: list[Event] = []  # File by file, each in its own order.
     ranks: list[int] = []  # The ranks whose output the logs cover.
     waiting: list[int] = []  # Ranks whose counters show an unfinished collective.
@@ -75,6 +111,10 @@ class LogFacts(Struct, kw_only=True, omit_defaults=True):
     dumped: bool = False  # Stacks were dumped, and no progress followed.
     used_gpu: bool = False
     supervised: bool = False  # gpudoctor itself ran the job.
+    ended_by_supervisor: bool = False
+    interrupted: bool = False  # By Ctrl-C.
+    own_verdict: OwnVerdict | None = None
+    last_words: LastWords = field(default_factory=LastWords)
 
 
 class AttemptInput(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpudoctor.model.findings import Exit, Result
+from gpudoctor.model.logs import Stage
 from gpudoctor.model.output import LastOutput
 
 RankState = Literal["culprit", "victim", "moving", "other", "unseen"]
@@ -64,6 +65,9 @@ class Report(Result, kw_only=True):
     phase: str | None = None  # The checkpoint or compile that a progressing job is inside.
     job: str | None = None
     last_output: LastOutput | None = None
+    stage: Stage | None = None  # How far the job had got where its log ends, failures aside.
+    stopped: bool = False  # It failed only in that somebody ended it.
+    last_lines: list[str] = []  # Of a log in which nothing went wrong, each with its file and line.
     ranks_seen: int = 0
     world_size: int | None = None
     chain: list[Link] = []

@@ -1,6 +1,7 @@
 """Numbers and lists as people read them."""
 
 from collections.abc import Iterable
+from datetime import datetime, timedelta
 
 
 def size(byte_count: int | None) -> str:
@@ -18,6 +19,12 @@ def duration(seconds: float) -> str:
     if seconds < 2 * 3600:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.0f} h" if seconds < 2 * 86400 else f"{seconds / 86400:.0f} days"
+
+
+def log_time(seconds_into_year: float) -> str:
+    """Such as "Mar 5 14:02:10". Most logs give no year, so they are read as of a leap year."""
+    moment = datetime(2000, 1, 1) + timedelta(seconds=seconds_into_year)
+    return f"{moment:%b} {moment.day} {moment:%H:%M:%S}"
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

@@ -27,9 +27,10 @@ def print_report(screen: Screen, report: Report) -> None:
         screen.labelled("Job", [report.job])
     if report.last_output:
         screen.labelled("Output", [describe_output(report.last_output)])
+    screen.labelled("Log", report.last_lines)
     if verdict:
         screen.details(verdict[0])
-    elif report.ranks_seen:
+    elif report.ranks_seen and not report.last_lines:
         total = report.world_size or report.ranks_seen
         screen.labelled("Seen", [f"saw {report.ranks_seen:,} of {total:,} ranks"])
     if report.restart_helps is not None and report.verdict != "unclear" and not report.job:
@@ -55,7 +56,7 @@ def print_headline(screen: Screen, report: Report) -> None:
     suspect = "suspect: " if report.verdict == "unclear" and report.culprit_ranks else ""
     code = f"  [{report.cause}]" if report.cause else ""
     screen.hanging(
-        Text.assemble((word, VERDICT_STYLES.get(report.verdict, "bold green")), "  "),
+        Text.assemble((word, verdict_style(report)), "  "),
         Text.assemble(plain(suspect + report.headline, "bold"), plain(code, "dim")),
     )
 
@@ -64,7 +65,17 @@ def verdict_word(report: Report) -> str:
     """The verdict as people read it. A standstill is called hung only once it is known to last."""
     if report.verdict == "hung" and not report.lasting:
         return "stalled"
+    if report.stopped:
+        return "stopped"
+    if report.verdict == "healthy" and report.stage in ("working", "idle"):
+        return "no failure"  # The log only stops, so it cannot vouch for the job.
     return report.verdict
+
+
+def verdict_style(report: Report) -> str:
+    if verdict_word(report) in ("stopped", "no failure"):
+        return "bold"
+    return VERDICT_STYLES.get(report.verdict, "bold green")
 
 
 def describe_output(last: LastOutput) -> str:

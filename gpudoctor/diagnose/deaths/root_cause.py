@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from gpudoctor.causes import death_codes as codes
 from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.deaths.echoes import is_bare_abort, own_failures
+from gpudoctor.diagnose.deaths.endings import last_hint, plain_stop, unexplained_end
 from gpudoctor.diagnose.deaths.notes import notes
 from gpudoctor.diagnose.deaths.ranks import Accused, culprits, silent_ranks, victims
 from gpudoctor.diagnose.deaths.survival import unresolved_events
@@ -27,14 +28,17 @@ def examine(log: LogFacts) -> Failures:
     failures = own_failures(events)
     symptom = _symptom(events) or _timeout_heard_of(log)
     root = _root(failures, events, symptom, log)
+    stop = None if root or _waited_before(symptom, events) else plain_stop(events, log)
     all_well = not events and not symptom
     found = Failures(
-        failed=any(event and event.weight != "wait" for event in (root, symptom, *events)),
+        failed=any(_shows_failure(event, log) for event in (root, symptom, *events) if event),
         finished=log.finished and all_well,
         working=log.working and all_well,
+        interrupted=log.interrupted,
+        last_words=log.last_words,
         supervised=log.supervised,
         launcher_blames=log.launcher_blames,
-        notes=notes(root or symptom, failures, events, log),
+        notes=notes(root or stop or symptom, failures, events, log),
     )
     if root and root.weight == "outside" and log.dumped:
         if root.silence is not None and root.silence < _SILENCE_OF_A_WORKING_JOB:
@@ -43,6 +47,10 @@ def examine(log: LogFacts) -> Failures:
             root, symptom = None, root  # It had been found stuck: the scheduler only ended its wait.
     if root:
         found.root = _root_death(root, culprits(root, failures, events, log), events)
+    elif stop:
+        found.stop, found.stopped_at_work = _stop_death(stop), _was_at_work(stop)
+    else:
+        found.unexplained = unexplained_end(events)
     found.victims = victims(events, found.root.ranks if found.root else [])
     if symptom:
         found.symptom = _death(symptom, found.victims)
@@ -50,6 +58,12 @@ def examine(log: LogFacts) -> Failures:
         silent = silent_ranks(symptom, events, log)
         found.silent, found.symptom.inferred = list(silent.ranks), list(silent.inferred)
     return found
+
+
+def _shows_failure(event: Event, log: LogFacts) -> bool:
+    """A Ctrl-C is none: it does not show that the job would not have gone on."""
+    is_ctrl_c = log.interrupted and event.code == codes.ENDED_FROM_OUTSIDE
+    return event.weight != "wait" and not is_ctrl_c
 
 
 def _in_order(events: list[Event]) -> list[Event]:
@@ -104,7 +118,7 @@ def _root(failures: list[Event], events: list[Event], symptom: Event | None, log
         return None if _hung_before(scheduler, symptom, events) else scheduler
     if symptom:
         return None
-    return _last_hint(events, log)
+    return last_hint(events, log)
 
 
 def _is_the_schedulers(event: Event) -> bool:
@@ -116,6 +130,25 @@ def _hung_before(scheduler: Event, symptom: Event | None, events: list[Event]) -
     if symptom is None or symptom.code == codes.PEER_DIED:
         return False
     return symptom in events[: events.index(scheduler)]
+
+
+def _waited_before(symptom: Event | None, events: list[Event]) -> bool:
+    """Whether some process had timed out, lost a peer or was waiting before anything told the job to stop."""
+    if symptom is None:
+        return False
+    stop = _first(event for event in events if event.code == codes.ENDED_FROM_OUTSIDE)
+    return stop is None or symptom.weight != "echo" or symptom in events[: events.index(stop)]
+
+
+def _was_at_work(stop: Event) -> bool:
+    return stop.amid_work and (stop.silence or 0) < _SILENCE_OF_A_WORKING_JOB
+
+
+def _stop_death(stop: Event) -> Death:
+    death = _death(stop, [])
+    death.code = codes.ENDED_FROM_OUTSIDE
+    death.doing = Phrase(traits_of(death.code).doing).of(1)
+    return death
 
 
 def _first_failure(failures: list[Event], symptom: Event | None) -> Event | None:
@@ -171,14 +204,6 @@ def _missed_the_gpu(failure: Event, log: LogFacts) -> bool:
     return failure.code == codes.BAD_DEVICE
 
 
-def _last_hint(events: list[Event], log: LogFacts) -> Event | None:
-    """The last telling warning of a job that died without saying why."""
-    if not any(event.fatal and event.weight != "outside" for event in events):
-        return None
-    hints = (event for event in reversed(log.events) if event.is_hint and not event.work_followed)
-    return _first(hint for hint in hints if hint.code not in (None, codes.USER_EXCEPTION, codes.PEER_DIED))
-
-
 def _root_death(root: Event, accused: Accused, events: list[Event]) -> Death:
     death = _death(root, list(accused.ranks))
     death.inferred += accused.inferred
@@ -225,6 +250,8 @@ def _doing(event: Event) -> str:
 
 
 def _circumstances(event: Event) -> list[str]:
+    if event.is_hint and event.code == codes.USER_EXCEPTION:
+        return ["a script may go on after such an error, but no work followed this one"]
     if event.is_hint:
         return ["this is only a warning, but it is the last one before the job died"]
     if event.weight == "fallback" and event.work_followed:
@@ -233,6 +260,8 @@ def _circumstances(event: Event) -> list[str]:
         if event.finish_logged:
             return ["the work had finished before this, so its results stand"]
         return ["the process was already exiting; the log does not show whether its work had finished"]
+    if event.frame and event.code == codes.ENDED_FROM_OUTSIDE:
+        return ["its stack shows where the signal found it, which does not prove that it was stuck there"]
     if event.silence and event.silence > _SILENCE_WORTH_A_NOTE:
         return [
             f"by the log's clocks there had been no progress for {duration(event.silence)}: it may have hung"

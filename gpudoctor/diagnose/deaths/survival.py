@@ -6,6 +6,7 @@ from gpudoctor.model.logs import Event, LogFacts
 # Lines of progress after an event. A single one may come from a rank that has yet to notice.
 _SOME_PROGRESS = 2
 _MUCH_PROGRESS = 6
+_MORE_THAN_A_BUFFER = 500  # A dying process flushes up to 8 KiB of what it had printed earlier.
 _UNRELATED_SECONDS = 15 * 3600  # More than any two time zones are apart.
 _MOST_OF_A_YEAR = 300 * 86400  # Times wrap round at New Year.
 
@@ -58,14 +59,26 @@ def _was_survived(event: Event, log: LogFacts, died: bool) -> bool:
         return True
     if event.weight == "wait":
         return event.work_followed
-    went_on = event.progress_after >= _SOME_PROGRESS
-    if died:
-        return went_on and not event.fatal and event.weight not in ("timeout", "outside")
+    if event.progress_after - event.replies_after > _MORE_THAN_A_BUFFER and not event.kernel:
+        return True
     if event.weight == "outside":
-        return went_on and not event.fatal and (event.finish_after or log.working)
-    if event.fatal or event.weight == "timeout":
+        return _outlived_stop(event, log, died)
+    is_grave = event.fatal or event.weight == "timeout"
+    if died:
+        # A server's front end goes on answering queued requests after its engine has gone.
+        return not is_grave and event.progress_after - event.replies_after >= _SOME_PROGRESS
+    if is_grave:
         return _outlived_grave_error(event, log)
-    return went_on or _did_no_harm(event, log)
+    return event.progress_after >= _SOME_PROGRESS or _did_no_harm(event, log)
+
+
+def _outlived_stop(event: Event, log: LogFacts, died: bool) -> bool:
+    """Whether a signal or a scheduler's warning was not the job's end."""
+    if event.fatal:
+        return False
+    if event.code == codes.ENDED_FROM_OUTSIDE and event.progress_after >= _MUCH_PROGRESS:
+        return True
+    return not died and event.progress_after >= _SOME_PROGRESS and (event.finish_after or log.working)
 
 
 def _outlived_grave_error(event: Event, log: LogFacts) -> bool:
@@ -82,7 +95,7 @@ def _outlived_grave_error(event: Event, log: LogFacts) -> bool:
 
 def _did_no_harm(event: Event, log: LogFacts) -> bool:
     """Whether an error that was merely logged is harmless, in a job that nobody saw die."""
-    if event.clean_exit_after:
+    if event.clean_exit_after or (event.survived_before and event.weight == "vague"):
         return True
     if event.progress_after and (log.working or event.finish_after):
         return True

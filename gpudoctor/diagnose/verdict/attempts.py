@@ -9,12 +9,13 @@ from gpudoctor.model.report import Attempt, Report
 
 
 def judge_attempts(attempts: Sequence[AttemptInput]) -> Report:
-    """The latest attempt that went wrong, with a line for each of the others."""
+    """The latest attempt, with a line for each of the others."""
     reports = [judge(evidence, log) for evidence, log in attempts] or [judge(Evidence())]
     if _are_jobs_side_by_side(attempts):
         return most_urgent(reports)
-    wrong = [index for index, report in enumerate(reports) if report.verdict in ("hung", "failed")]
-    latest = max(wrong, default=len(reports) - 1)
+    # An attempt of which nothing is known has nothing to report.
+    known = [index for index, report in enumerate(reports) if report.verdict != "unclear" or report.cause]
+    latest = max(known, default=len(reports) - 1)
     chosen = reports[latest]
     chosen.evidence_index = latest
     if len(reports) > 1:

@@ -13,9 +13,16 @@ from gpudoctor.diagnose.deaths.root_cause import examine
 from gpudoctor.diagnose.verdict.advice import advise
 from gpudoctor.diagnose.verdict.chain import build_chain
 from gpudoctor.diagnose.verdict.headline import headline_of
+from gpudoctor.diagnose.verdict.last_words import add_ending
 from gpudoctor.diagnose.verdict.live import ReasonedVerdict, judge_live
 from gpudoctor.diagnose.verdict.next_look import offer_ras, suggest_a_better_look
-from gpudoctor.diagnose.verdict.postmortem import citations_of, death_report, judge_files
+from gpudoctor.diagnose.verdict.postmortem import (
+    citations_of,
+    death_report,
+    death_that_explains_it,
+    judge_files,
+    own_verdict_report,
+)
 from gpudoctor.diagnose.verdict.standstill import (
     LASTING_SECONDS,
     is_permanent,
@@ -42,10 +49,14 @@ def judge(evidence: Evidence, log: LogFacts | None = None) -> Report:
     failures = examine(log) if log else Failures()
     blame = find_blame(evidence, failures)
     ranks_seen = _count_ranks_seen(evidence, blame, failures)
-    if root := _death_that_explains_it(blame, failures):
+    if log and log.own_verdict and not blame.coverage.motion_measured:
+        report = own_verdict_report(log.own_verdict)
+    elif root := death_that_explains_it(evidence, blame, failures):
         report = death_report(root, failures)
     else:
         report = _wait_report(evidence, blame, failures, ranks_seen)
+    if log and not blame.coverage.motion_measured:
+        add_ending(report, failures)
     _correct_the_launcher(report, failures)
     report.findings += failures.notes
     report.gaps += evidence.gaps
@@ -64,15 +75,6 @@ def most_urgent(reports: Sequence[Report]) -> Report:
     first, *others = sorted(reports, key=lambda report: _BY_URGENCY.index(report.verdict))
     first.other_jobs = others
     return first
-
-
-def _death_that_explains_it(blame: Blame, failures: Failures) -> Death | None:
-    """The log's first failure, unless that is the scheduler ending a job which was already hung."""
-    root = failures.root
-    was_hung = blame.culprits and blame.victims and not failures.working
-    if root and traits_of(root.code).fault_of == "scheduler" and was_hung:
-        return None
-    return root
 
 
 def _wait_report(evidence: Evidence, blame: Blame, failures: Failures, ranks_seen: int) -> Report:

@@ -1,20 +1,40 @@
 """What logs and dumps can and cannot show about a job that we did not watch."""
 
 from gpudoctor.causes.catalogue import CATALOGUE, traits_of
-from gpudoctor.causes.death_codes import COLLECTIVE_TIMEOUT
+from gpudoctor.causes.death_codes import COLLECTIVE_TIMEOUT, ENDED_FROM_OUTSIDE
 from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.wait_codes import BUSY_LOOP
 from gpudoctor.diagnose.verdict.chain import death_chain
+from gpudoctor.diagnose.verdict.last_words import describe_open_end, describe_quiet_end
 from gpudoctor.diagnose.verdict.live import ReasonedVerdict
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.failures import Death, Failures
 from gpudoctor.model.findings import Citation, Finding
+from gpudoctor.model.logs import OwnVerdict
 from gpudoctor.model.report import Report
 from gpudoctor.model.wording import rank_list
 
 _MOST_CITATIONS = 4
+_QUIET_STAGES = ("wound-up", "idle", "working")
+
+
+def death_that_explains_it(evidence: Evidence, blame: Blame, failures: Failures) -> Death | None:
+    """The log's first failure or its stop from outside, unless that only ended a job which was already hung."""
+    if root := failures.root:
+        was_hung = blame.culprits and blame.victims and not failures.working
+        return None if was_hung and traits_of(root.code).fault_of == "scheduler" else root
+    if blame.coverage.motion_measured or _has_unfinished_collective(blame):
+        return None
+    if failures.stopped_at_work and not traits_of(blame.cause).lasting:
+        return failures.stop
+    if blame.cause or blame.sync_points:
+        return None
+    # People interrupt a job that never got going because it hangs. Without its stack, that is left open.
+    if failures.interrupted and not failures.last_words.progress and not evidence.members:
+        return None
+    return failures.stop
 
 
 def judge_files(evidence: Evidence, blame: Blame, failures: Failures) -> ReasonedVerdict:
@@ -27,17 +47,20 @@ def judge_files(evidence: Evidence, blame: Blame, failures: Failures) -> Reasone
     if progress := collective_progress(evidence):
         return ReasonedVerdict("healthy", progress)
     if failures.failed and not blame.cause:
-        return ReasonedVerdict("failed", "the job failed, and nothing here says why")
+        return ReasonedVerdict("failed", "the job failed, and no line that gpudoctor knows says why")
     if failures.working and not failures.failed:
-        ending = "the job finished" if failures.finished else "the log ends in ordinary progress"
-        return ReasonedVerdict("healthy", f"{ending}, with no failure")
+        return ReasonedVerdict("healthy", describe_quiet_end(failures.last_words))
     if shows_a_wait:
         return _judge_dumps(blame, failures)
-    if failures.finished:
-        return ReasonedVerdict("healthy", "the job finished, with no failure")
+    if failures.stop:
+        return ReasonedVerdict(
+            "unclear", "the job was interrupted before any work, and nothing shows where it was"
+        )
+    if failures.finished or (failures.last_words.stage in _QUIET_STAGES and not evidence.members):
+        return ReasonedVerdict("healthy", describe_quiet_end(failures.last_words))
     if evidence.tracks and not evidence.members:
         return ReasonedVerdict("healthy", "every recorded collective matches and has completed")
-    return ReasonedVerdict("unclear", "there is no failure here, and no sign that the job finished")
+    return ReasonedVerdict("unclear", describe_open_end(failures.last_words))
 
 
 def _has_unfinished_collective(blame: Blame) -> bool:
@@ -70,7 +93,11 @@ def citations_of(blame: Blame, failures: Failures) -> list[str]:
         if failures.symptom:
             citations.append(failures.symptom.citation)
         citations += [member.citation for member in blame.rank_table.members.values()][:1]
-    return list(dict.fromkeys(str(citation) for citation in citations if citation))[:_MOST_CITATIONS]
+    cited = list(dict.fromkeys(str(citation) for citation in citations if citation))[:_MOST_CITATIONS]
+    if blame.cause or blame.sync_points or failures.symptom:
+        return cited
+    # Nothing was understood, so the reader gets the lines themselves.
+    return [str(line) for line in failures.unexplained or failures.last_words.lines] or cited
 
 
 def _culprit_citations(blame: Blame) -> list[Citation | None]:
@@ -108,8 +135,31 @@ def death_report(death: Death, failures: Failures, *, is_symptom: bool = False) 
         cause=death.code,
         culprit_ranks=list(culprits),
         restart_helps=restart_helps,
+        stopped=death.code == ENDED_FROM_OUTSIDE,
         finish_logged=death.finish_logged,
         chain=chain,
+        findings=[finding],
+    )
+
+
+def own_verdict_report(verdict: OwnVerdict) -> Report:
+    """The hang that gpudoctor reported at the time. It saw the processes, of which a log shows only the end."""
+    cause = traits_of(verdict.code)
+    finding = Finding(
+        code=verdict.code or "unexplained",
+        severity="error",
+        summary=verdict.headline,
+        evidence=[str(line) for line in (verdict.citation, *verdict.lines)],
+        inferred=["this is the verdict that gpudoctor gave while the job ran"],
+        remedy="Follow the advice under that line. For the stacks, pass the evidence that was saved then.",
+        restart_helps=cause.restart_helps,
+    )
+    return Report(
+        verdict="hung",
+        headline=verdict.headline,
+        cause=verdict.code,
+        culprit_ranks=verdict.ranks,
+        restart_helps=cause.restart_helps,
         findings=[finding],
     )
 

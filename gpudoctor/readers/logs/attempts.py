@@ -1,10 +1,14 @@
 """Find where one attempt ends and the next begins, in a log that holds several."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 
+from gpudoctor.model.logs import Event
 from gpudoctor.readers.logs.events import RawEvent
 from gpudoctor.readers.logs.own_notices import RESTART_NOTICE
+from gpudoctor.readers.logs.rhythm import shape_of
 from gpudoctor.readers.logs.timeline import Timeline
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
 
@@ -30,6 +34,10 @@ SKIM_MARKS = (
     r"(?i:attempt [#\d]|restart [#\d]|restart[ _]count)",
 )
 _PROGRESS_AFTER_THE_END = 500  # More lines than a rank's output buffer holds.
+_OPENING_LINES = 40  # Of a run: those that are remembered, to know its next start by.
+_MOST_OPENING_LINES = 2000
+_SHORTEST_OPENING = 12  # Letters.
+_FAILURE_WEIGHTS = ("cause", "vague", "outside", "timeout", "echo")
 
 
 class Boundaries:
@@ -82,6 +90,72 @@ class Boundaries:
         self._over = self._may_restart = None
         self._late_progress = 0
         self._reported.clear()
+
+
+class Reruns:
+    """Where a program may have been started again, with its output appended to the same file.
+
+    Nothing announces that. But a program begins with the same words each time, so we look for them after a death.
+    """
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.starts: list[int] = []
+        self._timeline = timeline
+        self._openings: set[str] = set()
+        self._unread = _OPENING_LINES
+
+    def feed(self, line: LogLine) -> bool:
+        """Take an ordinary line that is no progress, and return whether a run may begin with it."""
+        start = max(self.starts[-1:], default=0)
+        has_died = self._timeline.latest("death") > start
+        if not has_died and (not self._unread or self._timeline.latest("advance") > start):
+            return False
+        shape = shape_of(line.text)
+        if has_died and shape in self._openings:
+            self.starts.append(self._timeline.position)
+            self._unread = _OPENING_LINES
+            return True
+        if not has_died and len(shape) >= _SHORTEST_OPENING and len(self._openings) < _MOST_OPENING_LINES:
+            self._openings.add(shape)
+            self._unread -= 1
+        return False
+
+
+def attempt_starts(
+    boundaries: Boundaries, reruns: Reruns, raw_events: Sequence[RawEvent], timeline: Timeline
+) -> list[int]:
+    """The position at which each attempt begins. `raw_events` are in order."""
+    sure = set(boundaries.starts)
+    candidates = sorted({0, *sure, *reruns.starts})
+    firsts = [raw_event.first for raw_event in raw_events]
+
+    def failures(start: int, stop: int) -> list[Event]:
+        inside = raw_events[bisect_left(firsts, start) : bisect_left(firsts, stop)]
+        return [one.event for one in inside if one.event.weight in _FAILURE_WEIGHTS]
+
+    starts = [0]
+    for start, stop in pairwise([*candidates[1:], timeline.position + 1]):
+        progress = timeline.count("progress", range(start, stop))
+        if start in sure or _is_a_new_run(failures(starts[-1], start), failures(start, stop), progress):
+            starts.append(start)
+    return starts
+
+
+def _is_a_new_run(before: list[Event], after: list[Event], progress: int) -> bool:
+    """Whether the opening words began a run. They may also be a slower rank's, or have sat in its buffer."""
+    if not any(event.fatal or event.weight == "outside" for event in before):
+        return False
+    if progress > _PROGRESS_AFTER_THE_END:
+        return True
+    was_reported = any(event.status for event in before)
+    if not was_reported and any(event.status for event in after):
+        return False  # Only now does the launcher say that the job has ended.
+    first = after[0] if after else None
+    if first is None or first.weight == "outside" or first.status:
+        return progress > 1
+    if first.code is None or first.weight in ("echo", "timeout"):
+        return False  # That is what the other ranks of the same run would say next.
+    return first.fatal or progress > 1
 
 
 def is_late_output(before: Sequence[RawEvent], after: Sequence[RawEvent]) -> bool:

@@ -9,7 +9,7 @@ from gpudoctor.model.logs import Event
 from gpudoctor.readers.logs.events import RawEvent, exception_event, line_event
 from gpudoctor.readers.logs.timeline import Timeline
 from gpudoctor.readers.logs.tracebacks import Traceback
-from gpudoctor.readers.text.prefixes import LogLine, Speaker, time_of
+from gpudoctor.readers.text.prefixes import LogLine, Speaker
 
 MOST_KEPT = 100_000
 
@@ -40,8 +40,12 @@ class EventSet:
         event = raw_event.event
         if event.weight not in ("noise", "hint", "wait", "fallback"):
             self._timeline.mark("failure")
-        if event.weight == "outside" and event.time and (since := time_of(self._timeline.last_progress)):
-            event.silence = event.time - since
+        if event.fatal or event.weight in ("timeout", "outside"):
+            self._timeline.mark("death")
+        if event.weight == "outside":
+            self._timeline.mark("stop")
+            event.silence = self._timeline.seconds_since_progress(event.time)
+            event.amid_work = self._timeline.is_at_work()
         kind = self.round, event.code, event.weight, event.fatal, event.status
         origin = kind, raw_event.speaker, raw_event.group_rank
         key: Hashable = origin, _NUMBERS.sub("", event.detail[:80])
@@ -53,6 +57,7 @@ class EventSet:
         kept = self._events.setdefault(key, raw_event)
         if kept is not raw_event and self._timeline.latest("progress") > kept.last:
             kept = self._events[key] = raw_event  # The job got over the earlier one.
+            event.survived_before = True
         kept.event.repeats += kept is not raw_event
         kept.first, kept.last = kept.first or self._timeline.position, self._timeline.position
         return kept

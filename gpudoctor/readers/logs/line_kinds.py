@@ -11,14 +11,26 @@ from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.frameworks.registry.patterns import any_of
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
 
-LineKind = Literal["progress", "finish", "alarm", "relief", "start", "other"]
+LineKind = Literal[
+    "progress",
+    "reply",  # A server answered a request. It may have been queued long before.
+    "idle",  # A server is up.
+    "result",  # The job reported a score, or wrote its output.
+    "closing",  # Words with which programs end, and so do their parts.
+    "finish",  # All the work is done.
+    "alarm",
+    "relief",  # A wait is over.
+    "start",
+    "ignored",
+    "other",
+]
 
 _ALARM = re.compile(
     r"\b(?:h[au]ng(?:s|ing)?|stuck|stall(?:ed|s)?|fr[eo]e?z(?:es?|en)|nothing|no (?:new|more|further|output"
     r"|progress)"
     r"|never|dead(?:lock)?|died?|crash\w*|kill\w*|abort\w*|fail(?:ed|ure|s)|fatal|waiting|silen\w+|stops"
     r"|timed out|ended by|closed by|broken pipe|disconnected)\b"
-    r"|\berror\b(?![ =:_]*(?:rate|[\d.]+))|\^c"
+    r"|\berror\b(?![ =:_]*(?:rate|[\d.]+))"
 )
 _RELIEF = re.compile(
     r"lock \d+ acquired|nfs: server \S+ ok|completed store-based barrier|network error resolved"
@@ -33,15 +45,36 @@ SKIM_MARKS = (
 _PROGRESS_WORD = any_of(gather(lambda one: one.progress_words))
 _PROGRESS = re.compile(
     rf"(?<![a-z])(?<!max_)(?<!global ){_PROGRESS_WORD}[ =:#\[(\"']{{0,4}}\d"
-    r"|(?:loss|\bacc(?:uracy)?|ppl|perplexity|reward|mse)[\"']?[ =:]+\d"
+    r"|(?:loss|\bacc(?:uracy)?|ppl|perplexity|reward|mse)[\"']?[ =:]+[(\[]?-?\d"
     r"|[1-9][\d.,]* ?(?:tok\w*|samples|img|images)/s"
-    r"|\"post [^\"]{1,200}\" 200|[a-z]:? \[?\d+ ?/ ?\d+\b"
+    r"|[a-z](?::| =)? +\[? *\d+ ?/ ?\d+\b|^\W*\d+ ?/ ?\d+(?:\]| \[)"
     rf"|{any_of(gather(lambda one: one.progress_lines))}"
+)
+_REPLY = re.compile(r"\bpost \S{1,200} \"?http/[\d.]+\"? 200|\"post [^\"]{1,200}\" 200")
+_IDLE = re.compile(
+    r"\"get [^\"]{1,200}\" 200|application startup complete|running on (?:local url: +)?https?://"
+    r"|server is (?:\w+ ){0,3}(?:ready|listening)"
+)
+_OUTPUT = r"\b(?:results?|outputs?|predictions?|metrics|summary|report|scores|figure|plot|submission)"
+_SCORE = r"(?:acc(?:uracy)?|f1|auc|auroc|bleu|rouge\w*|psnr|ssim|m?iou|map|dice|mae|rmse|wer|precision|recall|score)"
+_RESULT = re.compile(
+    rf"{_OUTPUT}\b.{{0,40}}\b(?:saved|written|stored|exported)\b|\b(?:saved|wrote)\b.{{0,30}}{_OUTPUT}\b"
+    rf"|(?<![a-z]){_SCORE}(?:@\d+)?[\"']? ?[=:] *\d+\.\d"
+    r"|\b(?:eval(?:uation)?|test(?:ing)?|benchmark|prediction|generation)(?: is| has)? (?:done|finished|completed?)\b"
+    r"|\b(?:finished|completed|done) (?:evaluat|test|predict|generat)"
+)
+_CLOSING = re.compile(
+    r"^\W*(?:done|finished|completed?|success)\W*$|shutdown complete"
+    r"|\b(?:job|run|script|program|experiment)s?(?: \S*\d\S*)? (?:done|finished|completed?|ended)\b"
+    r"|\b(?:total|elapsed|training|running|execution|end) (?:run ?)?time\b|\btraining took\b"
 )
 _NONZERO = re.compile(r"(?<!\d)(?!200\b)0*[1-9]\d*")
 _START = re.compile(r"\W*(?:saving|writing|compiling|building|loading|initiali[sz]ing|connecting|entering)\b")
 _PREPARATION = re.compile(
-    r"^\W*(?:\w+ )?saved|loading|download|fetching|resum|restor|nccl|rank \d+ ?/|attempt|retr|world"
+    r"^\W*(?:\w+ )?saved|loading|download|fetching|resum|restor|nccl|rank \d+ ?/|attempt|retr[yi](?!ev)|world"
+    # Bars that fill before the work begins or move only bytes, and any bar that is still empty.
+    r"|^\W*(?:map|filter|capturing|generating \w+ split|resolving|extracting|(?:running )?tokeniz|parse|upload)"
+    r"|\d ?[kmg]i?b/s\]|\| 0/[\d?]+ \["
 )
 _WORK = r"(?<![a-z])(?<!auto-)(?:(?:pre-?)?train(?:ing)?|(?:fine-?)?tuning|inference)"
 _FINISH = re.compile(
@@ -105,7 +138,9 @@ def kind_of(text: str) -> LineKind:
 def _kind_of(text: str) -> LineKind:
     if _RELIEF.search(text):
         return "relief"
-    if text.startswith(_IGNORED_LINES) or "warning: " in text:
+    if text.startswith(_IGNORED_LINES):
+        return "ignored"
+    if "warning: " in text:
         return "other"
     if _ALARM.search(text) and _ALARM.search(_NONE_OF_THEM.sub("", _QUEUE.sub("", text))):
         return "alarm"
@@ -113,10 +148,21 @@ def _kind_of(text: str) -> LineKind:
         return "finish"
     if _START.match(text):
         return "start"
+    if _REPLY.search(text):
+        return "reply"
     if _PROGRESS.search(text) and not _PREPARATION.search(text):
         return "progress"
-    work_is_queued = any(count != "0" for count in _QUEUE.findall(text))
-    return "alarm" if work_is_queued and _NO_THROUGHPUT.search(text) else "other"
+    if _NO_THROUGHPUT.search(text) and (queues := _QUEUE.findall(text)):
+        return "idle" if set(queues) == {"0"} else "alarm"
+    if _IDLE.search(text):
+        return "idle"
+    if _RESULT.search(text):
+        return "result"
+    return "closing" if _CLOSING.search(text) else "other"
+
+
+def is_preparation(text: str) -> bool:
+    return bool(_PREPARATION.search(text[:400].lower()))
 
 
 def _finishes_the_job(text: str) -> bool:

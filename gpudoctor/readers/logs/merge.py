@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import get_args
 
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Gap
-from gpudoctor.model.logs import AttemptInput, Event, LogFacts
+from gpudoctor.model.logs import AttemptInput, Event, LastWords, LogFacts, Stage
 from gpudoctor.readers.collectives.watchdog import WatchdogLine, tracks_of
 from gpudoctor.readers.logs.events import RawEvent
 from gpudoctor.readers.logs.reader import LogPart
@@ -61,9 +62,17 @@ def fuse_logs(parts: Sequence[LogPart], book: RankBook) -> AttemptInput:
         dumped=stalled,
         supervised=any(part.supervised for part in parts),
         used_gpu=any(part.used_gpu for part in parts),
+        ended_by_supervisor=any(part.ended_by_supervisor for part in parts),
+        interrupted=any(part.interrupted for part in parts),
+        own_verdict=next((part.own_verdict for part in parts if part.own_verdict), None),
+        last_words=min((part.ending.last_words for part in parts), key=_telling_first),
     )
     gaps = [_TORN] if any(part.torn for part in parts) else []
     return AttemptInput(Evidence(world_size=size, members=members, tracks=tracks, gaps=gaps), log)
+
+
+def _telling_first(last_words: LastWords) -> tuple[int, bool, float]:
+    return get_args(Stage).index(last_words.stage), not last_words.lines, -(last_words.time or 0)
 
 
 def _teach(book: RankBook, part: LogPart) -> None:

@@ -10,15 +10,17 @@ from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
 from gpudoctor.frameworks.registry.stacks import is_users, likely_role
+from gpudoctor.model.logs import OwnVerdict
 from gpudoctor.model.run_end import EndRecord
 from gpudoctor.model.stacks import Thread
 from gpudoctor.readers.collectives.watchdog import WatchdogLine, read_watchdog_lines
-from gpudoctor.readers.logs.attempts import Boundaries, is_late_output
+from gpudoctor.readers.logs.attempts import Boundaries, Reruns, attempt_starts, is_late_output
 from gpudoctor.readers.logs.event_set import MOST_KEPT, EventSet
 from gpudoctor.readers.logs.events import RawEvent, exit_event, stop_event
+from gpudoctor.readers.logs.excerpts import Excerpts
 from gpudoctor.readers.logs.exits import ExitReader, ProcessExit
 from gpudoctor.readers.logs.line_kinds import JobShapeHint, kind_of, shape_hint, uses_gpu
-from gpudoctor.readers.logs.own_notices import end_in_notice
+from gpudoctor.readers.logs.own_notices import ReportReader, end_in_notice
 from gpudoctor.readers.logs.timeline import LogEnding, Timeline
 from gpudoctor.readers.logs.tracebacks import Traceback, TracebackReader
 from gpudoctor.readers.stacks.merge import Dump
@@ -26,6 +28,7 @@ from gpudoctor.readers.stacks.text_dumps import StackReader
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
 
 _INTERRUPTED = re.compile(r"KeyboardInterrupt|SystemExit|[Ss]ignal ?15\b|SIGTERM")
+_STOPPED = re.compile(r"KeyboardInterrupt|[Ss]ignal:? ?15\b|SIGTERM")
 # How tail, a shell prompt or a person introduces one of several files in a paste.
 _SECTION = re.compile(
     r"==> (.{1,300}) <==$|\$ (?:cat|tail|head|less|kubectl logs) (?!/proc/)(.{1,300})"
@@ -48,6 +51,9 @@ class LogPart(Struct, kw_only=True):
     used_gpu: bool = False
     torn: bool = False  # Several processes dumped their stacks into it at once.
     supervised: bool = False  # gpudoctor itself ran the job.
+    ended_by_supervisor: bool = False
+    interrupted: bool = False
+    own_verdict: OwnVerdict | None = None
 
 
 def read_logs(lines: Iterable[LogLine], end: EndRecord | None = None) -> list[list[LogPart]]:
@@ -85,6 +91,9 @@ class _LogReader:
         self._timeline = Timeline()
         self._event_set = EventSet(self._timeline)
         self._boundaries = Boundaries(self._timeline)
+        self._reruns = Reruns(self._timeline)
+        self._excerpts = Excerpts()
+        self._own_reports = ReportReader()
         self._stacks = StackReader()
         self._tracebacks = TracebackReader()
         self._exits = ExitReader()
@@ -96,9 +105,14 @@ class _LogReader:
         self._shape_hints: dict[Hashable, JobShapeHint] = {}
         self._used_gpu = False
         self._supervised = False
+        self._endings_by_supervisor: list[int] = []
 
     def feed(self, line: LogLine, end: EndRecord | None) -> None:
         self._timeline.position += 1
+        if self._own_reports.feed(line, self._timeline.position, self._supervised) and not end:
+            return
+        if line.text:
+            self._excerpts.feed(line)
         if self._boundaries.feed(line):
             self._new_round()
         exits = [] if end else self._exits.feed(line)
@@ -131,7 +145,8 @@ class _LogReader:
         if not self._stacks.torn:
             for crash, thread in self._crashed:
                 crash.event.frame = crash.event.frame or next(filter(is_users, thread.frames), None)
-        starts = [0, *self._boundaries.starts]
+        raw_events = self._event_set.in_order()
+        starts = attempt_starts(self._boundaries, self._reruns, raw_events, self._timeline)
         spans = [range(start, stop) for start, stop in pairwise([*starts, self._timeline.position + 1])]
         common = LogPart(
             speakers=self._speakers,
@@ -140,14 +155,23 @@ class _LogReader:
             used_gpu=self._used_gpu,
             torn=self._stacks.torn,
             supervised=self._supervised,
+            interrupted=bool(self._interrupted),
         )
         parts = [
             replace(common, raw_events=[], dumps=[], watchdog_lines=[], ending=self._timeline.ending(span))
             for span in spans
         ]
-        for raw_event in self._event_set.in_order():
+        parts[-1].ending.last_words.lines = self._excerpts.tail()
+        for position in self._endings_by_supervisor:
+            parts[bisect_right(starts, position) - 1].ended_by_supervisor = True
+        for position, verdict in self._own_reports.hangs():
+            index = bisect_right(starts, position) - 1
+            if parts[index].ended_by_supervisor or position > self._timeline.latest("progress", spans[index]):
+                parts[index].own_verdict = verdict
+        for raw_event in raw_events:
             index = bisect_right(starts, raw_event.first) - 1
-            self._timeline.place(raw_event.event, range(raw_event.first, raw_event.last + 1), spans[index])
+            appearances = range(raw_event.first, min(raw_event.last + 1, spans[index].stop))
+            self._timeline.place(raw_event.event, raw_event.speaker, appearances, spans[index])
             parts[index].raw_events.append(raw_event)
             if raw_event.speaker in self._exits.blamed:
                 parts[index].blamed = parts[index].blamed or raw_event.speaker
@@ -174,20 +198,26 @@ class _LogReader:
     def _traceback(self, traceback: Traceback) -> None:
         exception = traceback.exception
         if exception and _INTERRUPTED.search(exception.text, 0, 60):
-            self._interrupt(traceback)
+            self._interrupt(traceback, exception)
         elif exception or traceback.headed:
             self._event_set.add_exception(traceback)
             self._note_watchdog(exception or traceback.start)
         elif traceback.frames:
             self._stacks.add(traceback.start, traceback.frames, traceback.source)
 
-    def _interrupt(self, traceback: Traceback) -> None:
+    def _interrupt(self, traceback: Traceback, exception: LogLine) -> None:
         speaker = traceback.start.speaker
+        # A second Ctrl-C shows the shutdown that the first began, and a launcher only waits for its ranks.
+        told_twice = self._timeline.count("stop", range(self._timeline.position)) > 1
+        second = speaker in self._interrupted and traceback.chained
+        second |= traceback.ignored and (told_twice or speaker in self._interrupted)
+        if _STOPPED.search(exception.text, 0, 60) and not traceback.ignored:
+            stop = stop_event(exception)
+            stop.event.frame = next(filter(is_users, traceback.frames), None)
+            self._event_set.add(stop)
         self._timeline.mark("alarm")
         if traceback.chained:
             self._event_set.supersede_exception(speaker)
-        # A second Ctrl-C shows the shutdown that the first began, and a launcher only waits for its ranks.
-        second = speaker in self._interrupted and (traceback.ignored or traceback.chained)
         if traceback.frames and not second and likely_role([Thread(frames=traceback.frames)]) != "launcher":
             self._stacks.add(traceback.start, traceback.frames, traceback.source)
         self._interrupted.add(speaker)
@@ -199,11 +229,14 @@ class _LogReader:
             return
         kind = kind_of(line.text)
         if kind == "finish" and not self._timeline.last_progress and "train" not in line.text.lower():
-            kind = "other"  # "Done" with loading, most likely.
-        self._timeline.mark(kind)
-        if kind == "progress":
-            self._timeline.last_progress = line.whole
+            kind = "closing"  # "Done" with loading, most likely.
+        self._timeline.mark_line(line, kind)
+        if kind != "ignored":
+            self._excerpts.feed_ordinary(line)
+        if kind in ("progress", "reply"):
             self._boundaries.progress()
+        elif kind != "alarm" and self._reruns.feed(line):
+            self._event_set.round += 1
         if (hint := shape_hint(line)) and len(self._shape_hints) < MOST_KEPT:
             self._shape_hints[astuple(hint)] = hint
 
@@ -218,7 +251,9 @@ class _LogReader:
     def _exit(self, line: LogLine, ended: ProcessExit) -> None:
         self._speakers.add(ended.speaker)
         if ended.status:
-            self._event_set.add(exit_event(line, ended))
+            raw_event = exit_event(line, ended)
+            raw_event.event.lead_up = self._excerpts.take_lead_up()
+            self._event_set.add(raw_event)
         elif ended.certain:
             self._timeline.mark("finish")
             self._timeline.mark("clean exit")
@@ -228,7 +263,9 @@ class _LogReader:
     def _end(self, line: LogLine, end: EndRecord) -> None:
         self._supervised = True
         if end.ended_by_supervisor:
+            self._endings_by_supervisor.append(self._timeline.position)
             self._timeline.mark("alarm")
+            self._timeline.mark("failure")
         elif end.stop_signal or end.returncode is None:
             self._event_set.add(stop_event(line))
         else:

@@ -23,6 +23,8 @@ _CAUGHT = re.compile(
     r"|will try"
 )
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "run_job", "decorated_main")
+# Hydra and SGLang catch an exception only to print it under these words and exit.
+_LAST_RITES = re.compile("Error executing job with overrides| hit an exception: ?$")
 _BOXED_FRAME = re.compile(r"(.+):(\d{1,9})in([\w<>.]+)")
 _NOT_PYTHONS = ("Error", "LustreError", "LNetError")
 _DECORATION = ("╭", "---", "^", "~", "(...)", "[Previous line")
@@ -38,6 +40,7 @@ class Traceback(Struct, kw_only=True):
     exception: LogLine | None = None  # None if it was cut off, or is only a printed stack.
     headed: bool = False
     chained: bool = False  # It continues the one before.
+    doomed: bool = False  # The line above it says that the process is about to exit.
     handled: bool = False  # The lines above it say that the process lives on.
     ignored: bool = False  # It was raised in a destructor or an exit hook, or logged as a mere warning.
     indent: int = 0
@@ -53,6 +56,8 @@ class Traceback(Struct, kw_only=True):
     @property
     def fatal(self) -> bool:
         """Nothing caught it. A caught exception's traceback starts at the frame that caught it."""
+        if self.doomed:
+            return True
         if self.start.whole.endswith(f"]: {self.start.text}") and "[rank" in self.start.whole:
             return True  # The prefix of torch's own excepthook.
         outermost = self.frames[-1].function if self.frames and self.headed else "<module>"
@@ -95,7 +100,7 @@ class TracebackReader:
                 start=line, owner=line.speaker, exception=line, handled="[rank" not in line.whole
             )
         if text:
-            self._above[line.speaker] = text[:300]
+            self._above[line.speaker] = text[:300].removeprefix("^C")
         return False, None
 
     def unfinished(self) -> Iterator[Traceback]:
@@ -115,8 +120,9 @@ class TracebackReader:
         chained = above.startswith(_CHAINED) or above == "Original"
         ignored = above.startswith(_IGNORED) or line.level in ("W", "D")
         handled = ignored or (bool(_CAUGHT.search(above)) and not chained)
+        doomed = bool(_LAST_RITES.search(above))
         self._open[line.speaker] = Traceback(
-            start=line, owner=owner, chained=chained, handled=handled, ignored=ignored
+            start=line, owner=owner, chained=chained, doomed=doomed, handled=handled, ignored=ignored
         )
         return self._open[line.speaker]
 
