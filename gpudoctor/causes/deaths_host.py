@@ -27,7 +27,8 @@ _SHELL_ERRORS = (
 # Jobs often run well although one of the commands that set up their environment failed.
 _FROM_A_SHELL = (
     r"(?:: line \d+|^-?(?:ba|z)?sh(?:: \d+)?|\.sh: \d+): "
-    r"(?!module|conda|source|nvidia-smi|\S*activate|\S*rc:)")
+    r"(?!module|conda|source|nvidia-smi|\S*activate|\S*rc:)"
+)
 
 CAUSES = (
     Cause(

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpudoctor.model.findings import Exit, Result
+from gpudoctor.model.findings import Citation, Exit, Result
 from gpudoctor.model.logs import Stage
 from gpudoctor.model.output import LastOutput
 
@@ -67,7 +67,7 @@ class Report(Result, kw_only=True):
     last_output: LastOutput | None = None
     stage: Stage | None = None  # How far the job had got where its log ends, failures aside.
     stopped: bool = False  # It failed only in that somebody ended it.
-    last_lines: list[str] = []  # Of a log in which nothing went wrong, each with its file and line.
+    last_lines: list[Citation] = []  # Of one log in which nothing went wrong.
     ranks_seen: int = 0
     world_size: int | None = None
     chain: list[Link] = []

@@ -27,7 +27,9 @@ def print_report(screen: Screen, report: Report) -> None:
         screen.labelled("Job", [report.job])
     if report.last_output:
         screen.labelled("Output", [describe_output(report.last_output)])
-    screen.labelled("Log", report.last_lines)
+    screen.labelled(
+        "Log", [f"{os.path.basename(one.file)}:{one.line}: {one.text}" for one in report.last_lines]
+    )
     if verdict:
         screen.details(verdict[0])
     elif report.ranks_seen and not report.last_lines:

@@ -33,7 +33,7 @@ def write(path, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "word", "status"), [(OOM, "FAILED", 1), (PROGRESS, "HEALTHY", 0), ("hello\n", "UNCLEAR", 3)]
+    ("text", "word", "status"), [(OOM, "FAILED", 1), (PROGRESS, "NO", 0), ("hello\n", "UNCLEAR", 3)]
 )
 def test_stdin_and_exit_status(text, word, status):
     done = gpudoctor("explain", "-", input=text)
@@ -158,7 +158,7 @@ def test_a_slow_input_shows_progress_on_a_terminal():
             report, _ = child.communicate()
     os.close(theirs)
     assert b"MiB" in shown
-    assert report.startswith(b"HEALTHY")
+    assert report.startswith(b"NO FAILURE")
 
 
 def test_torchruns_log_tree_gives_attempts_and_global_ranks(tmp_path):

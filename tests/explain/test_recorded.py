@@ -32,7 +32,7 @@ gloo/worker-killed.log        failed     dataloader-worker-died  1
 gloo/worker-segv.log          failed     dataloader-worker-died  1
 gloo/worker-bus.log           failed     shm-exhausted           -
 gloo/loader-timeout.log       failed     dataloader-timeout      1
-gloo/ctrl-c.log               hung       dataloader-wait         1
+gloo/ctrl-c.log               unclear    dataloader-wait         1
 gloo/absent.log               failed     rendezvous-failed       -
 gloo/early.log                failed     user-exception          1
 gloo/segv.log                 failed     native-crash            2

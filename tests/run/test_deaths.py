@@ -193,4 +193,4 @@ crash_here()
 
 def test_a_supervised_job_is_not_advised_to_use_a_supervisor(supervised):
     said = " ".join(supervised.run("sys.exit(3)", "--max-restarts", 0).stderr.split())
-    assert "nothing here says why" in said and "under `gpudoctor run`" not in said
+    assert "no line that gpudoctor knows says why" in said and "under `gpudoctor run`" not in said

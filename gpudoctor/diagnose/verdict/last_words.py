@@ -42,5 +42,4 @@ def add_ending(report: Report, failures: Failures) -> None:
         quoted = [last_words.progress, *last_words.lines[-_QUOTED_LINES:]]
     else:
         quoted = last_words.lines[-_QUOTED_LINES:]
-    in_order = sorted(dict.fromkeys(quoted), key=lambda line: line.line or 0)
-    report.last_lines = [str(line) for line in in_order]
+    report.last_lines = sorted(dict.fromkeys(quoted), key=lambda line: line.line or 0)

@@ -27,7 +27,7 @@ def death_that_explains_it(evidence: Evidence, blame: Blame, failures: Failures)
         return None if was_hung and traits_of(root.code).fault_of == "scheduler" else root
     if blame.coverage.motion_measured or _has_unfinished_collective(blame):
         return None
-    if failures.stopped_at_work and not traits_of(blame.cause).lasting:
+    if failures.stopped_at_work and not _is_more_than_a_running_step(blame, failures):
         return failures.stop
     if blame.cause or blame.sync_points:
         return None
@@ -37,9 +37,20 @@ def death_that_explains_it(evidence: Evidence, blame: Blame, failures: Failures)
     return failures.stop
 
 
+def _is_more_than_a_running_step(blame: Blame, failures: Failures) -> bool:
+    """Whether the stacks show a wait that never ends, or ranks that wait for one that is itself blocked."""
+    if blame.cause in (None, BUSY_LOOP):
+        return False
+    return traits_of(blame.cause).lasting or bool(blame.culprits and (blame.victims or failures.victims))
+
+
 def judge_files(evidence: Evidence, blame: Blame, failures: Failures) -> ReasonedVerdict:
     """The verdict on files that hold no root failure. The first rule that fits decides."""
     shows_a_wait = bool(blame.cause or blame.sync_points)
+    if failures.interrupted and failures.stop and shows_a_wait and not traits_of(blame.cause).lasting:
+        return ReasonedVerdict(
+            "unclear", "Ctrl-C found the job in this wait, which does not show that it was stuck"
+        )
     if failures.symptom:
         return ReasonedVerdict("hung" if shows_a_wait else "failed", "")
     if _has_unfinished_collective(blame) and not failures.working:
@@ -113,6 +124,8 @@ def death_report(death: Death, failures: Failures, *, is_symptom: bool = False) 
     cause = CATALOGUE[death.code]
     if is_symptom:
         culprits, victims = failures.silent, []
+    elif death is failures.stop:
+        culprits, victims = [], []
     else:
         culprits, victims = death.ranks, sorted(set(failures.victims).difference(death.ranks))
     timed_out = failures.symptom and failures.symptom.code == COLLECTIVE_TIMEOUT
