@@ -5,6 +5,7 @@ from gpudoctor.causes.line_sign import LineSign, signs
 from gpudoctor.causes.remedy import Remedy
 
 POINT_TO_POINT = ("send", "recv")
+TRANSFERS = "send/recv"  # Some that were posted together or ahead, so that nothing shows their peers.
 # How the names begin of the calls that no rank can finish before every member has entered them.
 SYNCHRONISING = ("all_", "barrier", "reduce_scatter")
 ROOTED = (

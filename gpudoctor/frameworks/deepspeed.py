@@ -9,6 +9,7 @@ FRAMEWORK = Framework(
     packages=("deepspeed",),
     waits={
         "checkpoint-wait": (FrameSign(r"checkpoint_engine/"),),
+        "collective-wait": (FrameSign(r"runtime/pipe/p2p\.py$", "wait"),),
         "compile-wait": (FrameSign(r"op_builder/builder\.py$", "jit_load"),),
     },
     launcher_frames=(Frames(r"deepspeed/launcher/"),),

@@ -9,8 +9,8 @@ _WORKER = r"ray/_private/worker\.py$"
 
 FRAMEWORK = Framework(
     weak_launch_variables=("RAY_JOB_ID",),  # A worker that Ray started ahead of time carries no job's id.
-    launcher_names=("raylet", "gcs_server"),
     actor_hosts=("raylet",),
+    actor_services=("gcs_server",),
     actor_libraries=("/ray/_raylet",),
     threads={"actor-cluster": ("worker.io",)},
     monitor_titles=(r"ray::(?:Dashboard|RuntimeEnv)Agent", "ray-dashboard-"),

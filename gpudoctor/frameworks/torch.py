@@ -1,6 +1,7 @@
 """PyTorch: torch.distributed, autograd, checkpoints and extensions."""
 
 from gpudoctor.causes.entry import FrameSign
+from gpudoctor.causes.waits_peers import TRANSFERS
 from gpudoctor.frameworks.registry.entry import Frames, Framework, KeptLocals, Precedence, RankVariables
 
 MASTER_ADDRESS = "MASTER_ADDR"
@@ -57,7 +58,7 @@ FRAMEWORK = Framework(
         "backward": ("pt_autograd",),
     },
     packages=("torch",),
-    operations=_OPERATIONS,
+    operations={**_OPERATIONS, "batch_isend_irecv": TRANSFERS, "_wait_batch_p2p": TRANSFERS},
     waits={
         "checkpoint-wait": (
             FrameSign(r"(^|/)serialization\.py$", "save _save _legacy_save load _load _legacy_load"),

@@ -16,6 +16,8 @@ import traceback
 import pytest
 
 NOBODY = 65534
+# Launchers like to listen on every address and to phone home, so each gets a network of its own.
+OFFLINE = ["unshare", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
 
 _NEW_PID_AND_MOUNT_NAMESPACES = 0x20000000 | 0x20000
 _NODES = {"null": (1, 3), "zero": (1, 5), "full": (1, 7), "urandom": (1, 9), "fuse": (10, 229)}

@@ -1,5 +1,7 @@
 import contextlib
+import subprocess
 import sys
+import sysconfig
 import textwrap
 
 import pytest
@@ -21,3 +23,24 @@ def start(tmp_path):
             return stack.enter_context(job([*launcher, str(folder / "train.py"), *arguments], folder, ready))
 
         yield launch
+
+
+@pytest.fixture(scope="session")
+def python(tmp_path_factory):
+    """An interpreter with the frameworks, which borrows our torch."""
+    folder = tmp_path_factory.mktemp("frameworks")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    next(folder.glob("lib/*/site-packages")).joinpath("ours.pth").write_text(sysconfig.get_path("purelib"))
+    packages = [
+        "lightning",
+        "transformers",
+        "accelerate",
+        "datasets",
+        "deepspeed",
+        "jax",
+        "joblib",
+        "ray",
+        "setproctitle",
+    ]
+    subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
+    return str(folder / "bin/python")

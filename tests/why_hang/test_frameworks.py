@@ -1,19 +1,14 @@
 """The stalled worker under real frameworks and launchers, which `make test-compat` installs."""
 
 import shutil
-import subprocess
 import sys
-import sysconfig
 
 import psutil
 import pytest
 
 from gpudoctor.demo.launch import torchrun
 from tests.support.cli import gpudoctor_json
-from tests.support.sandbox import sandboxed
-
-# Launchers like to listen on every address and to phone home, so each gets a network of its own.
-OFFLINE = ["unshare", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
+from tests.support.sandbox import OFFLINE, sandboxed
 
 DATASET = """
     import torch, torch.distributed as dist
@@ -83,17 +78,6 @@ RAY = """
     workers = [Worker.remote() for _ in range(2)]
     ray.get([worker.train.remote(rank, os.getcwd()) for rank, worker in zip((1, 0), workers)])
     """
-
-
-@pytest.fixture(scope="session")
-def python(tmp_path_factory):
-    """An interpreter with the frameworks, which borrows our torch."""
-    folder = tmp_path_factory.mktemp("frameworks")
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    next(folder.glob("lib/*/site-packages")).joinpath("ours.pth").write_text(sysconfig.get_path("purelib"))
-    packages = ["lightning", "transformers", "accelerate", "setproctitle", "ray"]
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
-    return str(folder / "bin/python")
 
 
 def assert_blames_the_worker(launcher):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 from gpudoctor.collect.live.collectives import Collectives
-from gpudoctor.diagnose.processes.roles import role_of
+from gpudoctor.diagnose.processes.roles import is_service, role_of
 from gpudoctor.diagnose.waits.activity import Activity, activity_of
 from gpudoctor.diagnose.waits.frames import read_stack
 from gpudoctor.model.collectives import RasReply
@@ -55,7 +55,9 @@ class Sampler:
         self.signalled: set[int] = set()
         self.ras: list[RasReply] = []
         self.output: dict[str, Output] = {}
-        self._output_files = find_output_files(proc, job.places)
+        self._output_files = find_output_files(
+            proc, (pid for pid in job.places if not is_service(table[pid]))
+        )
         self._failures: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         self._given_up: set[tuple[str, int]] = set()
 

@@ -1,6 +1,6 @@
 """Make one job of a driver and the workers that run its actors and tasks, as Ray's do."""
 
-from gpudoctor.diagnose.processes.roles import can_be_rank, role_of
+from gpudoctor.diagnose.processes.roles import can_be_rank, is_service, role_of
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.model.job import Job, Placement
@@ -73,5 +73,4 @@ def _job_of_driver(driver: Process) -> Job:
 
 def _services(host: Process, tree: ProcessTree) -> list[Process]:
     """The host, and the cluster's other services here. Their connections show whether it has more nodes."""
-    siblings = (one for one in tree.table.values() if one.parent == host.parent and one.group == host.group)
-    return [one for one in siblings if role_of(one) == "launcher" and not one.python]
+    return [one for one in tree.table.values() if one.parent == host.parent and is_service(one)]

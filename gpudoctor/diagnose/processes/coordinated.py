@@ -24,15 +24,14 @@ def coordinated_jobs(tree: ProcessTree, taken: Container[int]) -> list[Job]:
 
 
 def _job(coordinator: Coordinator, ranks: list[Process], tree: ProcessTree) -> Job:
-    """The process that runs the coordinator is number 0. One whose number nothing tells is named by its pid."""
+    """The process that runs the coordinator is number 0. Where nothing tells the others', all go by their pids."""
     by_birth = sorted(ranks, key=lambda one: (one.start_ticks, one.pid))
     stated = _numbers_in_commands(coordinator, ranks)
     numbers = stated or _numbers_by_birth(coordinator, by_birth)
-    all_numbered = len(numbers) == len(ranks)
     job = Job(
         places={one.pid: Placement("rank", numbers.get(one.pid)) for one in by_birth},
         # Without numbers, the ranks that we see would pass for ranks that we do not.
-        world_size=max(coordinator.clients, 1 + max(numbers.values(), default=0)) if all_numbered else None,
+        world_size=max(coordinator.clients, 1 + max(numbers.values())) if numbers else None,
         numbered_by_launcher=bool(stated),
     )
     add_launchers(job, tree)
@@ -64,4 +63,4 @@ def _numbers_by_birth(coordinator: Coordinator, by_birth: list[Process]) -> dict
     others = [one.pid for one in by_birth if one.pid != coordinator.pid]
     if by_birth[0].pid == coordinator.pid or coordinator.clients == 2:
         return {pid: number for number, pid in enumerate([coordinator.pid, *others])}
-    return {coordinator.pid: 0}
+    return {}

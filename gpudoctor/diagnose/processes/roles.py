@@ -12,6 +12,7 @@ from gpudoctor.model.process import Process, Role
 
 FORK_MONITOR = "gpudoctor-mon"  # The parent that fork_and_monitor leaves behind.
 _WORKERS = gather(lambda one: one.workers)
+_SERVICES = gather(lambda one: one.actor_hosts + one.actor_services)
 _SYSTEM_DAEMONS = (
     "nvidia-persiste", "nv-fabricmanage", "nvidia-imex", "nvidia-cuda-mps", "nv-hostengine", "dcgm-exporter",
     "nvidia-device-p", "gpu-feature-dis", "nvidia-powerd", "nvidia-gridd", "nvidia-vgpu-mgr", "nvidia-vgpud",
@@ -22,7 +23,7 @@ _OUR_OWN = ("gpudoctor", "gpudoctor-watch", "output-relay")
 # Kernel names, which are cut to 15 bytes.
 _ROLE_BY_NAME: dict[str, Role] = {
     **{name: worker.role for worker in _WORKERS for name in worker.names},
-    **dict.fromkeys((*gather(lambda one: one.launcher_names), FORK_MONITOR), "launcher"),
+    **dict.fromkeys((*gather(lambda one: one.launcher_names), *_SERVICES, FORK_MONITOR), "launcher"),
     **dict.fromkeys(_SYSTEM_DAEMONS, "system-daemon"),
     **dict.fromkeys(_MONITORS + _OUR_OWN, "monitor"),
 }
@@ -113,6 +114,11 @@ def title_position(title: str) -> dict[str, int] | None:
 def is_engine(process: Process) -> bool:
     """Whether it is a part of an inference server."""
     return any(_ENGINE_TITLE.match(title) for title in (process.name, *process.command[:1]))
+
+
+def is_service(process: Process) -> bool:
+    """Whether it is one of the programs that run a cluster of actors."""
+    return process.name in _SERVICES
 
 
 def is_spare(process: Process) -> bool:

@@ -63,8 +63,10 @@ def _next_depth(links: list[Link]) -> int:
 
 def _ranks_at_the_end(blame: Blame, has_links: bool) -> list[int]:
     """The culprits. Where nobody is blamed and nothing else is shown, one rank stands for all."""
-    if blame.culprits or has_links or not blame.cause:
+    if blame.culprits or has_links:
         return blame.culprits
+    if not blame.cause:  # Their lines are all that we know.
+        return list(blame.local_chains) if blame.shape == "together" else []
     return list(blame.local_chains)[:1]
 
 

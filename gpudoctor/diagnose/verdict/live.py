@@ -200,6 +200,16 @@ def _ends_out_of_sight(evidence: Evidence, blame: Blame) -> str | None:
     return None
 
 
+def _may_have_unknown_peers(_: Evidence, blame: Blame) -> str | None:
+    """A lone process that waits in C code, and that others can connect to, may be part of something larger."""
+    if len(blame.local_chains) != 1:
+        return None
+    [chain] = blame.local_chains.values()
+    if chain.last.unknown and chain.last.member.listens and not chain.last.member.outsider:
+        return "the wait ends in C code, in a process with a port open, so it may be for a peer that we do not know"
+    return None
+
+
 def _call_may_run_unseen(evidence: Evidence, blame: Blame) -> str | None:
     """A wait for an actor's call does not say where that runs, or whether it has begun."""
     chains = [chain for chain in blame.end_chains if any(wait.shows("remote-call") for wait in chain.waits)]
@@ -265,6 +275,7 @@ _DOUBTS: tuple[Callable[[Evidence, Blame], str | None], ...] = (
     _end_was_not_measured,
     _awaited_work_goes_on,
     _ends_out_of_sight,
+    _may_have_unknown_peers,
     _call_may_run_unseen,
     _pause_is_usual,
     _kernel_may_be_at_work,

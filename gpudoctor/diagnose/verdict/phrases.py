@@ -54,6 +54,8 @@ def doing(wait: Wait) -> Phrase:
         return exact
     if wait.sign and wait.sign.doing and wait.shows("build-lock"):
         return Phrase(wait.sign.doing)
+    if wait.unknown and wait.phase is None and wait.mechanism == codes.LOCK_WAIT and wait.thread.frames:
+        return Phrase("wait{s} in C code")
     if template := wait.doing or traits_of(wait.code).doing:
         return Phrase(template)
     return Phrase("stand{s} at this line" if wait.frame else "stand{s} still")

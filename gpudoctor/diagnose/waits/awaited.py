@@ -33,8 +33,10 @@ class Neighbourhood:
             return Awaited(_not_idle(map(wait_of, workers)))
         if wait.shows("remote-call"):
             return self._remote_calls(wait)
-        if wait.shows("pool") and self.pool_of(wait.member):
-            return Awaited(self._pool_tasks(wait))
+        if wait.shows("pool") and (pool := self.pool_of(wait.member)):
+            # A worker with short tasks may be between two of them in every sample.
+            loops = [wait_of(one) for one in pool if one is not wait.member]
+            return Awaited(self._pool_tasks(wait), passed_over=loops)
         if wait.shows("build-lock") and not self.other_end(wait):
             return Awaited([wait_of(builder) for builder in self._compiling_ranks[:1]])
         waits_for = traits_of(wait.mechanism).waits_for

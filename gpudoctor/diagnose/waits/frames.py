@@ -58,7 +58,7 @@ def read_stack(frames: Sequence[Frame]) -> StackReading:
 
 @functools.lru_cache(maxsize=1024)  # Thousands of ranks share a handful of stacks.
 def _read_stack(whole: tuple[Frame, ...]) -> StackReading:
-    frames = own_frames(whole)
+    frames = _without_generated(own_frames(whole))
     matches = [_match(frame) for frame in frames]
     phases = [match for match in matches if match and match.cause.phase]
     user_frame = next((frame for frame in frames if _is_users_own(frame)), None)
@@ -72,6 +72,12 @@ def _read_stack(whole: tuple[Frame, ...]) -> StackReading:
         user_frame=user_frame,
         user_on_top=innermost is not None and innermost is user_frame,
     )
+
+
+def _without_generated(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Leave out code that a library made with exec. Only under `python -c` is such code the user's program."""
+    written = [frame for frame in frames if frame.file != "<string>"]
+    return written if any(map(_is_users_own, written)) else frames
 
 
 def _read_top(frames: Sequence[Frame]) -> tuple[SignMatch | None, bool, str | None]:

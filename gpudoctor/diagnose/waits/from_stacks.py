@@ -1,12 +1,13 @@
 """Who waits for whom where no sequence number says: a waiting rank waits for those that are elsewhere."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from gpudoctor.causes import wait_codes as codes
-from gpudoctor.causes.waits_peers import POINT_TO_POINT
+from gpudoctor.causes.waits_peers import POINT_TO_POINT, TRANSFERS
 from gpudoctor.diagnose.processes.roles import number
 from gpudoctor.diagnose.waits.coverage import Coverage
 from gpudoctor.diagnose.waits.from_counters import SyncKind, SyncPoint, await_each_other
@@ -17,7 +18,7 @@ from gpudoctor.model.stacks import Frame
 
 _DEFAULT_GROUP = "0"
 # The root of these, and each end of a transfer, commonly has a line of its own.
-_CALLED_FROM_TWO_PLACES = ("broadcast", "gather", "reduce", "scatter", *POINT_TO_POINT)
+_CALLED_FROM_TWO_PLACES = ("broadcast", "gather", "reduce", "scatter", TRANSFERS, *POINT_TO_POINT)
 
 
 class StackInference:
@@ -102,11 +103,29 @@ class StackInference:
         if not self._coverage.ranks_sought:
             return self._missing_from_files(point, unlisted, waiting) or sorted(free)
         if members is not None:
-            return unlisted or self._never_in_group(point, members)
+            absent = sorted(members - point.present)
+            return unlisted or self._never_in_group(point, members) or [*filter(self._in_transfers, absent)]
         if point.call and point.call.seq == 1:
             # Nobody else has used this group yet, so anybody may belong to it.
             return sorted(free or waiting - point.present) or self._unseen
         return self._unseen
+
+    def _in_transfers(self, rank: int) -> bool:
+        """Whether it waits for sends or receives that it posted earlier, as a pipeline's stage does."""
+        chain = self._chains.get(rank)
+        if chain is None or not chain.with_peers:
+            return False
+        if chain.last.operation:
+            return chain.last.operation == TRANSFERS
+        # gloo records every collective and no transfer, so a handle without an open call is a transfer's.
+        return chain.last.awaits_a_handle and not chain.last.member.uses_gpu and rank in self._in_no_call
+
+    @functools.cached_property
+    def _in_no_call(self) -> set[int]:
+        """The ranks that have no open call, in a job whose recorders we can read."""
+        recorded = [track for track in self._rank_table.tracks if track.source == "recorder"]
+        in_a_call = {track.rank for track in recorded if any(not call.done for call in track.calls)}
+        return set(self._chains) - in_a_call if recorded else set()
 
     def _never_in_group(self, point: SyncPoint, members: set[int]) -> list[int]:
         """Members whose recorder we read, and which holds no call of this group."""
@@ -145,7 +164,9 @@ class StackInference:
             if rank in placed or _on_its_own(chain):
                 continue
             peer = _peer(chain.last)
-            if peer is None or chain.code == codes.RENDEZVOUS_WAIT:
+            if self._in_transfers(rank):
+                places["collective", TRANSFERS].append(rank)
+            elif peer is None or chain.code == codes.RENDEZVOUS_WAIT:
                 places[_place(chain)].append(rank)
             else:
                 points.append(
@@ -184,6 +205,10 @@ def _set_against_each_other(from_stacks: list[SyncPoint], counted: list[SyncPoin
         point.awaited = exchanging
         if not exchanging and point.kind == "rendezvous":
             point.awaited = [rank for one in counted for rank in one.waiters]
+        elif not exchanging and point.op == TRANSFERS:
+            # With nobody else left to answer them, they wait for those who wait for them.
+            blocked = (one for one in counted if not set(point.waiters).isdisjoint(one.awaited))
+            point.awaited = [rank for one in blocked for rank in one.waiters]
     if exchanging or counted:
         return
     if len(vague) == 1 and vague[0].op in POINT_TO_POINT:
@@ -197,7 +222,7 @@ def _are_different_calls(points: list[SyncPoint]) -> bool:
         return False
     ops = {point.op for point in points}
     # DDP all-reduces in backward, and a pipeline's stages send and receive side by side.
-    return ops != {"backward", "all_reduce"} and ops.isdisjoint(POINT_TO_POINT)
+    return ops != {"backward", "all_reduce"} and ops.isdisjoint((TRANSFERS, *POINT_TO_POINT))
 
 
 def _on_its_own(chain: LocalChain) -> bool:

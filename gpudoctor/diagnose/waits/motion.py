@@ -134,10 +134,11 @@ def _did_more_than_poll(wait: Wait, activity: Activity) -> bool:
     thread = wait.thread
     if locals_changed(thread):
         return True
+    if wait.shows("pool") and wait.mechanism == codes.IPC_WAIT:
+        return False  # It polls a manager process, which answers each time. Only the workers tell.
     # A loop that retries one sample may log each try.
     retrying = "sample" in thread.facts and activity.io_bytes <= _LOG_LINE_BYTES * activity.slices
-    # Polling a pool through a manager process is a message each way.
-    if activity.io_bytes and not (retrying or wait.shows("pool")):
+    if activity.io_bytes and not retrying:
         return True
     if thread.syscall and thread.syscall.timed:
         return activity.slices > 1 and activity.cpu_seconds > _POLL_CPU_SECONDS * activity.slices

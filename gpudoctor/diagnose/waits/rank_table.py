@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from gpudoctor.diagnose.waits.tasks import leading_wait
+from gpudoctor.diagnose.waits.thread_wait import wait_of
 from gpudoctor.model.collectives import UNNUMBERED, Call, Communicator, RasRank, RasReply, Track
 from gpudoctor.model.evidence import Evidence, Member
 
@@ -107,7 +109,15 @@ class RankTable:
 def _participants(evidence: Evidence) -> list[Member]:
     """The ranks. Without any, a launcher whose ranks have not started, or a lone worker's dump, stands in."""
     own = [member for member in evidence.members if not member.outsider]
-    return [member for member in own if member.role == "rank"] or own[:1]
+    ranks = [member for member in own if member.role == "rank"]
+    return ranks + _waiting_drivers(ranks, own) or own[:1]
+
+
+def _waiting_drivers(ranks: list[Member], members: list[Member]) -> list[Member]:
+    """Ranks that are actors between two calls wait for their driver, which may itself wait for another actor."""
+    launchers = (member for member in members if member.role == "launcher")
+    drivers = [launcher for launcher in launchers if wait_of(launcher).shows("remote-call")]
+    return drivers if drivers and all(leading_wait(rank).idle for rank in ranks) else []
 
 
 def _ras_keys(member: Member, addresses: Iterable[str]) -> list[_RasKey]:

@@ -63,6 +63,12 @@ class Wait(Struct, kw_only=True):
         )
 
     @property
+    def awaits_a_handle(self) -> bool:
+        """Whether the user's line waits for the handle of a call that was made earlier."""
+        on_top = read_stack(self.thread.frames).user_on_top
+        return on_top and _WORK_WAIT.search(self.thread.source or "") is not None
+
+    @property
     def in_users_code(self) -> bool:
         """Whether the user's code is on its stack."""
         return read_stack(self.thread.frames).user_frame is not None
@@ -104,6 +110,8 @@ def wait_of(member: Member, thread: Thread | None = None) -> Wait:
     if reading.phase and wait.mechanism != codes.STDIN_WAIT:  # A prompt matters more than where it is.
         wait.code, wait.phase = reading.phase.cause.code, reading.phase.sign
         wait.doing = wait.phase.doing
+    if wait.shows("exit-barrier"):  # The frame itself says what the futex under it is for.
+        wait.mechanism, wait.guessed = wait.code, False
     return wait
 
 
@@ -141,8 +149,9 @@ def _while_parked(member: Member, thread: Thread, reading: StackReading, blocked
         return codes.SLEEP if _is_pythons_sleep(thread, reading) else None
     if member.communicates and _in_collective(member, thread):
         return codes.COLLECTIVE_WAIT
-    # Only a rank's main thread has peers to wait for.
-    return None if thread.main and member.role == "rank" else codes.LOCK_WAIT
+    # Only a program's main thread has peers to wait for.
+    is_program = member.role == "rank" or (member.role == "other" and not member.forked)
+    return None if thread.main and is_program else codes.LOCK_WAIT
 
 
 def _is_pythons_sleep(thread: Thread, reading: StackReading) -> bool:

@@ -100,6 +100,7 @@ class Framework(Struct, frozen=True, kw_only=True):
     monitor_titles: tuple[str, ...] = ()  # Services that only watch or log, and whose work is not the job's.
     monitor_programs: tuple[str, ...] = ()  # The same, by a part of the path of the script that each runs.
     actor_hosts: tuple[str, ...] = ()  # Names of launchers whose workers run calls for a driver.
+    actor_services: tuple[str, ...] = ()  # Names of such a cluster's other programs.
     workers: tuple[Worker, ...] = ()
     libraries: tuple[str, ...] = ()  # Parts of paths. A Python that has mapped one may be a job.
     coordinator_libraries: tuple[str, ...] = ()  # With one of these, a job's processes connect to its first.

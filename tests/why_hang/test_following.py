@@ -1,0 +1,89 @@
+"""Waits that lead on into a pool's workers or a server on the same node. None needs torch."""
+
+import pytest
+
+from tests.support.cli import gpudoctor_json, wait_until
+
+TASKS = """
+    import concurrent.futures, multiprocessing
+    def stuck(_):
+        os.mkfifo("shard"); ready(); open("shard")
+    def busy(_):
+        ready()
+        while True: sum(range(100_000)); time.sleep(0.01)
+    def killed(_):
+        ready(); os.kill(os.getpid(), 9)
+    def relay(results):
+        results.put(stuck(0))
+    def report():
+        while True: time.sleep(3600)
+
+    if __name__ == "__main__":
+        threading.Thread(target=report, daemon=True).start()
+        fork, server = map(multiprocessing.get_context, ("fork", "forkserver"))
+        """
+SERVER = """
+    import http.server, multiprocessing
+    def generate():
+        ready("request")
+        while True: sum(range(100_000)); time.sleep(0.01)
+    def in_an_engine():
+        engine = multiprocessing.get_context("fork").Process(target=generate)
+        engine.start(); engine.join()
+    def stuck():
+        ready("request"); threading.Event().wait()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self): globals()[self.path[1:]]()
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    ready(server.server_port); server.serve_forever()
+    """
+CLIENT = """
+    import http.client
+    connection = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]))
+    connection.request("GET", sys.argv[2]); ready(); connection.getresponse()
+    """
+
+
+def look_until_hung(pid):
+    """A pool's other workers may still be starting."""
+    return wait_until(lambda: (look := gpudoctor_json("why-hang", pid))["verdict"] == "hung" and look)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "concurrent.futures.ProcessPoolExecutor(2, server).submit(stuck, 0).result()",
+        "queue = fork.Manager().Queue(); pool = fork.Pool(2); pool.apply_async(relay, [queue]); queue.get()",
+    ],
+    ids=["a future, and workers that are grandchildren", "a manager's queue"],
+)
+def test_a_wait_for_a_result_leads_to_the_worker_in_the_users_code(start, line):
+    report = look_until_hung(start(TASKS + line))
+    assert [link["function"] for link in report["chain"]] == ["<module>", "stuck"]
+    assert report["chain"][-1]["resource"].endswith("/shard")
+
+
+def test_a_pool_at_work_has_no_suspect(start):
+    report = gpudoctor_json("why-hang", start(TASKS + "fork.Pool(2).map(busy, [0])"))
+    assert (report["verdict"], report["culprit_ranks"]) == ("unclear", [])
+    assert report["chain"][-1]["function"] == "busy"
+
+
+def test_a_pool_whose_worker_was_killed_has_nobody_on_the_task(start):
+    report = look_until_hung(start(TASKS + "fork.Pool(2).map(killed, [0])"))
+    assert (report["cause"], len(report["chain"])) == ("child-wait", 1)
+    assert "killed" in report["findings"][0]["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("handler", "verdict"), [("generate", "unclear"), ("in_an_engine", "unclear"), ("stuck", "hung")]
+)
+def test_a_request_is_followed_into_the_server(start, tmp_path, handler, verdict):
+    start(SERVER, name="server")
+    [port] = (path.name.removeprefix("ready-") for path in tmp_path.glob("server/ready-*"))
+    client = start(CLIENT, port, f"/{handler}")
+    wait_until((tmp_path / "server/ready-request").exists)
+    report = gpudoctor_json("why-hang", client)
+    assert report["verdict"] == verdict
+    assert report["chain"][1]["function"] == handler
