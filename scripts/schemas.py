@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from gpudoctor.model.alerts import Alert
 from gpudoctor.model.causes import Causes
 from gpudoctor.model.checkup import Checkup
 from gpudoctor.model.contexts import Contexts
@@ -26,6 +27,7 @@ SCHEMAS: dict[str, type] = {
     "check": Checkup,
     "causes": Causes,
     "attempts": Supervision,
+    "alert": Alert,
     "evidence": SavedEvidence,
 }
 

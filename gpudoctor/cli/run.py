@@ -10,6 +10,7 @@ import typer
 
 from gpudoctor.act.supervise.loop import supervise
 from gpudoctor.act.supervise.running_job import CannotStart
+from gpudoctor.cli.options.notify import Notify, notify_command
 from gpudoctor.model.supervision import Notice, Plan, RunEvent, Supervision
 from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.render.supervision import print_event
@@ -81,6 +82,7 @@ def command(
             "from NCCL 2.26 on.",
         ),
     ] = False,
+    notify: Notify = None,
 ) -> None:
     """Supervise a job: diagnose, clean up and restart it.
 
@@ -97,6 +99,7 @@ def command(
         guard_forks=guard_forks,
         ras=ras,
         evidence=evidence,
+        notify=notify_command(notify),
     )
     try:
         for event in supervise(plan):

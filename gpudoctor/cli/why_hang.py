@@ -9,10 +9,12 @@ from gpudoctor.cli.options.common import Json
 from gpudoctor.cli.options.html import Html, write_html
 from gpudoctor.cli.options.look import Faulthandler, JobScope, Native, Pid, look_from
 from gpudoctor.cli.options.nodes import over_nodes
+from gpudoctor.cli.options.notify import Notify, notify_command
 from gpudoctor.collect.live.watch import WatchedJob, watch_until_hung
 from gpudoctor.collect.saved import save_evidence
 from gpudoctor.diagnose.verdict.judge import judge, most_urgent
 from gpudoctor.diagnose.verdict.without_evidence import report_no_job
+from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Exit
 from gpudoctor.model.report import Report
 from gpudoctor.render.json import print_json
@@ -63,6 +65,7 @@ def command(
             "--watch, only once the job stands still.",
         ),
     ] = False,
+    notify: Notify = None,
     json: Json = False,
     html: Html = None,
     fleet: "Fleet | None" = None,
@@ -72,6 +75,9 @@ def command(
     Nothing is paused, signalled or sent a request unless a flag asks for it.
     Exit status: 0 progressing, 1 hung, 3 unclear.
     """
+    notifier = notify_command(notify)
+    if notifier and not keep_watching:
+        raise UserError("--notify tells of what happens while we watch", "add --watch")
     scope = JobScope(pid, look_from(window, native, faulthandler), fleet)
     if keep_watching:
         watched = _watch(scope, hang_after, ras)
@@ -89,6 +95,8 @@ def command(
             Screen(sys.stderr).print(plain(f"Saved the evidence to {save}"), soft_wrap=True)
         write_html(html, report, jobs)
     finally:
+        if notifier:
+            _tell(notifier, report, save if jobs else None)
         print_json(report) if json else print_report(Screen(), report)
     raise typer.Exit(report.exit_status if reports or report.gaps else Exit.OK)
 
@@ -102,6 +110,19 @@ def _watch(scope: JobScope, hang_after: float, ras: bool) -> list[WatchedJob]:
             print_headline(notes, most_urgent([job.report for job in jobs]))
         told = state
     return jobs
+
+
+def _tell(command: tuple[str, ...], report: Report, saved: Path | None) -> None:
+    from gpudoctor.act.notify import make_alert, notify
+
+    if report.verdict == "hung":
+        alert = make_alert(
+            "stalled", f"{report.job}: {report.headline}", report, str(saved.absolute()) if saved else None
+        )
+    else:
+        alert = make_alert("finished", report.headline, report, None)
+    if problem := notify(command, alert):
+        Screen(sys.stderr).print(plain(f"gpudoctor: {problem}"), soft_wrap=True)
 
 
 def _nothing_to_judge(scope: JobScope, watched: bool) -> Report:

@@ -10,6 +10,7 @@ import time
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _NOTICES = (signal.SIGUSR1, signal.SIGUSR2)
 _SI_KERNEL = 0x80
+_SECONDS_TO_ECHO = 2.0
 
 # Slurm and torchrun send SIGKILL 30 s after SIGTERM, and the clean-up must fit in as well.
 SECONDS_TO_STOP = 20.0
@@ -18,7 +19,10 @@ SECONDS_TO_STOP = 20.0
 class Signals:
     """Takes over this process's signals; they are then acted on only inside `wait`."""
 
-    def __init__(self) -> None:
+    def __init__(self, forwarder: int | None = None) -> None:
+        """`forwarder` is a parent in our process group that passes its own signals on to us."""
+        self._forwarder = forwarder
+        self._latest: dict[int, tuple[bool, float]] = {}  # Whether each was forwarded, and when it came.
         self.stop: int | None = None  # The first signal that told us to stop.
         self.stop_was_typed = False
         self.stop_by = float("inf")
@@ -55,7 +59,8 @@ class Signals:
         # Python returns a meaningless record if we were stopped and continued past the deadline.
         while info and info.si_signo in self._handlers:
             typed = info.si_code == _SI_KERNEL and info.si_signo in (signal.SIGINT, signal.SIGQUIT)
-            self._act(info.si_signo, typed, job)
+            if not self._is_echo(info.si_signo, info.si_pid):
+                self._act(info.si_signo, typed, job)
             info = signal.sigtimedwait(self._handlers, 0)
         while self._strays:
             self._act(self._strays.pop(0), False, job)
@@ -66,6 +71,15 @@ class Signals:
         self.wait(0)
         while not self.stop and time.monotonic() < until:
             self.wait(min(0.5, until - time.monotonic()))
+
+    def _is_echo(self, signum: int, sender: int) -> bool:
+        """Whether it is the second copy of a signal to our group, which comes directly and by the forwarder."""
+        forwarded, now = sender == self._forwarder, time.monotonic()
+        was_forwarded, then = self._latest.pop(signum, (forwarded, now))
+        if was_forwarded != forwarded and now - then < _SECONDS_TO_ECHO:
+            return True
+        self._latest[signum] = forwarded, now
+        return False
 
     def _act(self, signum: int, typed: bool, job: int | None) -> None:
         if signum == signal.SIGCHLD:

@@ -1,7 +1,9 @@
-"""The commands that we suggest. They are printed, and never run."""
+"""Commands as words and as lines. Those that we suggest are printed, and never run."""
 
 import shlex
 from typing import NewType
+
+from gpudoctor.model.errors import UserError
 
 # For the few that need a shell's own syntax, such as a pipe. Whoever makes one quotes what goes into it.
 ShellLine = NewType("ShellLine", str)
@@ -20,3 +22,14 @@ def words_of(line: str) -> list[str] | None:
     except ValueError:
         return None
     return words if shlex.join(words) == line else None
+
+
+def split_command(option: str, command: str) -> list[str]:
+    """The words of a command that the user gave to an option."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UserError(f"{option} cannot be read ({error})", "check its quotes") from error
+    if not words:
+        raise UserError(f"{option} is empty", "give a command")
+    return words

@@ -20,6 +20,7 @@ class Plan(Struct, kw_only=True, frozen=True):
     guard_forks: bool = False
     ras: bool = False  # Ask NCCL's RAS once the job stands still.
     evidence: str | None = None
+    notify: tuple[str, ...] = ()  # The command that tells somebody.
 
 
 class AttemptProgress(Struct, kw_only=True):

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 
 import msgspec
 
+from gpudoctor.act.notify import make_alert, notify
 from gpudoctor.act.supervise.evidence_folder import EvidenceFolder, remove_empty_crash_files
 from gpudoctor.act.supervise.job_environment import armed_environment, request_recorder_dumps
 from gpudoctor.act.supervise.relay import reader_has_gone
@@ -14,6 +15,7 @@ from gpudoctor.act.supervise.watcher import Observation
 from gpudoctor.collect.saved import encode_evidence
 from gpudoctor.diagnose.verdict.without_evidence import report_stop, report_success, report_unread_failure
 from gpudoctor.injob.children import describe_end, describe_signal, exit_status
+from gpudoctor.model.alerts import Event
 from gpudoctor.model.report import Report
 from gpudoctor.model.run_end import END_FILE, OUTPUT_FILE, EndRecord
 from gpudoctor.model.stall import StallState
@@ -22,6 +24,7 @@ from gpudoctor.model.wording import duration
 from gpudoctor.probes.deadline import map_in_children
 from gpudoctor.probes.job.checkpoints import checkpoint_digests
 from gpudoctor.readers.logs.progress import read_position, read_rank_statuses
+from gpudoctor.readers.text.secrets import mask_command
 
 _SECONDS_BETWEEN_SWEEPS = 300.0
 _SECONDS_TO_DIAGNOSE = 25.0
@@ -36,6 +39,8 @@ _STANDSTILLS: dict[StallState | None, str] = {
 
 class SupervisedAttempt:
     def __init__(self, supervisor: Supervisor, evidence: EvidenceFolder, number: int) -> None:
+        self._number = number
+        self._alerted = False  # Of the present standstill.
         self._plan, self._signals = supervisor.plan, supervisor.signals
         self._evidence = evidence
         self._name = f"attempt-{number}"
@@ -58,6 +63,7 @@ class SupervisedAttempt:
             self._keep_standstill(output, report)
             yield report
             obstacle = self._clear_up()
+            yield from self._alert_stall(report)
         else:
             obstacle = self._clear_up()
             output = self._job.output()
@@ -86,6 +92,7 @@ class SupervisedAttempt:
             news = limits.stall.state, limits.is_hung
             if self._told and not limits.stall.state:
                 self._told.clear()
+                self._alerted = False
                 self._evidence.discard(f"{self._name}/evidence.json")
                 yield Notice("the job is making progress again")
             elif limits.worth_telling and news not in self._told and not limits.exhausted:
@@ -97,9 +104,25 @@ class SupervisedAttempt:
                     else f"it will be ended after {duration(limits.limit)}"
                 )
                 yield Notice(f"{self._standing()}: {observation.report.headline}; {fate}")
+                if limits.stall.state != "phase":  # A long checkpoint or compile is moving.
+                    yield from self._alert_stall(observation.report)
             if time.monotonic() - swept > _SECONDS_BETWEEN_SWEEPS:
                 swept = time.monotonic()
                 self._sweep()
+
+    def alert(self, event: Event, summary: str, report: Report) -> Iterator[Notice]:
+        """Run the --notify command, if there is one."""
+        if not self._plan.notify:
+            return
+        command = mask_command(self._plan.command)
+        alert = make_alert(event, summary, report, self._evidence.path, command, self._number)
+        if problem := notify(self._plan.notify, alert):
+            yield Notice(problem)
+
+    def _alert_stall(self, report: Report) -> Iterator[Notice]:
+        if not self._alerted:
+            self._alerted = True
+            yield from self.alert("stalled", f"{self._standing()}: {report.headline}", report)
 
     def _standing(self) -> str:
         limits = self._job.limits

@@ -11,8 +11,10 @@ from gpudoctor.act.supervise.this_node import ThisNode
 from gpudoctor.diagnose.supervision.restarts import decide, final_status
 from gpudoctor.injob.children import Children, back_off, describe_signal
 from gpudoctor.injob.signals import Signals
+from gpudoctor.model.report import Report
 from gpudoctor.model.supervision import AttemptEnd, AttemptRow, Decision, Notice, Plan, RunEvent, Supervision
 from gpudoctor.model.wording import duration
+from gpudoctor.probes.bundle import own_bundle
 from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.readers.text.secrets import mask_command
 
@@ -21,7 +23,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers a batch script's step, and sal
 
 def supervise(plan: Plan) -> Iterator[RunEvent]:
     """Yields what happens, and last of all the table of attempts."""
-    signals, children = Signals(), Children()
+    signals, children = Signals(os.getppid() if own_bundle() else None), Children()
     supervisor = Supervisor(plan, signals, children, _nodes_for(plan)(children, signals))
     with contextlib.closing(EvidenceFolder(plan.evidence)) as evidence:
         table = Supervision(command=mask_command(plan.command), evidence=evidence.path, gaps=evidence.gaps)
@@ -39,6 +41,8 @@ def supervise(plan: Plan) -> Iterator[RunEvent]:
             table.attempts.append(_row(attempt, outcomes, decision))
             if decision.action == "restart":
                 evidence.keep_json("attempts.json", table)
+                report = outcomes[-1].report
+                yield from attempt.alert("restarted", f"restarting the job: {report.headline}", report)
                 yield from _prepare_restart(supervisor, len(outcomes), decision)
                 if signals.stop:
                     decision = Decision("stop", f"told to stop by {describe_signal(signals.stop)}")
@@ -47,7 +51,18 @@ def supervise(plan: Plan) -> Iterator[RunEvent]:
                 table.exit_status = final_status(outcomes[-1])
         table.gaps += leftover_gaps()
         evidence.keep_json("attempts.json", table)
+    yield from _alert_end(attempt, outcomes[-1].report, decision, stopped=bool(signals.stop))
     yield table
+
+
+def _alert_end(
+    attempt: SupervisedAttempt, report: Report, decision: Decision, stopped: bool
+) -> Iterator[Notice]:
+    if decision.action == "done":
+        return attempt.alert("finished", decision.reason, report)
+    if stopped:
+        return attempt.alert("stopped", decision.reason, report)
+    return attempt.alert("gave-up", f"giving up ({decision.reason}): {report.headline}", report)
 
 
 def _nodes_for(plan: Plan) -> type[ThisNode]:
