@@ -7,7 +7,7 @@ GPU_ARCHIVE ?= gpu-results.tar.gz
 GPU_MACHINE ?= x86_64
 GPU_FLAGS :=
 
-.PHONY: help setup demo lint format generated test test-cluster test-compat gpu-wheels test-gpu bench
+.PHONY: help setup demo lint format generated test test-cluster test-compat gpu-wheels test-gpu bundle bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' Makefile
@@ -46,6 +46,9 @@ gpu-wheels: $(READY) ## Download what test-gpu needs on a machine with no networ
 
 test-gpu: ## Test on a real GPU, offline, with the torch that PYTHON has
 	$(PYTHON) -m scripts.gpu_tests --wheels "$(GPU_WHEELS)" --archive "$(GPU_ARCHIVE)" $(GPU_FLAGS)
+
+bundle: ## Build dist/gpudoctor, one file that needs nothing installed (needs micromamba)
+	$(PYTHON) -m scripts.bundle dist
 
 generated: $(READY) ## Rewrite the completions, schemas and generated pages
 	$(BIN)/python -m scripts.generate

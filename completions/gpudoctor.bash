@@ -12,25 +12,28 @@ _gpudoctor() {
     else
         case ${COMP_WORDS[1]} in
         why-hang)
-            flags='--window --save --watch --hang-after --native --faulthandler --ras --json --html --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
+            flags='--window --save --watch --hang-after --native --faulthandler --ras --notify --json --html --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
             case $previous in
             --save) values=files ;;
+            --notify) values=programs ;;
             --html) values=files ;;
             --hosts) values=hosts ;;
             --hostfile) values=files ;;
             --exec) values=programs ;;
             --remote-command) values=programs ;;
+            --send) values=files ;;
             --window | --hang-after | --slurm-job | --node-timeout | --fan-out) return ;;
             *) values=pids ;;
             esac
             ;;
         stacks)
-            flags='--all --native --faulthandler --json --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
+            flags='--all --native --faulthandler --json --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
             case $previous in
             --hosts) values=hosts ;;
             --hostfile) values=files ;;
             --exec) values=programs ;;
             --remote-command) values=programs ;;
+            --send) values=files ;;
             --slurm-job | --node-timeout | --fan-out) return ;;
             *) values=pids ;;
             esac
@@ -44,25 +47,27 @@ _gpudoctor() {
             esac
             ;;
         fds)
-            flags='--gpu --user --pids --json --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
+            flags='--gpu --user --pids --json --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
             case $previous in
             --user) values=users ;;
             --hosts) values=hosts ;;
             --hostfile) values=files ;;
             --exec) values=programs ;;
             --remote-command) values=programs ;;
+            --send) values=files ;;
             --gpu | --slurm-job | --node-timeout | --fan-out) return ;;
             *) values=devices ;;
             esac
             ;;
         reap)
-            flags='--dry-run --yes -y --gpu --user --job --grace --json --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
+            flags='--dry-run --yes -y --gpu --user --job --grace --json --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
             case $previous in
             --user) values=users ;;
             --hosts) values=hosts ;;
             --hostfile) values=files ;;
             --exec) values=programs ;;
             --remote-command) values=programs ;;
+            --send) values=files ;;
             --gpu | --job | --grace | --slurm-job | --node-timeout | --fan-out) return ;;
             esac
             ;;
@@ -81,20 +86,22 @@ _gpudoctor() {
             esac
             ;;
         check)
-            flags='--hang-after --watch --prometheus --json --html --slurm-job --hosts --hostfile --exec --remote-command --node-timeout --fan-out --help'
+            flags='--hang-after --watch --prometheus --json --html --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
             case $previous in
             --html) values=files ;;
             --hosts) values=hosts ;;
             --hostfile) values=files ;;
             --exec) values=programs ;;
             --remote-command) values=programs ;;
+            --send) values=files ;;
             --hang-after | --watch | --slurm-job | --node-timeout | --fan-out) return ;;
             esac
             ;;
         run)
-            flags='--max-restarts --hang-after --stall-limit --restart-delay --stop-code --evidence --guard-forks --ras --help'
+            flags='--max-restarts --hang-after --stall-limit --restart-delay --stop-code --evidence --guard-forks --ras --notify --help'
             case $previous in
             --evidence) values=folders ;;
+            --notify) values=programs ;;
             --max-restarts | --hang-after | --stall-limit | --restart-delay | --stop-code) return ;;
             *) values=programs ;;
             esac

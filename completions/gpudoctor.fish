@@ -141,6 +141,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l hang-after -x -d 'Wi
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l native -d 'Add C and C++ frames'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l faulthandler -d 'Signal for stacks, in a job that called gpudoctor.enable_stack_dumps()'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l ras -d 'Ask NCCL'"'"'s RAS how far each rank has come'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l notify -x -a '(__gpudoctor_job)' -d 'Run this, with the event and report as JSON on its input, when the job stalls, restarts or ends'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l json -d 'Print one JSON object instead of text'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l html -r -F -d 'Also write one self-contained page, for a ticket'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l slurm-job -x -d 'Look at this job'"'"'s nodes, through srun or else ssh'
@@ -148,6 +149,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l hosts -x -a '(__fish
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l hostfile -r -F -d 'The same, one host a line'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l send -r -F -d 'Bring the one-file bundle along'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l node-timeout -x -d 'How long a node may keep us waiting'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l fan-out -x -d 'Connections to set up at a time'
 
@@ -162,6 +164,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l hosts -x -a '(__fish_p
 complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l hostfile -r -F -d 'The same, one host a line'
 complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
 complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l send -r -F -d 'Bring the one-file bundle along'
 complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l node-timeout -x -d 'How long a node may keep us waiting'
 complete -c gpudoctor -n '__gpudoctor_flags_of stacks' -l fan-out -x -d 'Connections to set up at a time'
 
@@ -182,6 +185,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l hosts -x -a '(__fish_prin
 complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l hostfile -r -F -d 'The same, one host a line'
 complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
 complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l send -r -F -d 'Bring the one-file bundle along'
 complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l node-timeout -x -d 'How long a node may keep us waiting'
 complete -c gpudoctor -n '__gpudoctor_flags_of fds' -l fan-out -x -d 'Connections to set up at a time'
 
@@ -198,6 +202,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l hosts -x -a '(__fish_pri
 complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l hostfile -r -F -d 'The same, one host a line'
 complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
 complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l send -r -F -d 'Bring the one-file bundle along'
 complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l node-timeout -x -d 'How long a node may keep us waiting'
 complete -c gpudoctor -n '__gpudoctor_flags_of reap' -l fan-out -x -d 'Connections to set up at a time'
 
@@ -225,6 +230,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of check' -l hosts -x -a '(__fish_pr
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l hostfile -r -F -d 'The same, one host a line'
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l send -r -F -d 'Bring the one-file bundle along'
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l node-timeout -x -d 'How long a node may keep us waiting'
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l fan-out -x -d 'Connections to set up at a time'
 
@@ -238,6 +244,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of run' -l stop-code -x -d 'Do not r
 complete -c gpudoctor -n '__gpudoctor_flags_of run' -l evidence -x -a '(__fish_complete_directories)' -d 'Keep the evidence here'
 complete -c gpudoctor -n '__gpudoctor_flags_of run' -l guard-forks -d 'Keep forked workers from pinning GPU memory'
 complete -c gpudoctor -n '__gpudoctor_flags_of run' -l ras -d 'Once the job stands still, ask NCCL'"'"'s RAS how far each rank has come'
+complete -c gpudoctor -n '__gpudoctor_flags_of run' -l notify -x -a '(__gpudoctor_job)' -d 'Run this, with the event and report as JSON on its input, when the job stalls, restarts or ends'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a causes -d 'List the causes, or explain one and its remedies'
 complete -c gpudoctor -n '__gpudoctor_in causes' -a '(__gpudoctor_causes)'

@@ -32,7 +32,21 @@ jobs:
             3.12
             3.13
             3.11
+      - uses: mamba-org/setup-micromamba@v2
       - run: sudo .ci/install-packages
       - run: make setup
       # As root, since the tests make namespaces and device nodes, and would otherwise skip.
       - run: sudo --set-home env "PATH=$PATH" make ${{ matrix.target }}
+
+  bundle:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make bundle
+      - run: dist/gpudoctor --version
+      - uses: actions/upload-artifact@v4
+        with:
+          name: gpudoctor
+          path: dist/gpudoctor

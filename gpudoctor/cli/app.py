@@ -30,6 +30,16 @@ class _Command(TyperCommand):
         arguments = (one for one in self.params if one.param_type_name == "argument")
         return ["[OPTIONS]", *(one.metavar or str(one.name).upper() for one in arguments)]
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Give an empty value to an option whose value is optional and left out. typer has no such options."""
+        optional = {name for one in self.params if (one.metavar or "").startswith("[") for name in one.opts}
+        following = [*args[1:], "-"]
+        filled = [
+            f"{word}=" if word.startswith("--") and word in optional and after.startswith("-") else word
+            for word, after in zip(args, following, strict=False)
+        ]
+        return super().parse_args(ctx, filled)
+
 
 def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(

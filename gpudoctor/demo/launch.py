@@ -1,7 +1,6 @@
 """Start a scenario as a real job, and leave nothing behind."""
 
 import contextlib
-import importlib.util
 import os
 import shutil
 import socket
@@ -16,28 +15,37 @@ import psutil
 
 from gpudoctor.demo.scenarios import Scenario
 from gpudoctor.model.errors import UserError
+from gpudoctor.probes.bundle import own_bundle
 from gpudoctor.readers.text.decoding import decode
 
 _SECONDS_TO_START = 240
 _SECONDS_TO_END = 5
+_PYTHON = "python3" if own_bundle() else sys.executable  # The bundle's own cannot run a job.
+_FIND_TORCH = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
 
 
 @contextlib.contextmanager
 def running(scenario: Scenario) -> Iterator[int]:
     """Yield the launcher's pid once every rank has reached the point of the scenario."""
-    if importlib.util.find_spec("torch") is None:
+    if not _has_torch():
         raise UserError(
             "the demo runs a real torch job, and torch is not installed",
-            f"run `{sys.executable} -m pip install torch`",
+            f"run `{_PYTHON} -m pip install torch`",
         )
     if scenario.needs_gpu and not os.path.exists("/dev/nvidiactl"):
         raise UserError(f"{scenario.name} needs an NVIDIA GPU", "pick another from `gpudoctor demo --list`")
     with tempfile.TemporaryDirectory(prefix="demo-") as folder:
         # Inside site-packages the program would count as library code.
         script = shutil.copy(scenario.program, Path(folder, "train.py"))
-        launcher = torchrun(scenario.ranks) if scenario.torchrun else [sys.executable]
+        if own_bundle():  # The program imports its helpers from us, and that Python has no gpudoctor.
+            Path(folder, "gpudoctor").symlink_to(scenario.program.parents[2])
+        launcher = torchrun(scenario.ranks) if scenario.torchrun else [_PYTHON]
         with job([*launcher, str(script)], Path(folder), scenario.ranks + scenario.helpers) as pid:
             yield pid
+
+
+def _has_torch() -> bool:
+    return bool(shutil.which(_PYTHON)) and subprocess.run([_PYTHON, "-c", _FIND_TORCH]).returncode == 0
 
 
 def torchrun(ranks: int) -> list[str]:
@@ -45,7 +53,7 @@ def torchrun(ranks: int) -> list[str]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     return [
-        sys.executable,
+        _PYTHON,
         "-m",
         "torch.distributed.run",
         f"--nproc-per-node={ranks}",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import time
 from collections.abc import Iterable
 
@@ -11,21 +12,26 @@ from gpudoctor.injob.attempts import ATTEMPT, MONITORED, attempt
 from gpudoctor.injob.kernel import start_ticks
 from gpudoctor.injob.triggers import TRIGGER_FOLDER, dump_name
 from gpudoctor.model.supervision import Plan
+from gpudoctor.probes.bundle import own_bundle, remove_packers_variables
 from gpudoctor.probes.deadline import NoAnswer, in_child
 
-_BOOT = os.path.join(os.path.dirname(injob.__file__), "boot")
+_INJOB = os.path.dirname(injob.__file__)
 _OWN_VARIABLES = (ATTEMPT, arming.SUPERVISOR, arming.GUARD_FORKS, arming.CRASH_FOLDER, TRIGGER_FOLDER)
 _SECONDS_TO_DUMP = 15.0
+_SECONDS_TO_COPY = 10.0
 _SECONDS_TO_SETTLE = 0.3
 
 
 def armed_environment(plan: Plan, number: int, folder: str | None, scratch: str | None) -> dict[str, str]:
     variables = _environment_at_start()
+    remove_packers_variables(variables)
     for name in (MONITORED, arming.CRASH_FOLDER, TRIGGER_FOLDER):
         variables.pop(name, None)
     variables[ATTEMPT] = str(_first_number(plan) + number)
     variables[arming.SUPERVISOR] = supervisor_mark()
-    variables["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT, variables.get("PYTHONPATH")]))
+    variables["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [_boot_folder(folder), variables.get("PYTHONPATH")])
+    )
     if plan.guard_forks:
         variables[arming.GUARD_FORKS] = "1"
 
@@ -51,6 +57,16 @@ def request_recorder_dumps(folder: str, scratch: str) -> None:
     with contextlib.suppress(OSError, NoAnswer):
         if asked := _ask_each_rank(scratch):
             in_child(lambda: _await_files([f"{folder}/recorder/{name}" for name in asked]), _SECONDS_TO_DUMP)
+
+
+def _boot_folder(evidence: str | None) -> str:
+    """Where the job's Pythons find our hook. The bundle is unpacked on one node, so others get a copy."""
+    if evidence and own_bundle() and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+        copy = os.path.join(os.path.dirname(evidence), ".injob")
+        with contextlib.suppress(OSError, NoAnswer):
+            in_child(lambda: shutil.copytree(_INJOB, copy, dirs_exist_ok=True), _SECONDS_TO_COPY)
+            return os.path.join(copy, "boot")
+    return os.path.join(_INJOB, "boot")
 
 
 def _with_copies(variables: dict[str, str], names: Iterable[str]) -> dict[str, str]:

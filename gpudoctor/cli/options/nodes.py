@@ -34,6 +34,13 @@ def _fleet_from(
             metavar="COMMAND", help="gpudoctor on the nodes.  [default: our own path, then their PATH]"
         ),
     ] = None,
+    send: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[FILE]",
+            help="Bring the one-file bundle along.  [default: the one that is running]",
+        ),
+    ] = None,
     node_timeout: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", help="How long a node may keep us waiting.  [default: 15]"),
@@ -42,7 +49,7 @@ def _fleet_from(
         int | None, typer.Option(metavar="N", min=1, help="Connections to set up at a time.  [default: 64]")
     ] = None,
 ) -> "Fleet | None":
-    if {slurm_job, hosts, hostfile, template, remote_command, node_timeout, fan_out} == {None}:
+    if {slurm_job, hosts, hostfile, template, remote_command, send, node_timeout, fan_out} == {None}:
         return None
     if node_timeout is not None and not 0 < node_timeout <= 3600:
         raise UserError(f"--node-timeout cannot be {node_timeout:g}", "give seconds, up to 3600")
@@ -50,7 +57,7 @@ def _fleet_from(
     from gpudoctor.render.status_line import status_line
 
     limits = node_timeout or NODE_TIMEOUT, fan_out or FAN_OUT
-    fleet = find_fleet(slurm_job, hosts, hostfile, template, remote_command, *limits)
+    fleet = find_fleet(slurm_job, hosts, hostfile, template, remote_command, *limits, send=send)
     fleet.status_line = status_line
     return fleet
 

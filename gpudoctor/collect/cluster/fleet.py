@@ -1,20 +1,21 @@
 """The nodes that a command is about, and how to put a question to all of them."""
 
 import os
-import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from gpudoctor.model.cluster import Answer, Answers, Reply, SlurmJob, Task
-from gpudoctor.model.commands import as_typed, words_of
+from gpudoctor.model.commands import as_typed, split_command, words_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.wording import count
+from gpudoctor.probes.bundle import own_bundle
 from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.probes.remote.connection import Silence, Trouble
 from gpudoctor.probes.remote.fan_out import FanOut, HostResult, RemoteAccess, RouteChoice
 from gpudoctor.probes.remote.hostlist import expand_hosts, read_hostfile
+from gpudoctor.probes.remote.payload import Payload, payload_of
 from gpudoctor.probes.remote.routes import Exec, Route, Srun, Ssh, usual_commands
 from gpudoctor.probes.remote.slurm import NoSlurm, gpu_counts, running_job
 from gpudoctor.probes.remote.wire import Damaged, unpack
@@ -24,9 +25,11 @@ FAN_OUT = 64
 
 _SECONDS_TO_READ = 10.0
 _MOST_HOSTFILE_BYTES = 1 << 24
+_MOST_BUNDLE_BYTES = 1 << 29
 _FIXES: dict[Trouble, str] = {
     "unreachable": "check that the node is up and lets you in without a prompt, or raise --node-timeout",
-    "missing": "install gpudoctor there, or say where it is with --remote-command",
+    "missing": "bring gpudoctor along with --send, install it there, or say where it is with --remote-command",
+    "not-received": "the way in must pass its input on, and the node needs a writable folder that is not noexec",
     "version": "run the same version of gpudoctor everywhere, or pick one with --remote-command",
     "no-client": "install that program on this machine, or name another way in with --exec",
     "slow": "run `gpudoctor check` there, or raise --node-timeout",
@@ -116,13 +119,14 @@ def find_fleet(
     remote_command: str | None,
     patience: float = NODE_TIMEOUT,
     width: int = FAN_OUT,
+    send: str | None = None,
 ) -> Fleet:
-    """From the command line's options."""
+    """From the command line's options. An empty `send` stands for the bundle that is running."""
     names = list(dict.fromkeys([*expand_hosts(hosts or ""), *(_hosts_in(hostfile) if hostfile else ())]))
     if not names and (slurm_job is None or hosts is not None or hostfile):
         raise UserError("no node is named", "give some with --slurm-job, --hosts or --hostfile")
     if remote_command is not None:
-        _words("--remote-command", remote_command)
+        split_command("--remote-command", remote_command)
     job = None if slurm_job is None else running_job(slurm_job)
     if job and (strangers := set(names).difference(job.hosts)):
         raise UserError(f"{min(strangers)} is no node of Slurm job {slurm_job}", "leave out either option")
@@ -131,7 +135,13 @@ def find_fleet(
     commands = [remote_command] if remote_command else usual_commands()
     given = {"--slurm-job": slurm_job, "--exec": template, "--remote-command": remote_command}
     options = [word for name, value in given.items() if value for word in (name, value)]
-    return Fleet(names, RemoteAccess(routes, commands, patience, width), job, options, gaps)
+    payload = None
+    if send is not None:
+        if remote_command:
+            raise UserError("--send and --remote-command both say what to run on the nodes", "leave one out")
+        payload, commands = _bundle_to_send(send), ["gpudoctor"]
+        options.append(f"--send={send}" if send else "--send")
+    return Fleet(names, RemoteAccess(routes, commands, patience, width, payload), job, options, gaps)
 
 
 def fleet_of(job: SlurmJob) -> Fleet:
@@ -177,7 +187,7 @@ def _usual_routes(job: SlurmJob | None, patience: float) -> tuple[list[Route], l
 
 
 def _own_route(template: str, hosts: list[str]) -> Route:
-    words = _words("--exec", template)
+    words = split_command("--exec", template)
     if len(hosts) > 1 and "{host}" not in template:
         raise UserError(
             "--exec does not say where the host goes", "write it like 'kubectl exec -i {host} --'"
@@ -185,26 +195,31 @@ def _own_route(template: str, hosts: list[str]) -> Route:
     return Exec(words)
 
 
-def _words(option: str, command: str) -> list[str]:
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise UserError(f"{option} cannot be read ({error})", "check its quotes") from error
-    if not words:
-        raise UserError(f"{option} is empty", "give a command")
-    return words
-
-
 def _hosts_in(path: Path) -> list[str]:
+    return read_hostfile(_read_file(path, _MOST_HOSTFILE_BYTES, "name a file with one host a line"))
+
+
+def _bundle_to_send(named: str) -> Payload:
+    fix = "build the bundle with `make bundle`, and give --send dist/gpudoctor"
+    path = named or own_bundle()
+    if path is None:
+        raise UserError("--send has nothing to send, since this gpudoctor is not the one-file bundle", fix)
+    data = _read_file(Path(path), _MOST_BUNDLE_BYTES, fix)
+    if not data.startswith((b"\x7fELF", b"#!")):
+        raise UserError(f"{path} is not a program", fix)
+    return payload_of(data)
+
+
+def _read_file(path: Path, most_bytes: int, fix: str) -> bytes:
     def read() -> bytes:
         with open(path, "rb") as file:
-            return file.read(_MOST_HOSTFILE_BYTES)
+            return file.read(most_bytes)
 
     try:
-        return read_hostfile(in_child(read, _SECONDS_TO_READ))
+        return in_child(read, _SECONDS_TO_READ)
     except (OSError, NoAnswer) as error:
         why = error.strerror if isinstance(error, OSError) else error
-        raise UserError(f"cannot read {path} ({why})", "name a file with one host a line") from error
+        raise UserError(f"cannot read {path} ({why})", fix) from error
 
 
 def _unreached(silences: dict[str, Silence]) -> Gap:

@@ -54,7 +54,8 @@ def dump_stacks(pid: int, *, native: bool = False) -> list[Thread]:
 def _executable() -> str:
     # Under sudo and pipx our own scripts are not on PATH.
     own = (os.path.dirname(sys.executable), sysconfig.get_path("scripts"), os.path.dirname(sys.argv[0]))
-    folders = filter(os.path.isabs, (*own, *os.get_exec_path()))
+    unpacked = getattr(sys, "_MEIPASS", "")  # The bundle's own.
+    folders = filter(os.path.isabs, (unpacked, *own, *os.get_exec_path()))
     if found := shutil.which("py-spy", path=os.pathsep.join(folders)):
         return found
     raise NoStacks("py-spy is not installed beside gpudoctor")

@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 
+from gpudoctor.probes.bundle import own_bundle
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.readers.proc.procfs import parse_status
 
@@ -21,7 +22,8 @@ def yama_scope(proc: ProcFs) -> int:
 
 def with_sudo() -> str:
     """This very command as root. sudo resets PATH, so it names the interpreter."""
-    return shlex.join(["sudo", sys.executable, "-I", "-m", "gpudoctor", *sys.argv[1:]])
+    module = [] if own_bundle() else ["-I", "-m", "gpudoctor"]
+    return shlex.join(["sudo", sys.executable, *module, *sys.argv[1:]])
 
 
 def ptrace_fix(proc: ProcFs) -> str:

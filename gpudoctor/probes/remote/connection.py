@@ -24,7 +24,7 @@ _READS_AT_A_TIME = 64  # A node that never stops printing must not starve the ot
 _NOT_FOUND = re.compile(r"gpudoctor.*(?:not found|no such file)|no module named '?gpudoctor", re.IGNORECASE)
 _AFTERWORD = re.compile(r"srun: error: .*tasks? [\d,-]+: Exited|command terminated with exit code")
 
-Trouble = Literal["unreachable", "missing", "version", "slow", "no-client"]
+Trouble = Literal["unreachable", "missing", "version", "slow", "no-client", "not-received"]
 
 
 class Limits(NamedTuple):
@@ -54,7 +54,12 @@ class _Leg(Struct):
 
 class Connection:
     def __init__(
-        self, argv: Sequence[str], environment: Mapping[str, str] | None, hosts: Sequence[str], limits: Limits
+        self,
+        argv: Sequence[str],
+        environment: Mapping[str, str] | None,
+        hosts: Sequence[str],
+        limits: Limits,
+        to_send: bytes = b"",
     ) -> None:
         """Raises OSError if the command cannot be started."""
         self._process = subprocess.Popen(
@@ -67,10 +72,11 @@ class Connection:
             start_new_session=True,  # With no terminal, nothing can prompt.
             preexec_fn=die_with_parent,  # noqa: PLW1509 (one system call, which takes no lock)
         )
-        assert self._process.stdout and self._process.stderr
+        assert self._process.stdin and self._process.stdout and self._process.stderr
+        self._stdin, self._unsent = self._process.stdin, memoryview(to_send)
         self._stdout = self._process.stdout.fileno()
         self.open_fds = {self._stdout, self._process.stderr.fileno()}
-        for fd in self.open_fds:
+        for fd in (*self.open_fds, self._stdin.fileno()):
             os.set_blocking(fd, False)
         self._limits = limits
         self._only = hosts[0] if len(hosts) == 1 else None
@@ -91,16 +97,21 @@ class Connection:
     def exited(self) -> bool:
         return self._process.poll() is not None
 
+    @property
+    def sending_fd(self) -> int | None:
+        return self._stdin.fileno() if self._unsent else None
+
     def release(self) -> None:
         """Tell the collectors to start: they wait for the end of their input."""
-        assert self._process.stdin
-        self._process.stdin.close()
+        if not self._unsent:
+            self._stdin.close()
 
     def outcomes(self) -> Iterator[tuple[str, Packed | Silence]]:
         """Take in what has arrived, and give up each node whose part is over."""
         exited = self.exited  # Before reading, so that its last words are among what we read.
         for fd in list(self.open_fds):
             self._read(fd)
+        self._send()
         now = time.monotonic()
         # A large step takes its time to start, so nobody is late while nodes keep coming.
         arriving = self.last_ready_at is not None and now < self.last_ready_at + SECONDS_FOR_STRAGGLERS
@@ -118,6 +129,19 @@ class Connection:
             self._process.returncode = -signal.SIGKILL
         for stream in filter(None, (self._process.stdin, self._process.stdout, self._process.stderr)):
             stream.close()
+
+    def _send(self) -> None:
+        """Write what the pipe will take. A node that is receiving is not late."""
+        if not self._unsent:
+            return
+        try:
+            self._unsent = self._unsent[os.write(self._stdin.fileno(), self._unsent) :]
+        except BlockingIOError:
+            return
+        except BrokenPipeError:  # Its last words will say why.
+            self._unsent = memoryview(b"")
+        for leg in self._legs.values():
+            leg.deadline = max(leg.deadline, time.monotonic() + self._limits.patience)
 
     def _read(self, fd: int) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -174,5 +198,7 @@ class Connection:
         )
         if any("No such command" in line for line in lines):
             return Silence("version", "its gpudoctor has no collector")
+        if "--send: " in why:
+            return Silence("not-received", why)
         missing = status == 127 or any(map(_NOT_FOUND.search, lines))
         return Silence("missing" if missing else "unreachable", why)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from gpudoctor.model.cluster import Request, Task
 from gpudoctor.probes.remote.connection import SECONDS_FOR_STRAGGLERS, Connection, Limits, Packed, Silence
+from gpudoctor.probes.remote.payload import Payload
 from gpudoctor.probes.remote.routes import Route
 from gpudoctor.probes.remote.wire import PROTOCOL, pack
 
@@ -21,6 +22,7 @@ _MOST_CALLS = 1024  # Each is a process of some megabytes.
 _FDS_A_CALL = 3
 _SPARE_FDS = 64
 _SECONDS_TO_HANG_UP = 1.0
+_SECONDS_TO_CLEAN_UP = 5.0  # A node has to remove what it was sent.
 _TICK_MILLISECONDS = 20
 
 
@@ -36,6 +38,7 @@ class RemoteAccess(NamedTuple):
     commands: Sequence[str]
     patience: float
     width: int
+    payload: Payload | None = None  # Sent to each node, and run in place of the commands.
 
 
 class HostResult(NamedTuple):
@@ -63,6 +66,7 @@ class FanOut:
         self._fd_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._most_calls = max(1, min(_MOST_CALLS, (self._fd_limits[1] - _SPARE_FDS) // _FDS_A_CALL))
         self._released = False
+        self._seconds_to_hang_up = _SECONDS_TO_CLEAN_UP if reach.payload else _SECONDS_TO_HANG_UP
         self._enqueue(ways)
 
     def outcomes(self) -> Iterator[HostResult]:
@@ -109,11 +113,14 @@ class FanOut:
             route = self._reach.routes[way.route]
             task = self._task(hosts[0]) if callable(self._task) else self._task
             request = Request(task, hosts[0] if len(hosts) == 1 else None, self._limits.hold)
-            argv = route.argv(
-                hosts, f"{self._reach.commands[way.command]} collect {PROTOCOL} {pack(request)}"
-            )
+            payload = self._reach.payload
+            program = payload.receiver if payload else self._reach.commands[way.command]
+            argv = route.argv(hosts, f"{program} collect {PROTOCOL} {pack(request)}")
             try:
-                self._calls[Connection(argv, route.environment, hosts, self._limits)] = way
+                call = Connection(
+                    argv, route.environment, hosts, self._limits, payload.data if payload else b""
+                )
+                self._calls[call] = way
             except OSError as error:
                 silence = Silence("no-client", f"it cannot be run here ({error.strerror})")
                 yield from ((host, way, silence) for host in hosts)
@@ -122,13 +129,15 @@ class FanOut:
         poller = select.poll()
         for fd in (fd for call in self._calls for fd in call.open_fds):
             poller.register(fd, select.POLLIN)
+        for fd in filter(None, (call.sending_fd for call in self._calls)):
+            poller.register(fd, select.POLLOUT)
         poller.poll(_TICK_MILLISECONDS)
         for call, way in list(self._calls.items()):
             yield from ((host, way, end) for host, end in call.outcomes())
             if call.settled:
                 # A step that is killed at once would show as cancelled in the job's accounts.
                 del self._calls[call]
-                self._lingering[call] = time.monotonic() + _SECONDS_TO_HANG_UP
+                self._lingering[call] = time.monotonic() + self._seconds_to_hang_up
         for call, until in list(self._lingering.items()):
             if call.exited or time.monotonic() > until:
                 del self._lingering[call]

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from gpudoctor.model.cluster import SlurmJob
 from gpudoctor.model.hosts import fold_hosts
+from gpudoctor.probes.bundle import own_bundle
 from gpudoctor.probes.remote.slurm import clean_environment
 
 
@@ -139,6 +140,8 @@ class Exec(Route):
 
 def usual_commands() -> list[str]:
     """Our own path, which a shared file system makes right, and then whatever the node has on its PATH."""
+    if bundle := own_bundle():
+        return [shlex.quote(bundle), "gpudoctor"]
     script = os.path.abspath(sys.argv[0])
     own = [script] if os.path.basename(script) == "gpudoctor" else [sys.executable, "-m", "gpudoctor"]
     return [shlex.join(own), "gpudoctor"]
