@@ -70,7 +70,7 @@ CAUSES = (
         ),
         restart="yes",
         frames=(
-            FrameSign(r"(^|/)(socket|ssl)\.py$", generic=True),
+            FrameSign(r"(^|(?<!zmq/sugar)/)(socket|ssl)\.py$", generic=True),  # ZeroMQ's has its own sign.
             FrameSign(r"(^|/)http/client\.py$"),
             FrameSign("", "sock_recv_impl sock_send_impl internal_connect getaddrinfo", generic=True),
         ),

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from gpudoctor.cli.options.common import Json
 from gpudoctor.cli.options.html import Html, write_html
@@ -78,7 +79,8 @@ def command(
     notifier = notify_command(notify)
     if notifier and not keep_watching:
         raise UserError("--notify tells of what happens while we watch", "add --watch")
-    scope = JobScope(pid, look_from(window, native, faulthandler), fleet)
+    look = replace(look_from(window, native, faulthandler), whole_node=not keep_watching)
+    scope = JobScope(pid, look, fleet)
     if keep_watching:
         watched = _watch(scope, hang_after, ras)
         jobs, reports = [job.evidence for job in watched], [job.report for job in watched]

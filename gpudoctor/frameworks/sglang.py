@@ -1,7 +1,7 @@
 """SGLang. It has copies of vLLM's communicators, whose signs are in vllm.py."""
 
 from gpudoctor.causes.entry import FrameSign
-from gpudoctor.frameworks.registry.entry import Framework, RankTitle
+from gpudoctor.frameworks.registry.entry import Frames, Framework, RankTitle
 from gpudoctor.frameworks.registry.patterns import NUMBER, STAMP
 
 # TP counts across all of a server's ranks, unless it has pipeline stages (PP) or whole replicas, whose first is TP0.
@@ -11,6 +11,9 @@ FRAMEWORK = Framework(
     rank_titles=(RankTitle("sglang", "scheduler"),),
     engine_titles=("sglang::",),
     waits={"ipc-wait": (FrameSign(r"sglang/", "recv_requests", idle=True),)},
+    intake_frames=(Frames(r"sglang/srt/managers/", "recv_requests ingest_requests on_idle"),),
+    engine_step_frames=(Frames(r"sglang/srt/managers/", "run_batch process_batch_result"),),
+    result_frames=(Frames(r"sglang/srt/managers/detokenizer_manager\.py$", "event_loop"),),
     log_prefixes=(rf"\[{STAMP}(?:{_RANK}|(?: [A-Z_]{{2,7}}\d+)+)\]:?",),
     progress_lines=(r"\(token/s\): [1-9]",),
 )

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from gpudoctor.model.collectives import RasReply, Track
 from gpudoctor.model.findings import Citation, Gap
+from gpudoctor.model.job import Overview
 from gpudoctor.model.output import Output
 from gpudoctor.model.process import Role
 from gpudoctor.model.stacks import CounterSample, Thread
@@ -31,6 +32,8 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     communicates: bool = False
     listens: bool = False  # It has a TCP port open for connections.
     has_remote_peer: bool = False  # It has a TCP connection to another machine.
+    unanswered_seconds: float | None = None  # For how long a client has waited for its first byte from it.
+    left_over: bool = False  # A rank started it, and has died.
     threads: list[Thread] = []
     other_threads: list[CounterSample] = []  # The sum of those not listed, and of ended threads and children.
     signalled: bool = False  # We had it dump its stacks, which adds to its counters between two looks.
@@ -65,6 +68,7 @@ class Evidence(Struct, kw_only=True, omit_defaults=True):
     job_id: str | None = None  # Equal in every look at this job, and in no look at another.
     job_key: str | None = None  # Equal on all nodes of one job.
     slurm_job: str | None = None
+    overview: Overview | None = None  # Only where a node has several jobs.
     attempt: int = 0  # Its place among the attempts that were read together.
     taken_at: float | None = None
     window: float | None = None  # How long we watched the live job; None for logs and dumps.

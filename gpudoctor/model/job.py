@@ -23,3 +23,13 @@ class Job(Struct, kw_only=True):
     def ranks(self) -> list[int]:
         """The pids of the ranks."""
         return [pid for pid, place in self.places.items() if place.role == "rank"]
+
+
+class Overview(Struct, kw_only=True):
+    """What tells a job from the others on its node."""
+
+    pid: int  # Of its first rank, or failing that of another of its processes.
+    program: str | None = None
+    user: str | None
+    age_seconds: float | None
+    gpus: list[int]

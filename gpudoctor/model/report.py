@@ -5,9 +5,11 @@ from typing import Literal
 from msgspec import Struct
 
 from gpudoctor.model.findings import Citation, Exit, Result
+from gpudoctor.model.job import Overview
 from gpudoctor.model.logs import Stage
 from gpudoctor.model.output import LastOutput
 
+JobState = Literal["starting", "idle", "dead"]
 RankState = Literal["culprit", "victim", "moving", "other", "unseen"]
 Verdict = Literal["hung", "failed", "unclear", "progressing", "healthy"]
 
@@ -63,7 +65,9 @@ class Report(Result, kw_only=True):
     suspended: bool = False  # Every rank is stopped, as by Ctrl-Z or `scontrol suspend`.
     at_terminal: bool = False  # A prompt waits on a terminal, where somebody may yet answer.
     phase: str | None = None  # The checkpoint or compile that a progressing job is inside.
+    state: JobState | None = None  # Of a live job that is neither at work nor hung.
     job: str | None = None
+    overview: Overview | None = None
     last_output: LastOutput | None = None
     stage: Stage | None = None  # How far the job had got where its log ends, failures aside.
     stopped: bool = False  # It failed only in that somebody ended it.

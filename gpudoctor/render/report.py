@@ -7,6 +7,7 @@ from rich.text import Text
 from gpudoctor.model.output import LastOutput
 from gpudoctor.model.report import Link, Report
 from gpudoctor.model.wording import duration
+from gpudoctor.render.job_table import print_job_table
 from gpudoctor.render.terminal import Screen, plain, unicode_ok
 
 VERDICT_STYLES = {"hung": "bold red", "failed": "bold red", "unclear": "bold yellow"}
@@ -16,6 +17,18 @@ _RESTART = {True: "a restart can help", False: "a restart will not help"}
 
 
 def print_report(screen: Screen, report: Report) -> None:
+    """The report, and those of the node's other jobs, after a table of them all."""
+    reports = [report, *report.other_jobs]
+    if report.other_jobs and report.overview:
+        print_job_table(screen, [(one, verdict_word(one)) for one in reports])
+        screen.print()
+    for one in reports:
+        if one is not report:
+            screen.print()
+        _print_one(screen, one)
+
+
+def _print_one(screen: Screen, report: Report) -> None:
     print_headline(screen, report)
     if report.chain:
         screen.print()
@@ -46,9 +59,6 @@ def print_report(screen: Screen, report: Report) -> None:
     screen.gaps(report.gaps[:_MOST_GAPS])
     if hidden := len(notes[_MOST_NOTES:]) + len(report.gaps[_MOST_GAPS:]):
         screen.labelled("", [f"and {hidden} more; --json lists them all"], "dim")
-    for other in report.other_jobs:
-        screen.print()
-        print_report(screen, other)
 
 
 def print_headline(screen: Screen, report: Report) -> None:

@@ -1,9 +1,9 @@
 """Look at the live jobs on this node."""
 
-import contextlib
 import socket
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from msgspec import Struct, structs
 
@@ -11,9 +11,11 @@ from gpudoctor.causes.wait_codes import GPU_SYNC_WAIT
 from gpudoctor.collect.live.follow import follow_waits
 from gpudoctor.collect.live.gpu_traffic import GpuTraffic
 from gpudoctor.collect.live.members import build_member
+from gpudoctor.collect.live.ports import add_ports
 from gpudoctor.collect.live.sampler import Sampler, StackSource
 from gpudoctor.collect.live.targets import Targets, find_targets
-from gpudoctor.diagnose.processes.roles import role_of, slurm_job
+from gpudoctor.diagnose.processes.rankless import rankless_jobs
+from gpudoctor.diagnose.processes.roles import is_engine, is_left_over, role_of, slurm_job, was_adopted
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
 from gpudoctor.diagnose.waits.blame import find_blame
@@ -24,15 +26,13 @@ from gpudoctor.frameworks.registry.stacks import is_dataloader_loop
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.failures import Failures
 from gpudoctor.model.job import Placement
+from gpudoctor.model.process import Process
 from gpudoctor.model.stacks import Thread
-from gpudoctor.probes.deadline import NoAnswer, in_child, leftover_gaps
-from gpudoctor.probes.job.ras import find_ras
+from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.probes.proc.sockets import TcpSocket, enter_network_of, tcp_sockets, tcp_sockets_of
 from gpudoctor.probes.proc.threads import CallTarget, inner_thread_ids, read_threads
 
 DEFAULT_WINDOW = 2.0
-_SECONDS_FOR_PORTS = 2.0
 _SAMPLES = 4  # After the first.
 
 
@@ -41,6 +41,7 @@ class Look(Struct, frozen=True, kw_only=True):
     stacks: StackSource = "py-spy"
     native: bool = False
     ras: bool = False  # Asking NCCL's RAS can crash the job, so only the user may turn this on.
+    whole_node: bool = False  # Without a pid, take in jobs that have no rank, and give each an overview.
 
 
 def observe(
@@ -48,7 +49,15 @@ def observe(
 ) -> list[Evidence]:
     """Evidence for each job at or below `pid`, or for every job on the node."""
     proc = ProcFs()
-    return observe_targets(proc, find_targets(proc, pid), look, on_progress)
+    targets = find_targets(proc, pid)
+    if look.whole_node and pid is None:
+        targets.jobs.extend(rankless_jobs(targets.table, targets.jobs))
+    jobs = observe_targets(proc, targets, look, on_progress)
+    if look.whole_node and len(jobs) > 1:
+        from gpudoctor.collect.live.overview import add_overviews
+
+        add_overviews(proc, targets, jobs)
+    return jobs
 
 
 def observe_targets(
@@ -144,9 +153,7 @@ def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
     if any(member.uses_gpu and wait_of(member).mechanism == GPU_SYNC_WAIT for member in members):
         node.gpu_samples = traffic.samples_for(job)
         gaps += traffic.gaps
-    # A spawned rank's command line does not name the script; its parent's does.
-    commands = (sampler.table[pid].command for pid in (first.pid, first.parent) if pid in job.places)
-    program = next(filter(None, map(_program, commands)), first.name)
+    program = _program_of(first, sampler)
     evidence = Evidence(
         job=f"{program} (pid {first.pid})",
         program=program,
@@ -166,31 +173,10 @@ def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
         gaps=gaps + sampler.gaps(),
     )
     if not collective_progress(evidence):
-        _add_ports(evidence, sampler, look)
+        add_ports(evidence, sampler, look.ras)
     if not job.numbered_by_launcher and present:
         number_spawned_ranks(evidence)
     return evidence
-
-
-def _add_ports(evidence: Evidence, sampler: Sampler, look: Look) -> None:
-    """Note who listens, who is connected to another machine, and whether RAS listens. We connect to nothing."""
-    proc, ranks = sampler.proc, [sampler.table[pid] for pid in sampler.job.ranks]
-
-    def find_sockets() -> dict[int | None, list[TcpSocket]]:
-        enter_network_of(proc, ranks[0].pid)
-        sockets = tcp_sockets()
-        return {pid: tcp_sockets_of(proc, pid, sockets) for pid in sampler.job.places}
-
-    if not ranks:
-        return
-    with contextlib.suppress(NoAnswer, OSError):
-        sockets = in_child(find_sockets, _SECONDS_FOR_PORTS)
-        for member in evidence.members:
-            own = sockets.get(member.pid, [])
-            member.listens = any(one.listening for one in own)
-            member.has_remote_peer = any(one.leaves_machine for one in own)
-        if any(member.listens for member in evidence.members) and not look.ras:
-            evidence.unasked_ras = in_child(lambda: find_ras(proc, ranks), _SECONDS_FOR_PORTS)
 
 
 def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, CallTarget]]) -> Member | None:
@@ -210,6 +196,9 @@ def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, CallTarg
     # Before 2.5, torch does not name its workers.
     if any(is_dataloader_loop(frame) for frame in main_thread(member).frames[-1:]):
         member.role = "dataloader-worker"
+    parent = sampler.table.get(process.parent)
+    lost_its_rank = member.role == "dataloader-worker" and was_adopted(process, parent)
+    member.left_over = lost_its_rank or is_left_over(process, parent)
     return member
 
 
@@ -220,5 +209,12 @@ def _addresses() -> list[str]:
     return [one.address for one in everywhere if one.family in (socket.AF_INET, socket.AF_INET6)]
 
 
-def _program(command: Sequence[str]) -> str:
-    return next((word.rpartition("/")[2] for word in command if word.endswith(".py")), "")
+def _program_of(first: Process, sampler: Sampler) -> str:
+    """Its script or module. A spawned rank's command names neither, so those of the job above it count too."""
+    above = (one for one in ProcessTree(sampler.table).ancestors(first) if one.pid in sampler.job.places)
+    line = [first, *above]
+    scripts = (word for one in line for word in one.command if word.endswith(".py"))
+    if script := next(scripts, None):
+        return script.rpartition("/")[2]
+    top = line[-1] if is_engine(first) else first
+    return next((word for flag, word in pairwise(top.command[:3]) if flag == "-m"), top.name)

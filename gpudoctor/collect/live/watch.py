@@ -55,7 +55,8 @@ def watch_until_hung(
     rest = min(_LONGEST_REST, hang_after / _LOOKS_IN_A_HANG)
     for jobs in watch(look_again):
         yield jobs
-        left = min((_seconds_left(job, hang_after) for job in jobs), default=0.0)
+        alive = (job for job in jobs if job.report.state != "dead")
+        left = min((_seconds_left(job, hang_after) for job in alive), default=0.0)
         if left <= 0:
             return
         time.sleep(min(rest, left))

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from gpudoctor.diagnose.processes.actors import join_actors
 from gpudoctor.diagnose.processes.coordinated import coordinated_jobs
 from gpudoctor.diagnose.processes.launches import launched_jobs, torchrun_folder
+from gpudoctor.diagnose.processes.rankless import rankless_jobs
 from gpudoctor.diagnose.processes.roles import (
     FORK_MONITOR,
     identity,
@@ -48,6 +49,8 @@ def jobs_of(process: Process, table: Mapping[int, Process]) -> list[Job]:
     jobs = find_jobs(table)
     if own := [job for job in jobs if process.pid in job.places]:
         return own
+    if rankless := [job for job in rankless_jobs(table, jobs) if process.pid in job.places]:
+        return rankless
     below = {child.pid for child in tree.descendants(process)}
     if started := [job for job in jobs if below.intersection(job.ranks)]:
         return started

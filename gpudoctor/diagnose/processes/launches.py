@@ -7,6 +7,7 @@ from gpudoctor.diagnose.processes.roles import (
     Identity,
     can_be_rank,
     identity,
+    is_left_over,
     made_by_multiprocessing,
     node_rank,
     role_of,
@@ -68,7 +69,8 @@ def _launched_ranks(tree: ProcessTree) -> list[Process]:
     """Of each line of processes that inherited one identity, the one that does the training."""
     firsts = (process for process in tree.table.values() if _is_first_of_its_identity(process, tree))
     trainers = (_trainer_at_or_below(process, tree) for process in firsts)
-    return list({trainer.pid: trainer for trainer in trainers if trainer}.values())
+    ranks = (one for one in trainers if one and not is_left_over(one, tree.table.get(one.parent)))
+    return list({rank.pid: rank for rank in ranks}.values())
 
 
 def _is_first_of_its_identity(process: Process, tree: ProcessTree) -> bool:

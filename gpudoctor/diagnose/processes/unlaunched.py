@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from gpudoctor.diagnose.processes.launches import launch_key
-from gpudoctor.diagnose.processes.roles import can_be_rank, is_spare, made_by_multiprocessing
+from gpudoctor.diagnose.processes.roles import can_be_rank, is_left_over, is_spare, made_by_multiprocessing
 from gpudoctor.diagnose.processes.titles import rank_by_titles
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.model.job import Job, Placement
@@ -37,7 +37,7 @@ def _is_program(process: Process, tree: ProcessTree) -> bool:
     if not can_be_rank(process) or is_spare(process):
         return False
     parent = tree.table.get(process.parent)
-    return parent is None or not is_split_off(process, parent)
+    return parent is None or not (is_split_off(process, parent) or is_left_over(process, parent))
 
 
 def is_split_off(child: Process, parent: Process) -> bool:

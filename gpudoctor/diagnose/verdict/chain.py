@@ -65,7 +65,7 @@ def _ranks_at_the_end(blame: Blame, has_links: bool) -> list[int]:
     """The culprits. Where nobody is blamed and nothing else is shown, one rank stands for all."""
     if blame.culprits or has_links:
         return blame.culprits
-    if not blame.cause:  # Their lines are all that we know.
+    if blame.cause in (None, codes.ENGINE_STALLED):  # Their lines are all that we know.
         return list(blame.local_chains) if blame.shape == "together" else []
     return list(blame.local_chains)[:1]
 

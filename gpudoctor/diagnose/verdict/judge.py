@@ -23,6 +23,7 @@ from gpudoctor.diagnose.verdict.postmortem import (
     judge_files,
     own_verdict_report,
 )
+from gpudoctor.diagnose.verdict.servers import blame_within_server, with_engine_first
 from gpudoctor.diagnose.verdict.standstill import (
     LASTING_SECONDS,
     is_permanent,
@@ -30,6 +31,7 @@ from gpudoctor.diagnose.verdict.standstill import (
     overdue_seconds,
     stalled_seconds,
 )
+from gpudoctor.diagnose.verdict.without_ranks import is_dead, report_dead_job
 from gpudoctor.diagnose.waits.blame import Blame, find_blame
 from gpudoctor.diagnose.waits.collective_rates import age_of
 from gpudoctor.diagnose.waits.rank_table import named
@@ -48,6 +50,7 @@ def judge(evidence: Evidence, log: LogFacts | None = None) -> Report:
     """The verdict on one attempt of one job, and on its logs if they were read."""
     failures = examine(log) if log else Failures()
     blame = find_blame(evidence, failures)
+    blame_within_server(evidence, blame)
     ranks_seen = _count_ranks_seen(evidence, blame, failures)
     if log and log.own_verdict and not blame.coverage.motion_measured:
         report = own_verdict_report(log.own_verdict)
@@ -61,7 +64,7 @@ def judge(evidence: Evidence, log: LogFacts | None = None) -> Report:
     report.findings += failures.notes
     report.gaps += evidence.gaps
     report.job, report.world_size = evidence.job, blame.rank_table.world_size
-    report.ranks_seen = ranks_seen
+    report.ranks_seen, report.overview = ranks_seen, evidence.overview
     report.last_output = last_output(evidence)
     report.lasting = _is_lasting(report, evidence, blame, failures)
     report.rank_groups = _rank_groups(report, blame)
@@ -72,17 +75,24 @@ def most_urgent(reports: Sequence[Report]) -> Report:
     """One report for a node's jobs: the worst, carrying the others."""
     for index, report in enumerate(reports):
         report.evidence_index = index
-    first, *others = sorted(reports, key=lambda report: _BY_URGENCY.index(report.verdict))
+    first, *others = sorted(reports, key=_urgency)
     first.other_jobs = others
     return first
 
 
+def _urgency(report: Report) -> tuple[bool, int]:
+    """Sort key. A job that is idle, starting or long dead must not decide the status of a node that has others."""
+    return report.state is not None, _BY_URGENCY.index(report.verdict)
+
+
 def _wait_report(evidence: Evidence, blame: Blame, failures: Failures, ranks_seen: int) -> Report:
+    if is_dead(evidence):
+        return report_dead_job(evidence)
     live = blame.coverage.motion_measured
     ruling = judge_live(evidence, blame) if live else judge_files(evidence, blame, failures)
     if ruling.verdict in _ALL_WELL:
         return Report(verdict=ruling.verdict, headline=ruling.reason, phase=_long_phase(blame))
-    chain = build_chain(blame, evidence.silent_hosts)
+    chain = with_engine_first(build_chain(blame, evidence.silent_hosts), evidence)
     if ruling.innocent:
         return _report_without_suspect(ruling, chain, evidence, blame, failures)
     if failures.symptom and not chain:
@@ -120,6 +130,7 @@ def _report_without_suspect(
     )
     suggest_a_better_look(finding, evidence, blame, failures)
     report = Report(verdict=ruling.verdict, headline=ruling.reason, chain=chain, findings=[finding])
+    report.state = ruling.state
     _add_clocks(report, evidence, blame)
     return report
 

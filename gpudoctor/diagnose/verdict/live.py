@@ -9,17 +9,24 @@ from typing import NamedTuple
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.verdict.phrases import at_work, who
-from gpudoctor.diagnose.verdict.servers import may_be_idle_server
+from gpudoctor.diagnose.verdict.servers import (
+    doubt_about_server,
+    why_engine_is_idle,
+    why_idle,
+    work_outstanding,
+)
 from gpudoctor.diagnose.verdict.standstill import stalled_seconds
+from gpudoctor.diagnose.verdict.without_ranks import is_starting
 from gpudoctor.diagnose.waits.awaited import Neighbourhood
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.collective_rates import usual_pause
+from gpudoctor.diagnose.waits.engines import engines_in_a_step, results_were_sent
 from gpudoctor.diagnose.waits.motion import Motion, collective_progress, is_stepping, motion_of
 from gpudoctor.diagnose.waits.tasks import may_run_coroutines
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.diagnose.waits.work import step_printed, work_in_window
 from gpudoctor.model.evidence import Evidence
-from gpudoctor.model.report import Verdict
+from gpudoctor.model.report import JobState, Verdict
 from gpudoctor.model.wording import Phrase, duration
 
 _PAUSE_MARGIN = 1.5  # Times the job's usual pause.
@@ -31,20 +38,30 @@ class ReasonedVerdict(NamedTuple):
     verdict: Verdict
     reason: str
     innocent: bool = False  # The job looks busy or idle, so nobody is a suspect.
+    state: JobState | None = None
 
 
 def judge_live(evidence: Evidence, blame: Blame) -> ReasonedVerdict:
     window = duration(evidence.window or 0)
+    if is_starting(evidence) and any(chain.motion for chain in blame.local_chains.values()):
+        reason = "the job is starting: its launcher is at work, and has started no rank yet"
+        return ReasonedVerdict("unclear", reason, innocent=True, state="starting")
+    if idle := why_engine_is_idle(evidence, blame):
+        return ReasonedVerdict("unclear", idle, innocent=True, state="idle")
     if progress := collective_progress(evidence) or _progress_without_collectives(evidence, blame):
         return ReasonedVerdict("progressing", f"{progress} (watched for {window})")
     for find_work in _SIGNS_OF_HEALTH:
         if work := find_work(evidence, blame):
             return ReasonedVerdict("unclear", work, innocent=True)
+    if idle := why_idle(evidence, blame):
+        return ReasonedVerdict("unclear", idle, innocent=True, state="idle")
     for find_doubt in _DOUBTS:
         if doubt := find_doubt(evidence, blame):
             return ReasonedVerdict("unclear", doubt)
     reason = f"nothing that the job waits for moved in {window}"
-    if len(blame.local_chains) > 1 or evidence.tracks:
+    if work := work_outstanding(evidence, blame):
+        reason = f"{work}; {reason}"
+    elif len(blame.local_chains) > 1 or evidence.tracks:
         reason = f"no collective completed and {reason}"
     return ReasonedVerdict("hung", reason)
 
@@ -78,6 +95,8 @@ def _sleep_left(wait: Wait) -> float:
 
 
 def _progress_without_collectives(evidence: Evidence, blame: Blame) -> str | None:
+    if results_were_sent(evidence):
+        return "the engine completed steps"
     if any(chain.with_peers and chain.motion is Motion.WORKING for chain in blame.local_chains.values()):
         return "the ranks ran training steps"
     chains = blame.culprit_chains
@@ -141,6 +160,8 @@ def _awaited_work_goes_on(evidence: Evidence, blame: Blame) -> str | None:
     on_chain = {id(wait.member) for chain in vague for wait in chain.waits}
     # Those of the same rank, and those of none.
     ranks = {(chain.first.member.host, rank) for chain in vague for rank in (chain.first.member.rank, None)}
+    if engines_in_a_step(evidence):  # Its front end goes on taking requests, and it spins while it waits.
+        ranks = {(host, rank) for host, rank in ranks if rank is not None}
     near = [
         member
         for member in evidence.members
@@ -179,15 +200,6 @@ def _works_in_the_background(evidence: Evidence, blame: Blame) -> str | None:
     if blame.victims or any(chain.motion for chain in blame.end_chains):
         return None
     return _awaited_work_goes_on(evidence, blame)
-
-
-def _may_be_idle(evidence: Evidence, blame: Blame) -> str | None:
-    if may_be_idle_server(evidence, blame):
-        return "the job accepts connections and waits for work, as a server without requests would"
-    chains = blame.local_chains.values()
-    if chains and all(len(chain.waits) == 1 and chain.first.idle for chain in chains):
-        return "every process is idle, as a server without requests would be"
-    return None
 
 
 def _ends_out_of_sight(evidence: Evidence, blame: Blame) -> str | None:
@@ -265,7 +277,6 @@ _SIGNS_OF_HEALTH: tuple[Callable[[Evidence, Blame], str | None], ...] = (
     _tasks_are_at_work,
     _server_is_at_work,
     _works_in_the_background,
-    _may_be_idle,
 )
 
 # Each gives a reason why the job may be alive after all. The first that does is the one reported.
@@ -274,6 +285,7 @@ _DOUBTS: tuple[Callable[[Evidence, Blame], str | None], ...] = (
     _some_rank_runs,
     _end_was_not_measured,
     _awaited_work_goes_on,
+    doubt_about_server,
     _ends_out_of_sight,
     _may_have_unknown_peers,
     _call_may_run_unseen,

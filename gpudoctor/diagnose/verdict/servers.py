@@ -1,61 +1,172 @@
-"""Tell a server that has no requests from a job that is hung. Both wait, and nothing in either moves."""
+"""Tell a server that has no requests from one that is hung. Both wait, and nothing in either moves.
+
+The difference is work outstanding. An engine in a step, an unanswered client, and ranks that are partway through
+combining their results each show some.
+"""
 
 from gpudoctor.causes import wait_codes as codes
+from gpudoctor.diagnose.verdict.phrases import who
 from gpudoctor.diagnose.waits.blame import Blame
-from gpudoctor.diagnose.waits.frames import is_helper
-from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of
-from gpudoctor.frameworks.registry.stacks import is_training
+from gpudoctor.diagnose.waits.engines import (
+    any_step_seen,
+    asks_for_requests,
+    engines_in_a_step,
+    results_were_sent,
+)
+from gpudoctor.diagnose.waits.from_counters import SyncPoint
+from gpudoctor.diagnose.waits.front_ends import (
+    accepts_requests,
+    awaits_a_message,
+    is_parked,
+    longest_unanswered,
+)
+from gpudoctor.diagnose.waits.local_chain import LocalChain
+from gpudoctor.diagnose.waits.motion import collective_progress
+from gpudoctor.diagnose.waits.thread_wait import wait_of
+from gpudoctor.frameworks.registry.stacks import bare_name, is_training
 from gpudoctor.model.evidence import Evidence, Member
+from gpudoctor.model.report import Link
+from gpudoctor.model.wording import duration
 
-_QUEUE_READS = ("get", "recv")
+# Idle ranks may wait for their leader in a broadcast, a barrier or a receive, but bring no data to one.
+_COMBINING = ("all_reduce", "all_gather", "all_to_all", "reduce", "reduce_scatter", "gather")
+_ONE_NUMBER = "1 elements"  # The shape of a flag, such as "there is work".
+_LEADER = 0
 
 
-def may_be_idle_server(evidence: Evidence, blame: Blame) -> bool:
+def why_engine_is_idle(evidence: Evidence, blame: Blame) -> str | None:
+    """Words for a known engine that only asks for requests. None for any other job."""
+    if not _engine_only_polls(evidence, blame):
+        return None
+    pids = {(member.host, member.pid) for member in evidence.members}
+    engines = filter(asks_for_requests, evidence.members)
+    if any((engine.host, engine.parent) in pids for engine in engines):
+        return "the server is idle: its engine waits for requests"
+    return "the engine is idle, and has no front end here; if that has died, `gpudoctor reap` ends the engine"
+
+
+def why_idle(evidence: Evidence, blame: Blame) -> str | None:
+    """Words for any other job that looks like a server without requests."""
+    if work_outstanding(evidence, blame):
+        return None
+    if _may_be_idle_server(evidence, blame):
+        return "the job accepts connections and waits for work, as a server without requests would"
+    chains = blame.local_chains.values()
+    if chains and all(len(chain.waits) == 1 and chain.first.idle for chain in chains):
+        return "every process is idle, as a server without requests would be"
+    return None
+
+
+def work_outstanding(evidence: Evidence, blame: Blame) -> str | None:
+    """What shows that a server has taken on work which it has not finished."""
+    if engines_in_a_step(evidence):
+        return "the engine has work outstanding, and completed no step"
+    if seconds := longest_unanswered(evidence.members):
+        return f"a client has had no answer for {duration(seconds)}"
+    if any(map(_is_partway_through_a_step, blame.sync_points)) and _is_server(evidence, blame):
+        return "some ranks are partway through a step that the others have not begun"
+    return None
+
+
+def doubt_about_server(evidence: Evidence, blame: Blame) -> str | None:
+    """Why a server that stands still, and is not plainly idle, may be healthy all the same."""
+    if not work_outstanding(evidence, blame):
+        if any(chain.behind_front_end for chain in blame.end_chains):
+            return "nothing shows that a request is waiting for it"
+        return None
+    if blame.cause == codes.ENGINE_STALLED and not engines_in_a_step(evidence):
+        return "every part of the server waits for a message, so the request is lost, or is meant to wait"
+    return None
+
+
+def blame_within_server(evidence: Evidence, blame: Blame) -> None:
+    """Take the blame off ranks that only wait for work. With none left to blame, the engine has stalled."""
+    if evidence.gone_ranks or not blame.coverage.motion_measured or not work_outstanding(evidence, blame):
+        return
+    if any(point.kind != "unknown" for point in blame.sync_points):
+        if blame.culprit_chains and all(awaits_a_message(chain.first) for chain in blame.culprit_chains):
+            blame.inferred.append(
+                f"the step never reached {who(blame, blame.culprits)}, or ended there in an exception; see the log"
+            )
+        return
+    stuck = [rank for rank, chain in blame.local_chains.items() if _shows_a_cause(chain)]
+    if not stuck:
+        blame.shape, blame.culprits, blame.cause = "together", [], codes.ENGINE_STALLED
+        blame.sync_points, blame.inferred = [], []
+    elif culprits := [rank for rank in blame.culprits if rank in stuck]:
+        blame.culprits, blame.cause = culprits, blame.local_chains[culprits[0]].code
+
+
+def with_engine_first(links: list[Link], evidence: Evidence) -> list[Link]:
+    """The chain, led by the engine that waits for the ranks, if it is a process of its own."""
+    engine = next((member for member in engines_in_a_step(evidence) if member.role != "rank"), None)
+    if engine is None or not links:
+        return links
+    for link in links:
+        link.depth += 1
+        link.waits_for = [position + 1 for position in link.waits_for]
+    head = Link(
+        pid=engine.pid, host=engine.host, who="the engine", doing="is in a step, and waits for its workers"
+    )
+    head.waits_for = [position + 1 for position, link in enumerate(links) if link.depth == 1]
+    if frame := wait_of(engine).frame:
+        head.file, head.line, head.function = frame.file, frame.line, bare_name(frame)
+    return [head, *links]
+
+
+def _engine_only_polls(evidence: Evidence, blame: Blame) -> bool:
+    """Whether an engine asks for requests and gets none. SGLang's asks flat out, with a collective each time."""
+    if not any(map(asks_for_requests, evidence.members)):
+        return False
+    if any_step_seen(evidence) or results_were_sent(evidence) or longest_unanswered(evidence.members):
+        return False
+    exchanging = collective_progress(evidence) is not None
+    for chain in blame.local_chains.values():
+        polls = asks_for_requests(chain.first.member) and (exchanging or bool(chain.motion))
+        if not (chain.first.idle or polls):
+            return False
+    return True
+
+
+def _may_be_idle_server(evidence: Evidence, blame: Blame) -> bool:
     """Whether the job accepts connections, and waits for nothing but what a request would bring."""
     chains = blame.culprit_chains
-    if not chains or blame.shape != "ranks" or any(map(_trains, evidence.members)):
+    if not chains or blame.shape != "ranks" or not _is_server(evidence, blame):
         return False
-    if any(chain.has_task for chain in chains):
-        return False
-    if not any(_accepts_requests(member, alone=len(blame.local_chains) == 1) for member in evidence.members):
+    if any(chain.behind_front_end or chain.has_task for chain in chains):
         return False
     # A hung training job may serve metrics, so ranks that wait in a collective need the stronger sign.
     if blame.victims:
-        return all(_awaits_a_message(chain.first) for chain in chains)
-    return all(_awaits_a_message(chain.first) or _is_parked(chain.first) for chain in chains)
+        return all(awaits_a_message(chain.first) for chain in chains)
+    return all(
+        awaits_a_message(wait) or is_parked(wait) for chain in chains for wait in (chain.first, chain.last)
+    )
+
+
+def _shows_a_cause(chain: LocalChain) -> bool:
+    if chain.code is None or chain.first.unknown:
+        return False
+    return chain.has_task or not all(map(awaits_a_message, chain.waits))
+
+
+def _is_partway_through_a_step(point: SyncPoint) -> bool:
+    if point.op not in _COMBINING:
+        return False
+    if point.call and point.call.shape:
+        return point.call.shape != _ONE_NUMBER
+    return _LEADER not in point.awaited
+
+
+def _is_server(evidence: Evidence, blame: Blame) -> bool:
+    if any(map(_trains, evidence.members)):
+        return False
+    alone = len(blame.local_chains) == 1
+    return any(accepts_requests(member) or (alone and _has_own_port(member)) for member in evidence.members)
+
+
+def _has_own_port(member: Member) -> bool:
+    return member.role == "rank" and member.listens and not member.communicates
 
 
 def _trains(member: Member) -> bool:
     return any(is_training(thread.frames) for thread in member.threads if member.role == "rank")
-
-
-def _accepts_requests(member: Member, alone: bool) -> bool:
-    if not member.listens or member.outsider:
-        return False
-    # A process group listens too. Without one, the port may be served by threads that Python does not know.
-    if alone and member.role == "rank" and not member.communicates:
-        return True
-    waits = (wait_of(member, thread) for thread in member.threads if thread.frames and not is_helper(thread))
-    return any(wait.idle or _is_accepting(wait) for wait in waits)
-
-
-def _is_accepting(wait: Wait) -> bool:
-    return wait.thread.syscall is not None and wait.thread.syscall.name.startswith("accept")
-
-
-def _awaits_a_message(wait: Wait) -> bool:
-    """Whether it reads from a queue, or from a socket that leads to no other machine."""
-    if wait.idle or _is_accepting(wait):
-        return True
-    if wait.code == codes.NETWORK_IO:
-        return wait.thread.resource is None or wait.thread.resource.idle_seconds is None
-    if wait.code == codes.LOCK_WAIT:
-        return any(frame.function in _QUEUE_READS for frame in wait.thread.frames)
-    return wait.code == codes.IPC_WAIT
-
-
-def _is_parked(wait: Wait) -> bool:
-    """Whether it sleeps, or waits for an event, a thread or a child, as a server's main thread may."""
-    if wait.code == codes.LOCK_WAIT:
-        return wait.in_plumbing
-    return wait.code in (codes.SLEEP, codes.CHILD_WAIT)

@@ -4,6 +4,8 @@ from typing import Final
 
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.collective_rates import age_of
+from gpudoctor.diagnose.waits.engines import engines_in_a_step
+from gpudoctor.diagnose.waits.front_ends import longest_unanswered
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.output import LastOutput, Output
 
@@ -18,6 +20,10 @@ def stalled_seconds(evidence: Evidence) -> float | None:
         waits = (age_of(call, track) for track in evidence.tracks for call in track.calls if not call.done)
         return max(filter(None, waits), default=None)
     watched = evidence.window + evidence.stalled_before
+    in_a_call = any(not call.done for track in evidence.tracks for call in track.calls)
+    if not in_a_call and (engines_in_a_step(evidence) or longest_unanswered(evidence.members)):
+        # A server may have been idle for hours before this work came.
+        return max(watched, longest_unanswered(evidence.members) or 0.0)
     return max(watched, _since_last_collective(evidence) or overdue_seconds(evidence))
 
 

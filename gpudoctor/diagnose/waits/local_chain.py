@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.waits.awaited import Awaited, Neighbourhood
+from gpudoctor.diagnose.waits.front_ends import stuck_engines
 from gpudoctor.diagnose.waits.motion import Motion, motion_of, motion_of_bystander
 from gpudoctor.diagnose.waits.tasks import awaits_tasks, is_worker, leading_wait, named_by
 from gpudoctor.diagnose.waits.thread_wait import Wait
@@ -20,6 +21,7 @@ class LocalChain(Struct):
     waits: list[Wait]
     motion: Motion  # The most that moved, among those whose work would be the rank's progress.
     holder: Member | None = None  # Another rank, which has what the last wait wants.
+    behind_front_end: bool = False  # The rank only takes requests, and the rest is what would serve them.
 
     @property
     def first(self) -> Wait:
@@ -73,8 +75,15 @@ class ChainFollower:
         wait = leading_wait(member)
         if wait.spins or wait.mechanism == codes.STOPPED:
             return LocalChain([wait], motion_of(wait))
+        if member.listens and (engines := stuck_engines(wait, self._around.descendants(member))):
+            return self._behind(wait, engines[0])
         found = self._follow(wait, {id(wait.thread)})
         return replace(found, waits=[self._name_by_chain(found), *found.waits[1:]])
+
+    def _behind(self, front_end: Wait, engine: Wait) -> LocalChain:
+        onward = self._follow(engine, {id(front_end.thread), id(engine.thread)}, depth=2)
+        first = replace(front_end, code=engine.code, idle=False, sign=None, doing="wait{s} for {its} engine")
+        return replace(onward, waits=[first, *onward.waits], behind_front_end=True)
 
     def _follow(self, wait: Wait, visited: set[int], depth: int = 1, bystander: bool = False) -> LocalChain:
         own = motion_of_bystander(wait) if bystander else motion_of(wait)

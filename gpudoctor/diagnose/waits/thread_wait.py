@@ -9,6 +9,7 @@ from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.causes.entry import FrameSign, FrameTag
 from gpudoctor.causes.waits import CAUSES
 from gpudoctor.diagnose.waits.activity import Activity, activity_of
+from gpudoctor.diagnose.waits.engines import is_step
 from gpudoctor.diagnose.waits.frames import StackReading, read_stack
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.stacks import Frame, Thread
@@ -118,7 +119,7 @@ def wait_of(member: Member, thread: Thread | None = None) -> Wait:
 def _is_idle(wait: Wait, reading: StackReading) -> bool:
     """Whether it waits for work. An event loop that waits for a server's answer does not."""
     if reading.idle:
-        return wait.mechanism != codes.NETWORK_IO
+        return wait.mechanism != codes.NETWORK_IO and not is_step(wait.thread.frames)
     unseen_worker = wait.member.role == "dataloader-worker" and not wait.thread.frames
     return unseen_worker and wait.mechanism == codes.IPC_WAIT
 

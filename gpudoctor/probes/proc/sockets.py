@@ -14,10 +14,10 @@ from gpudoctor.probes.proc.procfs import ProcFs
 _CLONE_NEWNET = 0x40000000
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP = 4, 20, 0x301
 _INET_DIAG_INFO, _UNIX_DIAG_PEER, _UDIAG_SHOW_PEER = 2, 2, 4
-_ALL_STATES, _LISTEN = 0xFFFF_FFFF, 10
+_ALL_STATES, _ESTABLISHED, _LISTEN = 0xFFFF_FFFF, 1, 10
 _MESSAGE = struct.Struct("=IHHII")
 _INET = struct.Struct("=xB2x2s2s16s16s28xI")
-_TCP_INFO = struct.Struct("=52xI72xQ")  # Milliseconds since data last came; bytes received.
+_TCP_INFO = struct.Struct("=52xI64xQQ")  # Milliseconds since data last came; bytes sent and received.
 
 
 class TcpSocket(NamedTuple):
@@ -26,6 +26,8 @@ class TcpSocket(NamedTuple):
     listening: bool
     silent_seconds: float | None
     received: int | None
+    sent: int | None = None
+    established: bool = False
 
     @property
     def leaves_machine(self) -> bool:
@@ -56,13 +58,16 @@ def tcp_sockets() -> dict[int, TcpSocket]:
         for message in _dump(request):
             state, local_port, remote_port, local, remote, inode = _INET.unpack_from(message)
             info = _attributes(message[_INET.size :]).get(_INET_DIAG_INFO, b"")
-            silence, received = _TCP_INFO.unpack_from(info) if len(info) >= _TCP_INFO.size else (None, None)
+            has_info = len(info) >= _TCP_INFO.size
+            silence, sent, received = _TCP_INFO.unpack_from(info) if has_info else (None, None, None)
             sockets[inode] = TcpSocket(
                 _endpoint(family, local[:width], local_port),
                 _endpoint(family, remote[:width], remote_port),
                 state == _LISTEN,
                 None if silence is None else silence / 1000,
                 received,
+                sent,
+                state == _ESTABLISHED,
             )
     return sockets
 

@@ -1,0 +1,38 @@
+"""Jobs that have no rank: a launcher that has started none yet, and what dead ranks have left behind."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+
+from gpudoctor.diagnose.processes.launches import launch_key, torchrun_folder
+from gpudoctor.diagnose.processes.roles import FORK_MONITOR, is_left_over, role_of
+from gpudoctor.diagnose.processes.tree import ProcessTree
+from gpudoctor.model.job import Job, Placement
+from gpudoctor.model.process import Process
+
+
+def rankless_jobs(table: Mapping[int, Process], jobs: Iterable[Job]) -> list[Job]:
+    """Those among the processes that belong to none of `jobs`."""
+    tree = ProcessTree({pid: process for pid, process in table.items() if not process.dead})
+    placed = {pid for job in jobs for pid in job.places}
+    free = [process for process in tree.table.values() if process.pid not in placed]
+    groups = [[process] for process in free if _is_starting(process, tree)]
+    leftovers: dict[Hashable, list[Process]] = defaultdict(list)
+    for process in free:
+        if is_left_over(process, tree.table.get(process.parent)):
+            launch = torchrun_folder(process) or launch_key(process) or process.group
+            leftovers[process.uid, process.pid_namespace, launch].append(process)
+    return [_job_of(tops, tree) for tops in (*groups, *leftovers.values())]
+
+
+def _is_starting(process: Process, tree: ProcessTree) -> bool:
+    """Whether it is a launcher written in Python that has no child. Others, such as raylet, serve many jobs."""
+    if not process.python or role_of(process) != "launcher" or process.name == FORK_MONITOR:
+        return False
+    return not tree.children(process)
+
+
+def _job_of(tops: list[Process], tree: ProcessTree) -> Job:
+    processes = [one for top in tops for one in (top, *tree.descendants(top))]
+    return Job(
+        places={one.pid: Placement(role_of(one), None) for one in processes}, numbered_by_launcher=False
+    )

@@ -1,0 +1,41 @@
+"""Reports on a live look that found no rank: the job has not started any yet, or they have all died."""
+
+from gpudoctor.model.commands import as_typed
+from gpudoctor.model.evidence import Evidence, Member
+from gpudoctor.model.findings import Finding
+from gpudoctor.model.report import Report
+from gpudoctor.model.wording import count, listing
+
+
+def is_dead(evidence: Evidence) -> bool:
+    """Whether nothing is left of the job but what its ranks had started."""
+    own = _own_members(evidence)
+    if any(member.role in ("rank", "launcher") for member in own) or evidence.silent_hosts:
+        return False
+    return any(member.left_over for member in own)
+
+
+def is_starting(evidence: Evidence) -> bool:
+    """Whether the job has a launcher, and nothing else yet."""
+    own = _own_members(evidence)
+    return evidence.window is not None and bool(own) and all(member.role == "launcher" for member in own)
+
+
+def report_dead_job(evidence: Evidence) -> Report:
+    pids = [member.pid for member in evidence.members if member.left_over]
+    headline = (
+        f"the job is dead: its ranks have gone, and left {count(len(pids), 'process', 'processes')} behind"
+    )
+    finding = Finding(
+        code="unexplained",
+        severity="error",
+        summary=headline,
+        evidence=[f"the process that created pid {listing(pids)} has exited"],
+        remedy="To learn why it died, run `gpudoctor explain` on its log. To free any GPU that the leftovers hold:",
+        commands=[as_typed(["gpudoctor", "reap"])],
+    )
+    return Report(verdict="failed", state="dead", headline=headline, findings=[finding])
+
+
+def _own_members(evidence: Evidence) -> list[Member]:
+    return [member for member in evidence.members if not member.outsider]

@@ -1,0 +1,160 @@
+"""Home-made servers, idle and stuck, and jobs that have no rank."""
+
+import os
+import signal
+import socket
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+from tests.support.cli import gpudoctor, gpudoctor_json, wait_until
+from tests.support.holders import kill, launch, program
+from tests.support.sandbox import sandboxed
+
+SERVER = """
+import asyncio, multiprocessing, socket, zmq
+
+def engine():
+    inbox = zmq.Context().socket(zmq.PULL)
+    inbox.bind("ipc://inbox")
+    ready("engine")
+    while True:
+        request = inbox.recv_string()
+        ready("request")
+        exec(request)
+
+async def serve():
+    inbox = zmq.Context().socket(zmq.PUSH)
+    inbox.connect("ipc://inbox")
+    clients = []
+
+    async def handle(reader, writer):
+        clients.append(writer)
+        inbox.send_string((await reader.readline()).decode())
+
+    server = await asyncio.start_server(handle, "127.0.0.1", 0)
+    ready("front")
+    await server.serve_forever()
+
+multiprocessing.get_context("fork").Process(target=engine).start()
+asyncio.run(serve())
+"""
+STUCK = "os.mkfifo('weights'); open('weights')"
+RANK_VARIABLES = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_PORT": "1"}
+
+
+def look(pid):
+    return gpudoctor_json("why-hang", pid, "--window", "1")
+
+
+@pytest.fixture
+def server(start, tmp_path):
+    """Its pid, and a function that sends a request and returns the client's socket."""
+    pid = start(SERVER, ready=2)
+    [address] = (one.laddr for one in psutil.Process(pid).net_connections() if one.status == "LISTEN")
+    with socket.socket() as client:
+
+        def ask(request):
+            client.connect(address)
+            client.sendall(request.encode() + b"\n")
+            wait_until((tmp_path / "job/ready-request").exists)
+            return client
+
+        yield pid, ask
+
+
+def test_a_server_without_requests_is_idle(server):
+    report = look(server[0])
+    assert (report["verdict"], report["state"], report["culprit_ranks"]) == ("unclear", "idle", [])
+
+
+@pytest.mark.parametrize(("work", "cause"), [(STUCK, "file-io"), ("threading.Event().wait()", "lock-wait")])
+def test_a_client_that_waits_behind_a_stuck_engine_makes_it_hung(server, work, cause):
+    pid, ask = server
+    ask(work)
+    report = look(pid)
+    assert (report["verdict"], report["cause"]) == ("hung", cause)
+    assert report["chain"][-1]["pid"] == psutil.Process(pid).children()[0].pid
+
+
+def test_a_stuck_engine_that_nobody_waits_for_is_only_a_suspect(server):
+    pid, ask = server
+    ask(STUCK).close()
+    report = look(pid)
+    assert (report["verdict"], report["state"], report["cause"]) == ("unclear", None, "file-io")
+
+
+def test_a_request_that_nobody_works_on_may_be_meant_to_wait(server):
+    pid, ask = server
+    ask("pass")
+    report = look(pid)
+    assert (report["verdict"], report["cause"], report["culprit_ranks"]) == ("unclear", "engine-stalled", [])
+
+
+def test_a_slow_request_is_not_hung(server):
+    pid, ask = server
+    ask("while True: pass")
+    report = look(pid)
+    assert (report["verdict"], report["state"]) == ("unclear", None)
+
+
+def install(folder, path, source):
+    """Write a stand-in for a library's file, and return a line that runs it."""
+    file = folder / "site-packages" / path
+    file.parent.mkdir(parents=True)
+    file.write_text(textwrap.dedent(source))
+    return f"import runpy; runpy.run_path({str(file)!r}, globals())"
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"), [(False, ("unclear", "idle", None)), (True, ("hung", None, "engine-stalled"))]
+)
+def test_a_scheduler_that_polls_flat_out_is_idle_and_one_that_stays_in_a_batch_is_not(
+    start, tmp_path, batch, expected
+):
+    scheduler = f"""
+        import ctypes
+        def recv_requests(): sum(range(100_000))
+        def run_batch(): ctypes.CDLL(None).sem_wait(ctypes.create_string_buffer(64))
+        ready()
+        while True:
+            recv_requests()
+            if {batch}: run_batch()
+        """
+    report = look(start(install(tmp_path, "sglang/srt/managers/scheduler.py", scheduler)))
+    assert (report["verdict"], report["state"], report["cause"]) == expected
+
+
+@pytest.mark.parametrize("title", ["pt_data_worker", None])
+@sandboxed
+def test_what_a_dead_rank_has_left_is_not_a_rank(title):
+    rank, child = launch([sys.executable, "-c", program(f"ready(fork({title!r}))")], env=RANK_VARIABLES)
+    kill(rank)
+    for target in ([], [child, "--watch", "--save", "/dev/shm/saved"]):
+        report = gpudoctor_json("why-hang", *target, "--window", "0.2")
+        assert (report["verdict"], report["state"], report["ranks_seen"]) == ("failed", "dead", 0)
+        assert report["findings"][0]["commands"] == ["gpudoctor reap"]
+
+
+@sandboxed
+def test_several_jobs_begin_with_a_table(tmp_path):
+    (tmp_path / "torchrun").write_text(program("ready()\nwhile True: pass"))
+    (tmp_path / "train.py").write_text(program("gpu('/dev/nvidia1'); ready()"))
+    idle = "import asyncio; gpu(); ready(); asyncio.new_event_loop().run_forever()"
+    (tmp_path / "kernel.py").write_text(program(idle))
+    [launcher] = launch([sys.executable, tmp_path / "torchrun"])
+    [stuck] = launch([sys.executable, tmp_path / "train.py"], env={"RANK": "0", "MASTER_PORT": "1"})
+    [kernel] = launch([sys.executable, tmp_path / "kernel.py"], env={"RANK": "0", "MASTER_PORT": "2"})
+    done = gpudoctor("why-hang", "--window", "1")
+    os.kill(launcher, signal.SIGKILL)
+    headings, *rows = (line.split() for line in done.stdout.partition("\n\n")[0].splitlines())
+    assert headings[:6] == ["PID", "OWNER", "AGE", "RANKS", "GPUS", "STATE"]
+    # An age is a number and its unit.
+    assert {int(row[0]): [row[1], *row[4:7]] for row in rows} == {
+        stuck: ["root", "1", "1", "stalled"],
+        kernel: ["root", "1", "0", "idle"],
+        launcher: ["root", "0", "-", "starting"],
+    }
+    assert (int(rows[0][0]), done.returncode) == (stuck, 1)
