@@ -10,6 +10,20 @@ _MEETING = (
 _IN_TORCH_DISTRIBUTED = r"torch/distributed/|parallel/distributed\.py"
 _JAX_START_UP = r"\[Init\]|_register|PjRT_Client_Connect|[Tt]opology"
 _FROM_A_PEER = "Read that peer's log, in case it died; then check the link with `ibstat` on both ends."
+_JAX_EXIT = (
+    "Some of JAX's processes began to exit while others had not finished. Read the log of the one named: if it "
+    "exited early, its error is above this line there."
+)
+_DEEP_EP = (
+    "DeepEP's kernels gave up on a member of their expert group: read the other ranks' logs for an earlier "
+    "error, or for a slow compile. Its numbers count within that group; in 'timeout check failed', a thread "
+    "whose value is not 0 is a member that had not arrived."
+)
+_TRAP = r"(?i)launch.?fail"  # A kernel that gives up traps, and CUDA reports that as a launch failure.
+_NPU_ERROR = (
+    r"ACL stream synchronize failed|(?:NPU|OPS) function error"  # torch_npu gives the reason lines later.
+)
+_HCCL = "Read the other ranks' logs for an earlier error. If a rank is only slow, raise {}."
 
 CAUSES = (
     Cause(
@@ -113,6 +127,17 @@ CAUSES = (
                 inside="create_backend|create_handler|_create_tcp_store",
             ),
             LineSign("Barrier timed out", _JAX_START_UP, "timeout"),
+            LineSign("CoordinationService/RegisterTask", weight="timeout"),
+            LineSign(
+                "connect with a different incarnation",
+                remedy="One of JAX's processes was restarted alone. Restart them all together.",
+            ),
+            *(
+                LineSign(
+                    text, weight="timeout", remedy=_HCCL.format("HCCL_CONNECT_TIMEOUT"), echoes=_NPU_ERROR
+                )
+                for text in ("Getting socket times out", "Communication_Error_Get_Socket")
+            ),
             LineSign(
                 "DEADLINE_EXCEEDED",
                 r"^(?!.*Barrier timed out).*(?:RegisterTask|[Cc]oordinat|connect)",
@@ -167,6 +192,14 @@ CAUSES = (
             LineSign("before timing out", "ran for", "timeout"),
             LineSign("Barrier timed out", "DEADLINE_EXCEEDED", "timeout"),
             LineSign("Termination timeout for", weight="timeout"),
+            LineSign("Megascale detects a hang", weight="timeout"),
+            # Each thread of the barrier reports one member, and those with 0 had arrived.
+            LineSign("DeepEP timeout check failed", r"value = 0\b", "hint", overrides=True),
+            LineSign("DeepEP ", r"DeepEP [\w ():-]{0,50}timeout", "timeout", remedy=_DEEP_EP, echoes=_TRAP),
+            *(
+                LineSign(text, weight="timeout", remedy=_HCCL.format("HCCL_EXEC_TIMEOUT"), echoes=_NPU_ERROR)
+                for text in ("the Notify register times out", "hccl fftsplus task timeout")
+            ),
             LineSign("stalled for longer than", "Will shutdown", "timeout"),
             *signs("hint", "dump signal due to a collective timeout", "Received a global dump signal"),
         ),
@@ -226,6 +259,13 @@ CAUSES = (
                 inside=_IN_TORCH_DISTRIBUTED,
             ),
             LineSign("died unexpectedly", r"(?i)worker|engine", "echo"),
+            LineSign("Barrier timed out", "Id: Shutdown", "echo", overrides=True, remedy=_JAX_EXIT),
+            LineSign(
+                "heartbeat timeout. This indicates",
+                r"[Tt]ask[ :](?P<ranks>\d+) heartbeat",
+                "echo",
+                overrides=True,
+            ),
         ),
     ),
 )

@@ -6,21 +6,31 @@ from gpudoctor.model.logs import Weight
 
 
 class LineSign(Struct, frozen=True):
-    """A line that holds `literal`. Of several signs on a line, the heaviest wins, then the first listed."""
+    """A line that holds `literal`. Of several signs on a line, the heaviest wins, then the first listed.
+
+    The pattern's group `ranks` names culprits. In a roll call, `rank` announces itself as one of `size`.
+    """
 
     literal: str
-    pattern: str = ""  # A regular expression that the line must match too. Its group `ranks` names culprits.
+    pattern: str = ""  # A regular expression that the line must match too.
     weight: Weight = "cause"
     inside: str = ""  # The line must be an exception with a frame whose `file:function` matches this.
     overrides: bool = False  # It is an exception to heavier signs.
     remedy: str | None = None  # Where this line calls for other advice than its cause does.
     restart_helps: bool | None = None  # Where this line overrules its cause's restart policy.
+    routine: bool = (
+        False  # A healthy job prints it too, so it proves no hang and counts only as the last word.
+    )
+    until: str = ""  # A regular expression for a later line that ends this wait.
+    echoes: str = ""  # A regular expression for the errors that this one sets off, wherever they are printed.
 
     def __post_init__(self) -> None:
         if self.inside and self.weight in ("wait", "noise"):
             raise ValueError(
                 f"sign {self.literal!r}: `inside` needs an exception, which is never {self.weight}"
             )
+        if (self.routine or self.until) and self.weight != "wait":
+            raise ValueError(f"sign {self.literal!r}: only a wait is `routine` or has `until`")
 
 
 # For a sign whose words are plain English, which a database or a web service might print too.

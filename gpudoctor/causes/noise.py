@@ -93,12 +93,35 @@ CAUSES = (
                 "the allocator fell back to a smaller workspace",
                 "not a failure",
             ),
+            _harmless("Delay kernel timed out", "XLA timed a kernel less exactly while tuning"),
+            _harmless(
+                "Constant folding an instruction is taking", "XLA is slow to compile, which is no failure"
+            ),
+            _harmless("Trying algorithm ", "XLA is slow to tune a kernel", "is taking a while"),
+            _harmless("computation placer already registered", "two libraries register the same XLA plugin"),
+            _harmless("this does not indicate an error", "TensorFlow says so itself"),
+            _harmless(
+                "rendezvous is aborting with status: OUT_OF_RANGE", "a TensorFlow dataset came to its end"
+            ),
+            _harmless(
+                "Failed to load image Python extension", "torchvision's own image decoders are optional"
+            ),
+            *(
+                _harmless(words, "RCCL prints this check of the node's settings at every start")
+                for words in (
+                    'Missing "iommu=pt"',
+                    'Missing "HSA_FORCE_FINE_GRAIN_PCIE=1"',
+                    "NUMA auto balancing enabled",
+                )
+            ),
             _harmless("hostname of the client socket cannot be retrieved", "a reverse DNS lookup failed"),
             _harmless("Address family not supported", "the node has no IPv6, so IPv4 is used"),
             _harmless("Unable to register cu", "two libraries register the same XLA plugin", "factory"),
             _harmless("Could not find TensorRT", "TensorRT is optional"),
             _harmless(
-                "Unable to initialize backend", "JAX probed a backend that is not in use", r"'(?:tpu|rocm)"
+                "Unable to initialize backend",
+                "JAX probed a backend that is not in use",
+                r"^(?!.*RuntimeError).*'(?:tpu|rocm)",
             ),
             _harmless("leaked semaphore objects", "clean-up after processes that ended abruptly"),
             _harmless("leaked shared_memory objects", "clean-up after processes that ended abruptly"),
@@ -159,7 +182,7 @@ UNEXPLAINED = (
         "srun: Job step aborted",
         "due to collective timeout or exception",
         "BrokenProcessPool",
-        "Watchdog timeout (",
+        "GPU core dump failed",
         "Error waiting on exit barrier",
     ),
     LineSign("CalledProcessError", weight="echo", inside=r"accelerate/commands/|distributed/launch\.py"),

@@ -52,7 +52,8 @@ CAUSES = (
         awaited="did not arrive at a collective, and the others wait",
         lines=(
             LineSign("missing ranks: ", r"missing ranks: (?P<ranks>\d[\d, ]*)", "wait"),
-            *signs("wait", "waiting for remainder of ranks", "and may be stuck"),
+            LineSign("waiting for remainder of ranks", weight="wait"),
+            LineSign("and may be stuck", weight="wait", until="This thread is unstuck"),
         ),
     ),
     Cause(
@@ -114,6 +115,7 @@ CAUSES = (
                 "appears not to match sizes of the same param",
                 "Received data size doesn't match expected size",
                 "Detected a disagreement on list",
+                "sync_global_devices name mismatch",
             ),
             LineSign("Message truncated", r"NCCL|MPI|received \d+ bytes", "timeout"),
             LineSign(

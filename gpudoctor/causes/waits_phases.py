@@ -4,6 +4,34 @@ from gpudoctor.causes.entry import Cause, FrameSign
 from gpudoctor.causes.line_sign import LineSign, signs
 from gpudoctor.causes.remedy import Remedy
 
+_ASK_RAY_FOR_LESS = (
+    "Ray has not found the GPUs or CPUs that the job asks for. Compare the request with `ray status`, then ask "
+    "for less or add nodes."
+)
+# What Lightning, vLLM and SGLang log as each rank starts to join, and what they log once all have.
+_ROLL_CALLS = (
+    LineSign(
+        "nitializing d",
+        r"GLOBAL_RANK: (?P<rank>\d{1,6}), MEMBER: \d+/(?P<size>\d{1,6})",
+        "wait",
+        routine=True,
+        until=r"All (?:distributed|DDP) processes registered|LOCAL_RANK: \d+ - CUDA_VISIBLE_DEVICES",
+    ),
+    LineSign(
+        "distributed_init_method=",
+        r"world_size=(?P<size>\d{1,6}) rank=(?P<rank>\d{1,6}) ",
+        "wait",
+        routine=True,
+        until="is assigned as|is using nccl|is connected to",
+    ),
+    LineSign(
+        "core engine proc(s) to connect", weight="wait", routine=True, until=r"proc\(s\) to start|READY"
+    ),
+    LineSign(
+        "Init torch distributed begin", weight="wait", routine=True, until="Init torch distributed ends"
+    ),
+)
+
 CAUSES = (
     Cause(
         code="dataloader-wait",
@@ -63,7 +91,12 @@ CAUSES = (
             "If Inductor's pool is stuck, set TORCHINDUCTOR_COMPILE_THREADS=1.",
         ),
         restart="yes",
-        lines=(LineSign("Very slow compile?", weight="wait"),),
+        lines=(
+            LineSign("Very slow compile?", weight="wait", routine=True, until="The operation took"),
+            LineSign(
+                "Building extension module", weight="wait", routine=True, until="Loading extension module"
+            ),
+        ),
     ),
     Cause(
         code="shutdown-wait",
@@ -131,10 +164,20 @@ CAUSES = (
             *signs(
                 "wait",
                 "Waiting in store based barrier",
-                "Waiting for creating a placement group",
                 "is waiting for enough nodes to join",
             ),
             LineSign("client socket has failed to connect", "retrying", "wait", overrides=True),
+            *(
+                LineSign(text, weight="wait", remedy=_ASK_RAY_FOR_LESS)
+                for text in (
+                    "Waiting for creating a placement group",
+                    "No available node types can fulfill",
+                    "resource request cannot be scheduled right now",
+                    "Training has not started in the last",
+                    "no new trial has been started within",
+                )
+            ),
+            *_ROLL_CALLS,
         ),
     ),
 )

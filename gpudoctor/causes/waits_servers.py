@@ -1,6 +1,7 @@
 """Waits of an inference server."""
 
 from gpudoctor.causes.entry import Cause
+from gpudoctor.causes.line_sign import LineSign
 
 CAUSES = (
     Cause(
@@ -19,5 +20,20 @@ CAUSES = (
             "Probe a server's health with a real request that has a deadline.",
         ),
         restart="yes",
+        lines=(
+            # SGLang. It says "detokenizer" whichever process is stuck, and every waiting rank's watchdog fires.
+            LineSign("Health check failed. Server couldn't get a response", weight="wait"),
+            LineSign("atchdog timeout (self.", r"soft=True", "wait", overrides=True),
+            LineSign("atchdog timeout (self.", weight="timeout"),
+            # vLLM. A long prefill shows no throughput either.
+            LineSign("Engine iteration timed out", weight="timeout"),
+            LineSign(
+                "Avg generation throughput: 0.0 tokens/s",
+                r"prompt throughput: 0\.0 .*Running: [1-9]",
+                "wait",
+                routine=True,
+                until=r"throughput: (?!0\.0 )|Running: 0 reqs",
+            ),
+        ),
     ),
 )

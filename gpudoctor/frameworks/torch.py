@@ -14,6 +14,7 @@ _SPAWN = r"torch/multiprocessing/spawn\.py$"
 _OPERATIONS = {
     "all_gather": "all_gather",
     "all_gather_into_tensor": "all_gather",
+    "all_gather_single": "all_gather",
     "all_gather_object": "all_gather",
     "_all_gather_base": "all_gather",
     "all_reduce": "all_reduce",
@@ -30,6 +31,7 @@ _OPERATIONS = {
     "recv_object_list": "recv",
     "reduce": "reduce",
     "reduce_scatter": "reduce_scatter",
+    "reduce_scatter_single": "reduce_scatter",
     "reduce_scatter_tensor": "reduce_scatter",
     "_reduce_scatter_base": "reduce_scatter",
     "scatter": "scatter",
@@ -83,7 +85,9 @@ FRAMEWORK = Framework(
             FrameSign("", "connectFullMesh broadcastUniqueNCCLID"),
         ),
         "collective-wait": (
-            FrameSign(_C10D, " ".join(_OPERATIONS) + " isend irecv batch_isend_irecv"),
+            FrameSign(
+                _C10D
+            ),  # Releases add and rename collectives. Joining and leaving are phases, which count first.
             FrameSign(
                 r"autograd/(graph|__init__)\.py$",
                 "_engine_run_backward backward",

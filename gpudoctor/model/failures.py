@@ -17,6 +17,7 @@ class Death(Struct, kw_only=True):
     citation: Citation | None = None
     inferred: list[str] = []
     finish_logged: bool = False  # The log shows that the work finished, before this or after it.
+    routine: bool = False  # A wait that a healthy job logs too.
     remedy: str | None = None  # Where this case has better advice than the catalogue.
     restart_helps: bool | None = None  # Where this case differs from the catalogue.
 

@@ -51,6 +51,10 @@ class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
     kernel: bool = False  # From the kernel's log, which also covers other jobs.
     status: int | None = None  # The exit status that a launcher saw; minus the signal's number.
     named: list[int] = []  # Ranks that the line itself accuses.
+    announced: list[int] = []  # Ranks that answered a roll call with this line, once for each time.
+    expected: int | None = None  # How many ranks that roll call is for.
+    routine: bool = False  # A healthy job prints it too.
+    echoes: str = ""  # A regular expression for the errors that it sets off.
     frame: Frame | None = None
     progress_after: int = 0  # Lines of ordinary progress between its last repeat and the end of its file.
     replies_after: int = 0  # Those among them in which another process answers a request.

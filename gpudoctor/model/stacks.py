@@ -64,6 +64,7 @@ class Thread(Struct, kw_only=True, omit_defaults=True):
     active: bool | None = None  # On a CPU when sampled. A spinning wait is active too.
     holds_gil: bool | None = None
     source: str | None = None  # The text of the innermost line of the user's own code.
+    library_source: str | None = None  # The text of its innermost line, where a traceback shows a library's.
     rank_test: str | None = (
         None  # The condition on the rank that a line of the user's on this stack stands under.
     )

@@ -1,5 +1,7 @@
 """Tell a process's own failures from echoes: failures that only followed another."""
 
+import re
+
 from gpudoctor.causes import death_codes as codes
 from gpudoctor.model.logs import Event
 
@@ -7,11 +9,14 @@ from gpudoctor.model.logs import Event
 def own_failures(events: list[Event]) -> list[Event]:
     """Those of `events` that are nobody's echo, in their order."""
     timed_out = {event.rank for event in events if event.weight == "timeout"} - {None}
+    set_off = {event.echoes for event in events if event.echoes}
     earlier = _Reactions()
     failures = []
     for event in events:
         # A timeout ends in an abort, even where the launcher's log is read before the rank's own.
         if is_bare_abort(event) and event.rank in timed_out:
+            continue
+        if any(re.search(pattern, event.citation.text) for pattern in set_off):
             continue
         if event.weight in ("cause", "vague") and not earlier.explain(event):
             failures.append(event)

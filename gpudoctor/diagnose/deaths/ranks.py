@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpudoctor.causes import death_codes as codes
 from gpudoctor.causes.catalogue import traits_of
+from gpudoctor.diagnose.deaths.roll_calls import call_the_roll
 from gpudoctor.model.logs import Event, LogFacts
 from gpudoctor.model.wording import rank_list
 
@@ -39,6 +40,8 @@ def culprits(root: Event, failures: list[Event], events: list[Event], log: LogFa
     ranks = _ranks_that_failed_of(root, failures)
     if not ranks and (ranks := _rank_that_exited(root, events)):
         inferred.append("the error names no rank; this is the rank that the launcher saw exit by itself")
+    if not ranks and (ranks := _rank_that_peers_lost(events)):
+        inferred.append("the error names no rank; this is the rank that its peers saw leave")
     if cause.fault_of == "setup" and not _ranks_left_waiting(events) - ranks:
         return Accused()
     if len(ranks) > 1 and ranks >= {*log.ranks, *range(max(ranks))}:
@@ -55,6 +58,9 @@ def silent_ranks(symptom: Event, events: list[Event], log: LogFacts) -> Accused:
     for event in reversed(events):
         if event.named:
             return Accused(tuple(sorted(set(event.named))))
+    if symptom.announced:
+        absent, notes = call_the_roll(log)
+        return Accused(tuple(absent), tuple(notes))
     reports = _reports_of_waiting(events)
     reporters = _ranks(reports) | set(log.waiting)
     if not reporters:
@@ -92,6 +98,11 @@ def _rank_that_exited(root: Event, events: list[Event]) -> set[int]:
     with_own_error = _ranks(event for event in events if event.status is None and event.code)
     ranks = exited - with_own_error
     return ranks if len(ranks) == 1 else set()
+
+
+def _rank_that_peers_lost(events: list[Event]) -> set[int]:
+    lost = {rank for event in events if event.code == codes.PEER_DIED for rank in event.named}
+    return lost if len(lost) == 1 else set()
 
 
 def _was_met_by_several(root: Event) -> bool:

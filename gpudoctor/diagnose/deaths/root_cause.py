@@ -9,6 +9,7 @@ from gpudoctor.diagnose.deaths.echoes import is_bare_abort, own_failures
 from gpudoctor.diagnose.deaths.endings import last_hint, plain_stop, unexplained_end
 from gpudoctor.diagnose.deaths.notes import notes
 from gpudoctor.diagnose.deaths.ranks import Accused, culprits, silent_ranks, victims
+from gpudoctor.diagnose.deaths.roll_calls import without_stale_routine
 from gpudoctor.diagnose.deaths.survival import unresolved_events
 from gpudoctor.model.failures import Death, Failures
 from gpudoctor.model.logs import Event, LogFacts
@@ -24,7 +25,7 @@ _SILENCE_WORTH_A_NOTE = 1800
 
 def examine(log: LogFacts) -> Failures:
     """Sort a log's events into the root failure, its culprits, the symptom and its victims."""
-    events = _in_order(unresolved_events(log))
+    events = _in_order(without_stale_routine(unresolved_events(log), log))
     failures = own_failures(events)
     symptom = _symptom(events) or _timeout_heard_of(log)
     root = _root(failures, events, symptom, log)
@@ -112,7 +113,12 @@ def _root(failures: list[Event], events: list[Event], symptom: Event | None, log
         return deeper or first
     if fallback and not log.used_gpu and not symptom:
         return fallback
-    if symptom and symptom.rank is not None and traits_of(symptom.code).blames_speaker:
+    if (
+        symptom
+        and symptom.rank is not None
+        and not symptom.routine
+        and traits_of(symptom.code).blames_speaker
+    ):
         return symptom
     if scheduler:
         return None if _hung_before(scheduler, symptom, events) else scheduler
@@ -233,6 +239,7 @@ def _death(event: Event, ranks: list[int]) -> Death:
         citation=event.citation,
         inferred=_circumstances(event),
         finish_logged=event.finish_logged,
+        routine=event.routine,
         remedy=event.remedy,
         restart_helps=False if work_was_done else event.restart_helps,
     )

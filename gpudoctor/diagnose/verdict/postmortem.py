@@ -13,10 +13,11 @@ from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.failures import Death, Failures
 from gpudoctor.model.findings import Citation, Finding
 from gpudoctor.model.logs import OwnVerdict
-from gpudoctor.model.report import Report
+from gpudoctor.model.report import Report, Verdict
 from gpudoctor.model.wording import rank_list
 
 _MOST_CITATIONS = 4
+_ONLY_THE_LAST_WORD = "a healthy job logs this too; the log stops here, but cannot show for how long"
 _QUIET_STAGES = ("wound-up", "idle", "working")
 
 
@@ -122,6 +123,7 @@ def _culprit_citations(blame: Blame) -> list[Citation | None]:
 def death_report(death: Death, failures: Failures, *, is_symptom: bool = False) -> Report:
     """The report on a root failure, or on a symptom under which nothing can be seen."""
     cause = CATALOGUE[death.code]
+    victims: list[int]
     if is_symptom:
         culprits, victims = failures.silent, []
     elif death is failures.stop:
@@ -132,18 +134,19 @@ def death_report(death: Death, failures: Failures, *, is_symptom: bool = False) 
     chain = death_chain(death, victims, "then timed out" if timed_out else "then failed too")
     headline = _headline(cause, culprits, is_symptom)
     restart_helps = cause.restart_helps if death.restart_helps is None else death.restart_helps
+    verdict = _verdict_on(death, failures)
     finding = Finding(
         code=death.code,
-        severity="error",
+        severity="warning" if verdict == "unclear" else "error",
         summary=headline,
         evidence=[str(death.citation)] if death.citation else [],
-        inferred=list(death.inferred),
+        inferred=[*death.inferred, *([_ONLY_THE_LAST_WORD] if verdict == "unclear" else [])],
         remedy=death.remedy or " ".join(cause.remedies),
         restart_helps=restart_helps,
         host=death.host,
     )
     return Report(
-        verdict="hung" if cause.kind == "wait" and not failures.failed else "failed",
+        verdict=verdict,
         headline=headline,
         cause=death.code,
         culprit_ranks=list(culprits),
@@ -175,6 +178,12 @@ def own_verdict_report(verdict: OwnVerdict) -> Report:
         restart_helps=cause.restart_helps,
         findings=[finding],
     )
+
+
+def _verdict_on(death: Death, failures: Failures) -> Verdict:
+    if failures.failed or CATALOGUE[death.code].kind != "wait":
+        return "failed"
+    return "unclear" if death.routine else "hung"
 
 
 def _headline(cause: Cause, culprits: list[int], is_symptom: bool) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from gpudoctor.causes.death_codes import USER_EXCEPTION
 from gpudoctor.model.logs import Event
 from gpudoctor.readers.logs.events import RawEvent, exception_event, line_event
+from gpudoctor.readers.logs.rank_lists import RankList
 from gpudoctor.readers.logs.timeline import Timeline
 from gpudoctor.readers.logs.tracebacks import Traceback
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
@@ -14,12 +15,8 @@ from gpudoctor.readers.text.prefixes import LogLine, Speaker
 MOST_KEPT = 100_000
 
 _MESSAGE_REACH = 8  # Lines of one speaker that an exception's message may span.
-_LIST_REACH = 3  # Lines that may come between two of the ranks that a message lists.
 _MOST_WORDINGS = 4  # Of one kind of event from one speaker.
 _NUMBERS = re.compile(r"0x[\da-f]+|\d+")
-# Horovod and JAX list the missing ranks under their message, one to a line.
-_LISTS_RANKS = re.compile("remainder of ranks|Barrier timed out|stopped sending heartbeats")
-_LISTED_RANK = re.compile(r"(\d{1,6})!?: \[[^\]]|(?:^| )/job:\w+/replica:0/task:(\d{1,6})$")
 
 
 class EventSet:
@@ -29,11 +26,13 @@ class EventSet:
         self._events: dict[Hashable, RawEvent] = {}
         self._wordings: Counter[Hashable] = Counter()
         self._latest_failure: dict[Speaker, tuple[RawEvent, int]] = {}  # With the lines left in its reach.
-        self._stall: RawEvent | None = None
+        self._rank_list = RankList()
+        self._open_waits: dict[tuple[int, str], dict[Hashable, RawEvent]] = {}  # By round and `until`.
         self.crashes: dict[Speaker, RawEvent] = {}  # faulthandler's announcements, until their stacks come.
 
     def in_order(self) -> list[RawEvent]:
-        return sorted(self._events.values(), key=lambda raw_event: raw_event.first)
+        current = (raw_event for raw_event in self._events.values() if not raw_event.ended)
+        return sorted(current, key=lambda raw_event: raw_event.first)
 
     def add(self, raw_event: RawEvent) -> RawEvent:
         """Return the raw event that now stands for this one."""
@@ -55,10 +54,14 @@ class EventSet:
             else:
                 key = origin if origin in self._wordings else kind
         kept = self._events.setdefault(key, raw_event)
-        if kept is not raw_event and self._timeline.latest("progress") > kept.last:
+        if kept is not raw_event and (kept.ended or self._timeline.latest("progress") > kept.last):
             kept = self._events[key] = raw_event  # The job got over the earlier one.
             event.survived_before = True
-        kept.event.repeats += kept is not raw_event
+        if kept is not raw_event:
+            kept.event.repeats += 1
+            kept.event.announced += event.announced
+        if kept.until:
+            self._open_waits.setdefault((self.round, kept.until), {})[key] = kept
         kept.first, kept.last = kept.first or self._timeline.position, self._timeline.position
         return kept
 
@@ -77,7 +80,7 @@ class EventSet:
             raw_event = self.add(raw_event)
         self._latest_failure[speaker] = raw_event, _MESSAGE_REACH
         if traceback.exception:
-            self._expect_list(raw_event, traceback.exception)
+            self._rank_list.expect(raw_event.event, traceback.exception, self._timeline.position)
 
     def supersede_exception(self, speaker: Speaker) -> None:
         """Note that the speaker was handling its latest exception when something else ended it."""
@@ -86,9 +89,11 @@ class EventSet:
             failure.event.superseded = True
 
     def add_line(self, line: LogLine) -> bool:
-        """Return whether the line is a raw event, or part of one."""
-        if self._names_stalled_rank(line):
+        """Return whether the line is a raw event, or part of one, and no ordinary output."""
+        if self._rank_list.feed(line, self._timeline.position):
             return True
+        if self._open_waits:
+            self._end_waits(line)
         raw_event = line_event(line)
         failure, reach = self._latest_failure.pop(line.speaker, (None, 0))
         if failure and raw_event and _explains(raw_event, failure, line):
@@ -97,28 +102,21 @@ class EventSet:
             failure.event, failure.group_rank = new, raw_event.group_rank
         elif raw_event:
             raw_event = self.add(raw_event)
-            self._expect_list(raw_event, line)
+            self._rank_list.expect(raw_event.event, line, self._timeline.position)
             if "Fatal Python error" in line.text:
                 self.crashes[line.speaker] = raw_event
             if "terminate called" in line.text:
                 failure, reach = raw_event, _MESSAGE_REACH
         if failure and reach:
             self._latest_failure[line.speaker] = failure, reach - 1
-        return raw_event is not None
+        return raw_event is not None and not raw_event.event.routine
 
-    def _expect_list(self, raw_event: RawEvent, line: LogLine) -> None:
-        if _LISTS_RANKS.search(line.text):
-            self._stall, raw_event.event.named = raw_event, []
-
-    def _names_stalled_rank(self, line: LogLine) -> bool:
-        stall = self._stall
-        if not stall or self._timeline.position - stall.last > _LIST_REACH or "first task at" in line.text:
-            return False
-        if found := _LISTED_RANK.search(line.whole):
-            stall.event.named.append(int(found[1] or found[2]))
-            stall.last = self._timeline.position
-            return True
-        return False
+    def _end_waits(self, line: LogLine) -> None:
+        for key in [
+            key for key in self._open_waits if key[0] == self.round and re.search(key[1], line.whole)
+        ]:
+            for raw_event in self._open_waits.pop(key).values():
+                raw_event.ended = True
 
 
 def _tells_more(earlier: Event, later: Event) -> bool:

@@ -58,6 +58,9 @@ class RawEvent(Struct, gc=False):
     group_rank: int | None = None  # The "[Rank 1]" of torch's watchdog, global only in the default group.
     first: int = 0  # Positions in the log of its first and last appearance.
     last: int = 0
+    until: str = ""  # A regular expression for a line that ends its wait.
+    ended: bool = False  # Such a line came.
+    bus_id: int | None = None  # The PCI address of the GPU that it is about.
 
 
 def line_event(line: LogLine) -> RawEvent | None:
@@ -153,7 +156,7 @@ def _xid_event(line: LogLine) -> RawEvent | None:
     event.kernel = True
     # A hardware fault's pid is often a bystander's.
     pid = xid.pid if xid.kind.blame == "application" else None
-    return RawEvent(event, Speaker(line.speaker.file, pid=pid, host=line.speaker.host))
+    return RawEvent(event, Speaker(line.speaker.file, pid=pid, host=line.speaker.host), bus_id=xid.bus_id)
 
 
 def _sign_event(line: LogLine, match: Match, weight: Weight) -> RawEvent:
@@ -162,9 +165,18 @@ def _sign_event(line: LogLine, match: Match, weight: Weight) -> RawEvent:
     event = _event(line, match.code, weight, start if start > _LEAD_IN else 0)
     event.remedy, event.restart_helps = sign.remedy, sign.restart_helps
     event.kernel = _is_the_kernels(line)
-    if "<ranks>" in sign.pattern and (found := re.search(sign.pattern, line.whole)):
-        event.named = rank_numbers(found["ranks"])
-    return RawEvent(event, line.speaker, group_rank_in(line.whole) if event.weight != "noise" else None)
+    event.routine, event.echoes = sign.routine, sign.echoes
+    if "(?P<" in sign.pattern and (found := re.search(sign.pattern, line.whole)):
+        _note_ranks(event, found.groupdict())
+    group_rank = group_rank_in(line.whole) if event.weight != "noise" else None
+    return RawEvent(event, line.speaker, group_rank, until=sign.until)
+
+
+def _note_ranks(event: Event, groups: dict[str, str]) -> None:
+    if "ranks" in groups:
+        event.named = rank_numbers(groups["ranks"])
+    if "size" in groups:
+        event.announced, event.expected = [int(groups["rank"])], int(groups["size"])
 
 
 def _event(line: LogLine, code: str | None, weight: Weight, start: int = 0) -> Event:

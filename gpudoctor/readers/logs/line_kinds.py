@@ -112,6 +112,7 @@ _RANK = re.compile(
 _LOCAL_RANK = re.compile(r"local[ _-]?rank[ =:]{1,2}(\d{1,3})\b")
 _PID = re.compile(r"\b(?:pid[ =:]{1,2}|process (?=\d+ spawned))(\d{1,7})\b")
 _NCCL_RANK = re.compile(r"rank (\d{1,6}) nranks (\d{1,6})")
+_BUS_ID = re.compile(r"busid ([\da-f]{1,16})\b")
 _WORLD_SIZE = re.compile(r"(?:world[ _-]?size[\"']?[ =:]{1,3}|^rank \d+(?: of |/))(\d{1,6})\b")
 _NODES = re.compile(r"(?:nnodes|num_nodes|min_nodes)[\"']?[ =:]+(?:[2-9]|[1-9]\d)|node[_-]rank[ =:]+[1-9]")
 _LAUNCHER_BANNERS = gather(lambda one: one.launcher_banners)
@@ -127,6 +128,7 @@ class JobShapeHint(Struct):
     several_nodes: bool = False
     launcher: bool = False  # Something like torchrun starts the ranks, so srun or mpirun did not.
     communicator: int | None = None  # The size of the NCCL communicator within which the rank counts.
+    bus_id: int | None = None  # The PCI address of the speaker's GPU.
 
 
 def kind_of(text: str) -> LineKind:
@@ -183,7 +185,10 @@ def shape_hint(line: LogLine) -> JobShapeHint | None:
     if "rank" not in text and "world" not in text and "nodes" not in text:
         return None
     if found := _NCCL_RANK.search(text):
-        return JobShapeHint(replace(line.speaker, rank=int(found[1])), communicator=int(found[2]))
+        bus_id = int(bus[1], 16) if (bus := _BUS_ID.search(text)) else None
+        return JobShapeHint(
+            replace(line.speaker, rank=int(found[1])), communicator=int(found[2]), bus_id=bus_id
+        )
     size = _WORLD_SIZE.search(text)
     hint = JobShapeHint(world_size=int(size[1]) if size else None, several_nodes=bool(_NODES.search(text)))
     ranks, local, pid = _RANK.findall(text), _LOCAL_RANK.search(text), _PID.search(text)

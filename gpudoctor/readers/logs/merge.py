@@ -100,6 +100,8 @@ def _teach(book: RankBook, part: LogPart) -> None:
         book.several_nodes |= hint.several_nodes
         if hint.speaker and (hint.communicator is None or (whole_job and hint.communicator == largest)):
             book.learn(hint.speaker)
+            if hint.bus_id is not None:
+                book.learn_gpu(hint.speaker, hint.bus_id)
 
 
 def _one_group(watchdog_lines: list[WatchdogLine], book: RankBook) -> bool:
@@ -118,6 +120,8 @@ def _one_group(watchdog_lines: list[WatchdogLine], book: RankBook) -> bool:
 def _event(raw_event: RawEvent, book: RankBook, group_ranks_are_global: bool) -> Event:
     event = raw_event.event
     event.rank = _global_rank(raw_event.speaker, raw_event.group_rank, book, group_ranks_are_global)
+    if event.rank is None:
+        event.rank = book.only_rank_at(raw_event.speaker.host, raw_event.bus_id)
     event.rank_assumption = book.assumption_behind(raw_event.speaker)
     event.host, event.pid = raw_event.speaker.host, raw_event.speaker.pid
     if raw_event.group_rank not in (None, event.rank):

@@ -203,7 +203,7 @@ class _LogReader:
             self._event_set.add_exception(traceback)
             self._note_watchdog(exception or traceback.start)
         elif traceback.frames:
-            self._stacks.add(traceback.start, traceback.frames, traceback.source)
+            self._stacks.add(traceback.start, traceback.as_thread())
 
     def _interrupt(self, traceback: Traceback, exception: LogLine) -> None:
         speaker = traceback.start.speaker
@@ -218,8 +218,8 @@ class _LogReader:
         self._timeline.mark("alarm")
         if traceback.chained:
             self._event_set.supersede_exception(speaker)
-        if traceback.frames and not second and likely_role([Thread(frames=traceback.frames)]) != "launcher":
-            self._stacks.add(traceback.start, traceback.frames, traceback.source)
+        if traceback.frames and not second and likely_role([traceback.as_thread()]) != "launcher":
+            self._stacks.add(traceback.start, traceback.as_thread())
         self._interrupted.add(speaker)
 
     def _message(self, line: LogLine, is_exit: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from gpudoctor.frameworks.registry.stacks import is_users
-from gpudoctor.model.stacks import Frame
+from gpudoctor.model.stacks import Frame, Thread
 from gpudoctor.readers.stacks.frames import read_frame
 from gpudoctor.readers.text.prefixes import LogLine, Speaker, quote
 
@@ -37,6 +37,7 @@ class Traceback(Struct, kw_only=True):
     owner: Speaker  # A logger puts its prefix on the first line of a message only.
     frames: list[Frame] = []  # Innermost first, once it has ended.
     source: str | None = None  # The text of the innermost line of the user's own code.
+    library_source: str | None = None  # The text of its innermost line, if that is a library's.
     exception: LogLine | None = None  # None if it was cut off, or is only a printed stack.
     headed: bool = False
     chained: bool = False  # It continues the one before.
@@ -50,8 +51,13 @@ class Traceback(Struct, kw_only=True):
 
     def add(self, frame: Frame) -> None:
         self.frames.append(frame)
+        self.library_source = None
         if len(self.frames) > _MOST_FRAMES:
             del self.frames[1]  # The outermost says whether it was caught.
+
+    def as_thread(self) -> Thread:
+        """Where the process stood, for a traceback that shows no failure."""
+        return Thread(frames=self.frames, source=self.source, library_source=self.library_source)
 
     @property
     def fatal(self) -> bool:
@@ -144,6 +150,8 @@ class TracebackReader:
         ):
             if current.expects_source and text and is_users(current.frames[-1]):
                 current.source = quote(text)
+            elif current.expects_source and text:
+                current.library_source = quote(text)
             current.expects_source = False
             return bool(text), None
         current.idle += 1

@@ -17,6 +17,7 @@ _NOT_FATAL = re.compile(r"non-?fatal", re.IGNORECASE)
 _CONTINUATION = re.compile(r", (?:Severity \d|Data \{)")
 _NEW_RECOVERY = re.compile(r" to 0x[\da-f]+ \(([^)]{0,60})\)")
 _ADDRESS = re.compile(r"\b[\da-f]{4}:[\da-f]{2}:[\da-f]{2}(?=\.\d)", re.IGNORECASE)
+_BUS = re.compile(r"([\da-f]{4}):([\da-f]{2}):([\da-f]{2})")
 _WITHOUT_XID = {"fallen off the bus": xids.OFF_THE_BUS, "RmInitAdapter failed": xids.FAILED_TO_START}
 
 
@@ -25,6 +26,12 @@ class XidReport(Struct, frozen=True):
     address: str  # The device's PCI address as the driver writes it: 0000:3b:00.
     pid: int | None  # In the host's namespace. It may be a bystander's.
     kind: Xid
+
+    @property
+    def bus_id(self) -> int | None:
+        """The address as NCCL numbers it, with the function's digit at the end."""
+        found = _BUS.match(self.address)
+        return int("".join(found.groups()) + "0", 16) if found else None
 
 
 def read_xid(line: str) -> XidReport | None:

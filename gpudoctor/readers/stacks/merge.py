@@ -121,7 +121,7 @@ def _add_sample(thread: Thread, new: Thread, repeated: bool) -> None:
     moved = old_python and new_python and _place(old_python[0]) != _place(new_python[0])
     if thread.frames and (repeated or moved):
         thread.earlier = [*thread.earlier, StackSample(thread.frames)][-_MOST_SAMPLES:]
-        thread.frames, thread.source = new.frames, new.source
+        thread.frames, thread.source, thread.library_source = new.frames, new.source, new.library_source
     else:
         native = _native_top(new.frames) or _native_top(thread.frames)
         thread.frames = native + max(old_python, new_python, key=_detail)

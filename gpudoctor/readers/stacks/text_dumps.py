@@ -10,7 +10,7 @@ from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.frameworks.registry.patterns import any_of
 from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.evidence import Member
-from gpudoctor.model.stacks import Frame, Thread
+from gpudoctor.model.stacks import Thread
 from gpudoctor.readers.stacks.frames import Style, read_frame
 from gpudoctor.readers.stacks.headings import titled
 from gpudoctor.readers.stacks.merge import Dump, fuse_dumps
@@ -123,10 +123,10 @@ class StackReader:
             self._note_title(line.whole if line.speaker.rank is not None else text)
         return False
 
-    def add(self, line: LogLine, frames: list[Frame], source: str | None) -> None:
+    def add(self, line: LogLine, thread: Thread) -> None:
         """Take a traceback that shows where a process stood, rather than how it failed."""
         dump = self._begin(_Stream(), line, "traceback")
-        dump.threads.append(Thread(frames=frames, source=source))
+        dump.threads.append(thread)
 
     def mark_stopped(self) -> None:
         """A stopped process's stack looks like any other, so only a process table shows it."""

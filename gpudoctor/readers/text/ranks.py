@@ -59,6 +59,8 @@ class RankBook:
         self._ranks: dict[_Node, set[int]] = defaultdict(set)
         self._widths: dict[_Node, int] = defaultdict(int)
         self._file_ranks: dict[str, set[int]] = defaultdict(set)
+        self._host_ranks: dict[str | None, set[int]] = defaultdict(set)
+        self._gpu_users: dict[int, set[Speaker]] = defaultdict(set)
         self._deduced: dict[_Node, int | None] = {}
         self._assumptions: dict[_Node, str] = {}  # Behind the offsets that no line states.
 
@@ -73,6 +75,8 @@ class RankBook:
             self.learn_width(speaker, local_rank + 1)
         if rank is not None:
             self._ranks[node].add(rank)
+            if speaker.host:
+                self._host_ranks[_short(speaker.host)].add(rank)
             self._file_ranks[_source(speaker)].add(rank)
             if local_rank is not None and rank >= local_rank:
                 self._offsets[node].add(rank - local_rank)
@@ -80,6 +84,24 @@ class RankBook:
     def learn_width(self, speaker: Speaker, ranks: int) -> None:
         """The speaker's node runs at least this many ranks."""
         self._widths[_node(speaker)] = max(self._widths[_node(speaker)], ranks)
+
+    def learn_gpu(self, speaker: Speaker, bus_id: int) -> None:
+        """The speaker uses the GPU with this PCI address, which is a number as NCCL prints it."""
+        self._gpu_users[bus_id].add(speaker)
+
+    def only_rank_at(self, host: str | None, bus_id: int | None) -> int | None:
+        """The rank that a line about a GPU or a host must mean, because no other rank runs there."""
+        hosts = self._host_ranks
+        if host is None and len(hosts) == 1 and len(next(iter(hosts.values()))) == self.world_size:
+            host = next(iter(hosts))
+        if host is None:
+            return None
+        if bus_id is not None and self._gpu_users:
+            users = self._gpu_users.get(bus_id, ())
+            ranks = {one.rank for one in users if _short(one.host) == _short(host)}
+        else:
+            ranks = {*hosts.get(_short(host), ())} if len(hosts) == self.world_size else set()
+        return ranks.pop() if len(ranks) == 1 else None
 
     def resolve(self, speaker: Speaker) -> int | None:
         if speaker.rank is not None:
