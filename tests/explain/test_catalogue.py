@@ -1,6 +1,8 @@
 """A cause is one entry: the engine holds no list of codes, and finds whatever signs an entry has."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,7 +39,7 @@ def test_no_code_of_a_wait_or_death_is_spelt_out_beyond_the_catalogue():
     found = [
         f"{path.relative_to(SOURCE)}:{node.lineno}: {node.value}"
         for path in SOURCE.rglob("*.py")
-        if path.relative_to(SOURCE).parts[0] not in ("causes", "demo")
+        if path.relative_to(SOURCE).parts[0] not in ("causes", "frameworks", "demo")
         for node in values_in(ast.parse(path.read_text()))
         if node.value in codes - PLAIN_WORDS
     ]
@@ -101,3 +103,30 @@ def test_a_new_entry_is_found_in_the_middle_of_a_skimmed_log(cause, verdict, add
     report = explain(log)
     assert answer_of(report) == (verdict, "new", [1])
     assert [gap.what for gap in report.gaps] == [f"the middle of {log}"]
+
+
+# Tables of frames are built on import, so the entry has to be there first.
+WITH_A_NEW_WAIT = """
+import sys
+from gpudoctor.causes import waits
+from gpudoctor.causes.entry import Cause, FrameSign
+sign = FrameSign(r"flux\\.py$", "charge")
+waits.CAUSES += (Cause(code="new", kind="wait", title="New", explanation="", remedies=("Mend it.",), frames=(sign,)),)
+from pathlib import Path
+from tests.support.logs import explain
+print(explain(Path(sys.argv[1])).cause)
+"""
+
+
+def test_a_new_wait_is_found_by_its_frames(tmp_path):
+    dump = tmp_path / "dump.txt"
+    dump.write_text('Thread 9 (idle): "MainThread"\n    charge (flux.py:3)\n    <module> (train.py:8)\n')
+    assert explain(dump).cause is None
+    done = subprocess.run(
+        [sys.executable, "-c", WITH_A_NEW_WAIT, dump],
+        cwd=SOURCE.parent,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.stdout == "new\n", done.stderr
