@@ -18,6 +18,7 @@ _PTHREAD_WORDS = 256
 _FUTEX_WAITS = (0, 9)
 _TIMER_ABSTIME = 1
 _MOST_POLLED = 8
+_PAUSES_FOR_A_MAIN_THREAD = (0.0, 0.001, 0.002, 0.004, 0.008)  # Seconds.
 
 
 class CallTarget(NamedTuple):
@@ -114,9 +115,7 @@ def _read_thread(proc: ProcFs, pid: int, tid: int, memory: Memory | None) -> tup
     thread = Thread(
         tid=tid, name=row.name, main=tid == pid, state=row.state, wchan=None if wchan == "0" else wchan
     )
-    raw = proc.read(pid, "task", tid, "syscall")
-    if raw and raw.startswith(b"running"):  # A polling loop is caught awake now and then.
-        raw = proc.read(pid, "task", tid, "syscall")
+    raw = _read_syscall(proc, pid, tid)
     name, arguments = parse_syscall(raw, platform.machine()) if raw else (name_from_wchan(wchan), [])
     target = CallTarget()
     if name:
@@ -125,6 +124,17 @@ def _read_thread(proc: ProcFs, pid: int, tid: int, memory: Memory | None) -> tup
         with contextlib.suppress(OSError):
             target = _decode(thread.syscall, arguments, memory)
     return thread, target
+
+
+def _read_syscall(proc: ProcFs, pid: int, tid: int) -> bytes | None:
+    """A polling loop is caught awake now and then, and on a loaded node stays so until it gets a CPU."""
+    raw = proc.read(pid, "task", tid, "syscall")
+    for pause in _PAUSES_FOR_A_MAIN_THREAD if tid == pid else (0.0,):
+        if not (raw and raw.startswith(b"running")):
+            break
+        time.sleep(pause)
+        raw = proc.read(pid, "task", tid, "syscall")
+    return raw
 
 
 def _decode(call: Syscall, arguments: list[int], memory: Memory | None) -> CallTarget:
