@@ -19,8 +19,8 @@ from tests.support.pretend_gpu import Node, pretend_torch
 from tests.support.stub_nvml import StubNvml
 
 _PROGRAMS = Path(__file__).with_name("programs")
-_PATIENCE_SECONDS = 300
-_SETTLE_SECONDS = 0.6  # Several steps' time.
+_PATIENCE_SECONDS = 240
+_SETTLE_SECONDS = 1.0  # Several steps' time.
 
 
 class JobBroke(Exception):

@@ -24,6 +24,7 @@ KINDS = (
     Kind("gloo-pipeline", "pipeline"),
     Kind("nccl-2.8-ddp", "ddp", "2.8"),
     Kind("nccl-2.11-tensor", "tensor", "2.11"),
+    Kind("nccl-2.11-pipeline", "pipeline", "2.11"),
     Kind("nccl-2.16-fsdp2", "fsdp2", "2.16"),
     Kind("nccl-2.5-ddp-spin", "ddp", "2.5", spins=True, weight=1),
     Kind("nccl-2.16-ddp-spin", "ddp", "2.16", spins=True, weight=1),

@@ -97,9 +97,9 @@ class _SeriesRun:
     def _ask(self, evidence: Path, *arguments: str) -> Answer:
         """Run gpudoctor, and leave its report beside the evidence. If it gives none, that is a wrong answer."""
         variables = {**os.environ, **self._launcher.nvml_variables()}
-        done = subprocess.run(
-            [GPUDOCTOR, *arguments, "--json"], env=variables, capture_output=True, text=True
-        )
+        command = [GPUDOCTOR, *arguments, "--json"]
+        # The kernel shares the CPUs out by session, and each rank has one of its own.
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, start_new_session=True)
         evidence.with_suffix(".report").write_text(done.stdout or done.stderr)
         report = json.loads(done.stdout or "{}")
         return Answer(report.get("verdict", "error"), report.get("cause"), report.get("culprit_ranks", []))

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 WIDTH = 12  # Divides among 2, 3 or 4 ranks.
 BATCH = 8
-PAUSE_SECONDS = 0.1
+PAUSE_SECONDS = 0.2
 
 
 class Samples(IterableDataset):

@@ -13,7 +13,9 @@ import os
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch.distributed.run
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
@@ -36,6 +38,7 @@ class ForkedRank(subprocess.Popen):
 def run_rank(arguments, variables):
     """Run a script as Python would, and exit."""
     os.setsid()
+    mock.patch.stopall()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     os.environ.update(variables)
@@ -57,6 +60,9 @@ def run_launcher(folder, arguments):
     os.dup2(log, 1)
     os.dup2(log, 2)
     SubprocessHandler._popen = lambda _, command, variables: ForkedRank(command, variables)
+    # Newer launchers look for GPUs, and after that no fork may use one.
+    mock.patch("torch.cuda.is_available", return_value=False).start()
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     try:
         torch.distributed.run.main(arguments)
     except BaseException:
