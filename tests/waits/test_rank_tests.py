@@ -1,0 +1,24 @@
+"""The ways in which people keep a call to one rank, besides a plain `if`."""
+
+import ast
+
+import pytest
+
+from gpudoctor.readers.stacks.rank_tests import rank_test_around
+
+
+@pytest.mark.parametrize(
+    ("source", "test"),
+    [
+        ("def f():\n if rank != 0:\n  return\n with x:\n  call()", "if not (rank != 0)"),
+        ("for x in y:\n if not is_main:\n  continue\n call()", "if not (not is_main)"),
+        ("@rank_zero_only\ndef f():\n call()", "@rank_zero_only"),
+        ("def f():\n if rank == 0:\n  log()\n call()", None),
+        ("def f():\n call()\n if rank:\n  return", None),
+        ("if args.local_rank != -1:\n call()", None),
+        ("if rank is not None and rank == 0:\n call()", "if rank is not None and rank == 0"),
+    ],
+)
+def test_the_test_that_a_call_stands_under(source, test):
+    line = source[: source.index("call")].count("\n") + 1
+    assert rank_test_around(ast.parse(source), line) == test
