@@ -20,11 +20,10 @@ from gpudoctor.probes.job.collectives.cxx import (
     is_object_pointer,
     read_block,
 )
-from gpudoctor.probes.job.collectives.torch_build import NCCL, TorchBuild, WorkClass
+from gpudoctor.probes.job.collectives.open_calls import gloo_calls, nccl_calls
+from gpudoctor.probes.job.collectives.torch_build import GLOO, NCCL, GlooClass, TorchBuild
 from gpudoctor.probes.proc.process_memory import Memory
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.readers.collectives.recorder_entries import MOST_OPEN_CALLS
-from gpudoctor.readers.collectives.watchdog import EQUAL_SIZED
 from gpudoctor.readers.proc.syscalls import parse_syscall
 
 _PAGE = 4096
@@ -33,15 +32,6 @@ _HELPER_SIZE = 160  # Between a helper's pointer to its group and its condition 
 _OPTIONS_SIZE = 512
 _LATEST_RANK_AT = 128
 _MOST_RANKS = 1 << 20
-_LONGEST_TIMEOUT_MS = 1 << 32
-_LIST_NODE_HEADER = 2 * WORD
-_UNSET = (1 << 64) - 1
-# c10d::OpType, in order. A barrier on NCCL is an all_reduce.
-_OPERATIONS = (
-    "broadcast", "all_reduce", "all_reduce_coalesced", "reduce", "all_gather", "all_gather_into_tensor",
-    "all_gather_coalesced", "gather", "scatter", "reduce_scatter", "all_to_all", "all_to_all", "send", "recv",
-    "recv", "barrier", "reduce_scatter_tensor", "coalesced",
-)  # fmt: skip
 # Before 2.4 NCCL's counter includes every send and receive, and up to 2.5 every batch of them.
 _COUNTS_SENDS_APART = (2, 4)
 _COUNTS_BATCHES_APART = (2, 6)
@@ -57,8 +47,9 @@ class Group(Struct, kw_only=True):
     rank: int  # Within the group.
     size: int
     counter: int | None
-    counts_transfers: bool
-    open_calls: list[Call] | None  # None for a backend whose list we cannot read.
+    counts_transfers: bool = True
+    transfers: int = 0  # How many sends and receives gloo has made.
+    open_calls: list[Call] | None = None  # None for a backend whose list we cannot read.
 
 
 def find_groups(proc: ProcFs, pid: int, memory: Memory, build: TorchBuild) -> set[int]:
@@ -132,12 +123,7 @@ def _group(block: Block, build: TorchBuild, boot: float | None) -> Group | None:
     if kind is None or rank_at is None:
         return None
     name, description = _names(block, rank_at)
-    is_nccl = kind.backend == NCCL
-    open_calls = None
-    if is_nccl and kind.counter_at and build.work_class:
-        open_calls = _open_calls(block, kind.counter_at, build.work_class, boot)
-    apart = is_nccl and kind.counter_at and _counts_transfers_apart(block, kind.counter_at, build)
-    return Group(
+    group = Group(
         address=block.address,
         backend=kind.backend,
         name=name,
@@ -145,9 +131,24 @@ def _group(block: Block, build: TorchBuild, boot: float | None) -> Group | None:
         rank=block.number(rank_at, 4),
         size=block.number(rank_at + 4, 4),
         counter=block.number(kind.counter_at) if kind.counter_at else None,
-        counts_transfers=not (apart and name),
-        open_calls=open_calls,
     )
+    if not (name and kind.counter_at):  # Without a name, it cannot be matched with its peers.
+        return group
+    if kind.backend == NCCL:
+        group.counts_transfers = not _counts_transfers_apart(block, kind.counter_at, build)
+        if build.work_class:
+            group.open_calls = nccl_calls(block, kind.counter_at, build.work_class, boot)
+    elif kind.backend == GLOO and build.gloo_class:
+        _add_gloo_calls(group, block, block.number(kind.counter_at), build.gloo_class)
+    return group
+
+
+def _add_gloo_calls(group: Group, block: Block, counter: int, gloo: GlooClass) -> None:
+    """gloo's counter includes transfers, but the tag that it gives each collective is equal on all ranks."""
+    group.open_calls = gloo_calls(block, counter, gloo)
+    if group.open_calls is not None:
+        group.counter, group.counts_transfers = block.number(gloo.tag_at, 4), False
+        group.transfers = max(0, counter - group.counter)
 
 
 def _find_rank(block: Block) -> int | None:
@@ -177,52 +178,3 @@ def _counts_transfers_apart(block: Block, counter_at: int, build: TorchBuild) ->
         block.data.startswith(_NEVER_BATCHED, offset) and not block.number(offset + WORD, 2 * WORD)
         for offset in range(0, counter_at, WORD)
     )
-
-
-def _open_calls(group: Block, counter_at: int, work: WorkClass, boot: float | None) -> list[Call]:
-    """The first few calls in the watchdog's list, and the last one."""
-    head = _find_work_list(group, counter_at, work)
-    if head is None:
-        return []
-    calls: list[Call] = []
-    address, last = group.number(head), group.number(head + WORD)
-    while address != group.address + head and len(calls) <= MOST_OPEN_CALLS:
-        if len(calls) == MOST_OPEN_CALLS:
-            address = last
-        node = read_block(group.memory, address, _LIST_NODE_HEADER + work.number_at + 3 * WORD)
-        if node.number(_LIST_NODE_HEADER) != work.vtable:
-            break  # It ended while we read.
-        calls.append(_call(node, work, boot))
-        address = node.number(0)
-    return calls
-
-
-def _find_work_list(group: Block, counter_at: int, work: WorkClass) -> int | None:
-    """The offset of the first std::list that holds a WorkNCCL. None if all are empty."""
-    words = group.words()[: counter_at // WORD]
-    for index in range(len(words) - 1):
-        if not (is_object_pointer(words[index]) and is_object_pointer(words[index + 1])):
-            continue
-        node = read_block(group.memory, words[index], _LIST_NODE_HEADER + WORD)
-        if node.words()[1:] == [group.address + index * WORD, work.vtable]:
-            return index * WORD
-    return None
-
-
-def _call(node: Block, work: WorkClass, boot: float | None) -> Call:
-    """A WorkNCCL has its timeout and start before its number, and flags and its input's size after it."""
-    number_at = _LIST_NODE_HEADER + work.number_at
-    kind = node.number(_LIST_NODE_HEADER + work.operation_at, 1)
-    call = Call(node.number(number_at), _OPERATIONS[kind] if kind < len(_OPERATIONS) else None)
-    elements = node.number(number_at + 2 * WORD)
-    if call.op == "coalesced" and elements == _UNSET:
-        call.op = "send"  # A batch of sends and receives, which has no one input.
-    if call.op in EQUAL_SIZED and elements != _UNSET:
-        call.shape = f"{elements} elements"
-    started = node.number(number_at - WORD) / 1e9
-    if boot is not None and 0 < started <= time.monotonic():
-        call.created = boot + started
-    # From 2.5, the timeout's temporary extension lies between it and the start.
-    timeouts = (node.number(number_at - n * WORD) for n in (3, 2))
-    call.timeout = next((ms / 1000 for ms in timeouts if 0 < ms < _LONGEST_TIMEOUT_MS), None)
-    return call

@@ -20,6 +20,7 @@ from gpudoctor.probes.job.collectives.rings import Recorder, find_recorders, rea
 from gpudoctor.probes.job.collectives.shortfalls import Shortfall
 from gpudoctor.probes.job.collectives.torch_build import (
     GLOO,
+    NCCL,
     KnownLibraries,
     TorchBuild,
     describe_build,
@@ -143,28 +144,24 @@ class _RankReader:
         return track
 
     def _counted_tracks(self, groups: list[Group], known: list[Track], recorded: set[str]) -> list[Track]:
-        """What the groups' own counters add to the recorders' tracks."""
+        """Tracks for the groups that the recorders lack. The others' tracks gain what only the group knows."""
         in_ring = {(track.group, track.backend): track for track in known}
         tracks = []
         for group in groups:
             if group.counter is None:
                 continue
             self._add_members(group, groups)
-            track = self._track(group, group.counter)
-            if group.backend not in recorded:
+            track = in_ring.get((group.name, group.backend))
+            if track is None:
+                track = self._track(group, group.counter)
                 tracks.append(track)
-            elif ring := in_ring.get((group.name, group.backend)):
-                # Up to 2.14 gloo records no sends or receives, so only the counter shows a pipeline move.
-                if group.backend == GLOO:
-                    tracks.append(track)
-                elif group.counts_transfers and group.open_calls is not None:
-                    ring.counts_transfers = True
-            elif group.counter == 0 or not (group.counts_transfers or group.open_calls):
-                # Unused, or used so long ago that the ring has forgotten. The others may wait in it.
-                track.source, track.counts_transfers = "recorder", False
-                tracks.append(track)
-            else:
-                tracks.append(track)
+                if group.backend in recorded and _is_at_rest(group):
+                    # Unused, or used so long ago that the ring has forgotten. The others may wait in it.
+                    track.source, track.counts_transfers = "recorder", False
+            elif group.backend == NCCL:
+                track.counts_transfers = group.counts_transfers
+            if group.transfers:  # Up to 2.14 gloo records none, so only this shows a pipeline move.
+                track.calls.insert(0, Call(group.transfers, "send", done=True))
         return tracks
 
     def _track(self, group: Group, counter: int) -> Track:
@@ -176,7 +173,7 @@ class _RankReader:
             description=description_or_none(group.description),
             enqueued=counter,
             counts_transfers=group.counts_transfers,
-            calls=group.open_calls or [],
+            calls=list(group.open_calls or ()),
             at=time.time(),
         )
 
@@ -210,6 +207,11 @@ class _RankReader:
         return None
 
 
+def _is_at_rest(group: Group) -> bool:
+    """Whether it is in no call, and its counter is the number that a recorder would show."""
+    return group.counter == 0 or not (group.counts_transfers or group.open_calls)
+
+
 def _by_name(groups: Sequence[Group]) -> dict[tuple[str, str | None], Group]:
     """The groups whose names are their own. One that was destroyed can linger beside its successor."""
     keys = [(group.name, group.backend) for group in groups]
@@ -223,10 +225,10 @@ def _cross_check(track: Track, before: Group, after: Group) -> None:
     leaves out what a CUDA graph captures, and a call is recorded before it joins the list of open ones.
     """
     if after.open_calls is None:
-        return  # gloo and nccl2 number their recorders' entries apart from the group's counter.
+        return  # nccl2's recorder keeps a count of its own.
     if after.counter and track.enqueued > after.counter:
         raise UnknownLayout("it counts more collectives than the process group does")
-    if before != after or after.counts_transfers:
+    if before != after or after.counts_transfers or after.backend == GLOO:  # gloo's list may lack some.
         return
     listed = _first_open(after.open_calls)
     recorded = _first_open(track.calls)

@@ -32,6 +32,8 @@ _SYMBOLS = {
     "work operation": (_METHOD, rb"4Work14retrieveOpTypeEv"),
     "work vtable": (_VTABLE, _NCCL_WORK + b"E"),
     "work number": (_METHOD, _NCCL_WORK + b"17getSequencenumberEv"),
+    "gloo tag": (_METHOD, _CLASSES[GLOO] + b"7nextTagEv"),
+    "gloo work number": (_METHOD, _CLASSES[GLOO] + b"9AsyncWork17getSequencenumberEv"),
     **{f"{backend} vtable": (_VTABLE, name + b"E") for backend, name in _CLASSES.items()},
     **{
         f"{backend} counter": (_METHOD, name + b"25getSequenceNumberForGroupEv")
@@ -41,7 +43,9 @@ _SYMBOLS = {
 _VTABLE_HEADER = 16  # An object points past its vtable's offset and type.
 # x86-64 for `return this->member`: perhaps endbr64, a mov or movzx from rdi plus an offset, and ret.
 _GETTER = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?(?:\x48\x8b|\x0f\xb6)(?:\x47(.)|\x87(....))\xc3", re.DOTALL)
-_LONGEST_GETTER = 12
+# And for `return this->member++`: a 32-bit load, an addition of 1, and a store to the same place.
+_INCREMENT = re.compile(rb"\x8b.(....)\x8d\x50\x01\x89.\1", re.DOTALL)
+_LONGEST_METHOD = 32
 _VERSION = re.compile(rb"__version__ = ['\"](\d{1,3})\.(\d{1,3})")
 
 Version = tuple[int, int]
@@ -68,6 +72,14 @@ class WorkClass(Struct):
     number_at: int
 
 
+class GlooClass(Struct):
+    """Where a ProcessGroupGloo counts its collectives alone, and where its works keep their members."""
+
+    tag_at: int
+    operation_at: int
+    number_at: int
+
+
 class TorchBuild(Struct, kw_only=True):
     """The addresses are those of one process."""
 
@@ -76,6 +88,7 @@ class TorchBuild(Struct, kw_only=True):
     registry: int | None  # From 2.14, the recorders of the backends that have none of their own.
     group_classes: dict[int, GroupClass]  # By vtable.
     work_class: WorkClass | None
+    gloo_class: GlooClass | None
     made_group: bool  # The process has made a backend at some time. False also where that cannot be told.
     knows_every_backend: bool  # Each of its libraries has a class of process group that we know.
 
@@ -110,6 +123,7 @@ def describe_build(memory: Memory, libraries: Sequence[Library], known: KnownLib
         registry=addresses.get("registry"),
         group_classes=_group_classes(memory, addresses),
         work_class=_work_class(memory, addresses),
+        gloo_class=_gloo_class(memory, addresses),
         made_group=flag is not None and memory.peek(flag, 1) == b"\1",
         knows_every_backend=knows_every_backend,
     )
@@ -156,7 +170,16 @@ def _work_class(memory: Memory, addresses: dict[str, int]) -> WorkClass | None:
     return None
 
 
+def _gloo_class(memory: Memory, addresses: dict[str, int]) -> GlooClass | None:
+    increment = _INCREMENT.search(memory.read_some(addresses.get("gloo tag", 0), _LONGEST_METHOD))
+    operation_at = _member_offset(memory, addresses.get("work operation"))
+    number_at = _member_offset(memory, addresses.get("gloo work number"))
+    if increment and operation_at and number_at:
+        return GlooClass(int.from_bytes(increment[1], "little"), operation_at, number_at)
+    return None
+
+
 def _member_offset(memory: Memory, getter: int | None) -> int | None:
     """The offset of the member that a method returns, from the method's one instruction."""
-    found = _GETTER.match(memory.read_some(getter, _LONGEST_GETTER)) if getter else None
+    found = _GETTER.match(memory.read_some(getter, _LONGEST_METHOD)) if getter else None
     return int.from_bytes(found[1] or found[2], "little") if found else None
