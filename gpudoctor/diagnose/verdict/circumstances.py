@@ -73,6 +73,8 @@ def all_have_entered(blame: Blame, evidence: Evidence) -> bool:
     for point in blame.sync_points:
         if point.kind != "collective" or point.track is None or point.track.source == "ras":
             continue
+        if point.track.counts_transfers:
+            continue
         size = len(evidence.groups.get(point.track.group, ())) or blame.rank_table.world_size
         if len(point.waiters) == size:
             return True

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpudoctor.causes.waits_peers import POINT_TO_POINT, ROOTED
 from gpudoctor.diagnose.waits.overtaken import open_collectives, overtaken_ranks
@@ -41,8 +42,7 @@ def sync_points_from_tracks(tracks: Iterable[Track]) -> list[SyncPoint]:
     explained_by: dict[int, str] = {}
     for group in groups:
         source = group[0].source
-        collectives = _collectives(group, overtaken) if _is_comparable(group) else []
-        for point in (*collectives, *_exchanges(group, overtaken)):
+        for point in (*_collectives(group, overtaken), *_exchanges(group, overtaken)):
             point.waiters = [rank for rank in point.waiters if explained_by.get(rank, source) == source]
             if point.waiters:
                 points.append(point)
@@ -75,6 +75,9 @@ def _collectives(group: list[Track], overtaken: set[int]) -> list[SyncPoint]:
     if not waiting:
         return []
     present = {track.rank for track in group}
+    if not _is_comparable(group):
+        unsure = [(replace(track, counts_transfers=True), call) for track, call in waiting]
+        return [_sync_point(unsure, [], present)]
     if lost := sorted(present & overtaken):
         return [_sync_point(waiting, lost, present, overtaken=True)]
     slowest = min(track.enqueued for track in group)
