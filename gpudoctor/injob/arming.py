@@ -27,6 +27,8 @@ OLD_NAMES = {
     "TORCH_FR_BUFFER_SIZE": "TORCH_NCCL_TRACE_BUFFER_SIZE",
     "TORCH_FR_DUMP_TEMP_FILE": "TORCH_NCCL_DEBUG_INFO_TEMP_FILE",
 }
+# Until the recorder came to be on by default, torch made its trigger pipe only if the old size was set.
+_NEW_NAME_SUFFICES = {"TORCH_FR_BUFFER_SIZE": (2, 11), "TORCH_FR_DUMP_TEMP_FILE": (2, 8)}
 
 
 def arm() -> None:
@@ -90,10 +92,9 @@ class _CrashFile:
 
 def _prepare_recorder() -> None:
     offer_trigger_pipe()
-    if _torch_is_older_than(2, 8):
-        for name, old_name in OLD_NAMES.items():
-            if name in os.environ:
-                os.environ.setdefault(old_name, os.environ[name])
+    for name, old_name in OLD_NAMES.items():
+        if name in os.environ and _torch_is_older_than(*_NEW_NAME_SUFFICES[name]):
+            os.environ.setdefault(old_name, os.environ[name])
 
 
 def _torch_is_older_than(*version: int) -> bool:

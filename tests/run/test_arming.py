@@ -57,6 +57,13 @@ def test_an_older_torch_gets_the_older_names(supervised, jobs):
     assert variables["TORCH_NCCL_DEBUG_INFO_TEMP_FILE"] == variables["TORCH_FR_DUMP_TEMP_FILE"]
 
 
+def test_torch_2_8_gets_the_one_old_name_that_its_trigger_pipe_needs(supervised, jobs):
+    jobs.script("__version__ = '2.8.0'", "old/torch/version.py")
+    variables = json.loads(supervised.run(ENVIRONMENT, env={"PYTHONPATH": str(jobs.folder / "old")}).stdout)
+    assert variables["TORCH_NCCL_TRACE_BUFFER_SIZE"] == "2000"
+    assert "TORCH_NCCL_DEBUG_INFO_TEMP_FILE" not in variables
+
+
 def test_the_users_settings_stand(supervised):
     own = {"TORCH_NCCL_TRACE_BUFFER_SIZE": "0", "TORCH_FR_DUMP_TEMP_FILE": "/mine", "PYTHONFAULTHANDLER": "1"}
     done = supervised.run(ENVIRONMENT + "; sys.stdout.flush(); os.abort()", "--max-restarts", 0, env=own)
