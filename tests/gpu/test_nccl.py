@@ -1,6 +1,5 @@
 """Three NCCL ranks on one card, hung and healthy. No test asks NCCL's RAS."""
 
-import importlib.metadata
 import json
 
 import pytest
@@ -11,24 +10,22 @@ from tests.gpu.lab import by_key
 pytestmark = pytest.mark.gpu
 
 RANKS = [0, 1, 2]
-# The releases of torch whose recorder is on by default, and whose layout gpudoctor knows.
-READABLE_RECORDERS = ("2.11.", "2.12.", "2.13.", "2.14.")
 
 
-def ranks_read_from_recorder(evidence, backend):
-    """Return the ranks for which saved evidence holds a track from that backend's flight recorder."""
+def ranks_read_from_memory(evidence, backend):
+    """Return the ranks for which saved evidence holds that backend's sequence numbers.
+
+    They come from the flight recorder, or where that is off from the group's own counter. From torch 2.15 the
+    backend "nccl" calls itself nccl2.
+    """
     [job] = json.loads(evidence.read_text())["jobs"]
-    tracks = [track for track in job.get("tracks", []) if track["source"] == "recorder"]
-    return sorted({track["rank"] for track in tracks if track.get("backend") == backend})
+    tracks = [track for track in job.get("tracks", []) if track["source"] in ("recorder", "counter")]
+    return sorted({track["rank"] for track in tracks if track["backend"].removesuffix("2") == backend})
 
 
-def assert_recorder_was_read(report, evidence, backend=settings.BACKEND):
-    """With a torch whose recorder may be unreadable, a gap that says so will do."""
-    ranks = ranks_read_from_recorder(evidence, backend)
-    if ranks or importlib.metadata.version("torch").startswith(READABLE_RECORDERS):
-        assert ranks == RANKS, f"{backend}'s recorder was not read: {report['gaps']}"
-    else:
-        assert any("recorder" in gap["what"] for gap in report["gaps"])
+def assert_collectives_were_read(report, evidence, backend=settings.BACKEND):
+    assert ranks_read_from_memory(evidence, backend) == RANKS, f"{backend} was not read: {report['gaps']}"
+    assert not [gap for gap in report["gaps"] if "flight recorder" in gap["what"]]
 
 
 def start(lab, *arguments):
@@ -46,14 +43,14 @@ def answer(report):
 def test_a_hang_gets_its_cause_and_culprit(lab, fault, cause):
     report, evidence = lab.why_hang(start(lab, fault))
     assert answer(report) == ("hung", cause, [2]), report["headline"]
-    assert_recorder_was_read(report, evidence)
+    assert_collectives_were_read(report, evidence)
 
 
 def test_a_hang_in_a_group_of_both_gloo_and_nccl(lab):
     report, evidence = lab.why_hang(start(lab, "worker", "--gloo-too"))
     assert answer(report) == ("hung", "dataloader-wait", [2]), report["headline"]
-    assert_recorder_was_read(report, evidence)
-    assert_recorder_was_read(report, evidence, "gloo")
+    assert_collectives_were_read(report, evidence)
+    assert_collectives_were_read(report, evidence, "gloo")
 
 
 def test_a_healthy_job_raises_no_alarm_and_outlives_our_looks(lab):
@@ -70,4 +67,4 @@ def test_a_healthy_job_raises_no_alarm_and_outlives_our_looks(lab):
         assert [(context["gpu"], context["stray"]) for context in process["contexts"]] == [(0, False)]
     checks = by_key(check["checks"], "name")
     assert (checks["jobs"]["status"], checks["memory"]["status"]) == ("ok", "ok")
-    assert_recorder_was_read(report, evidence)
+    assert_collectives_were_read(report, evidence)

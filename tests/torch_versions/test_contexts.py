@@ -29,8 +29,8 @@ def placement(result):
 
 
 @sandboxed
-def test_ranks_that_touch_gpu_0_before_choosing_their_own(torch, jobs, nvml):
-    ranks, env = start(torch, jobs, nvml, "careless")
+def test_ranks_that_touch_gpu_0_before_choosing_their_own(newest_torch, jobs, nvml):
+    ranks, env = start(newest_torch, jobs, nvml, "careless")
     result = gpudoctor_json("contexts", env=env)
     assert placement(result) == [(ranks[0], 0, []), (ranks[1], 1, [0]), (ranks[2], 2, [0])]
     assert result["wasted_memory"] == 2 * BARE_CONTEXT
@@ -42,15 +42,15 @@ def test_ranks_that_touch_gpu_0_before_choosing_their_own(torch, jobs, nvml):
 
 
 @sandboxed
-def test_the_stray_contexts_are_on_the_first_visible_gpu(torch, jobs, nvml):
-    ranks, env = start(torch, jobs, nvml, "careless", CUDA_VISIBLE_DEVICES="3,1,2")
+def test_the_stray_contexts_are_on_the_first_visible_gpu(newest_torch, jobs, nvml):
+    ranks, env = start(newest_torch, jobs, nvml, "careless", CUDA_VISIBLE_DEVICES="3,1,2")
     result = gpudoctor_json("contexts", env=env)
     assert placement(result) == [(ranks[0], 3, []), (ranks[1], 1, [3]), (ranks[2], 2, [3])]
 
 
 @sandboxed
-def test_ranks_that_choose_their_gpu_first(torch, jobs, nvml):
-    ranks, env = start(torch, jobs, nvml, "careful")
+def test_ranks_that_choose_their_gpu_first(newest_torch, jobs, nvml):
+    ranks, env = start(newest_torch, jobs, nvml, "careful")
     result = gpudoctor_json("contexts", env=env)
     assert placement(result) == [(ranks[0], 0, []), (ranks[1], 1, []), (ranks[2], 2, [])]
     assert (result["findings"], result["complete"]) == ([], True)

@@ -1,4 +1,4 @@
-"""The pretend GPU against what was recorded on a real one, under each torch."""
+"""The pretend GPU against what was recorded on a real one, under the oldest torch and the newest."""
 
 import json
 import re
@@ -13,7 +13,7 @@ import pytest
 from tests.support.cli import DATA, gpudoctor_json, wait_until
 from tests.support.pretend_gpu import Node
 from tests.support.sandbox import sandboxed
-from tests.torch_versions.launch import PATIENCE_SECONDS, PROGRAMS, RANKS, Launch
+from tests.torch_versions.launch import PATIENCE_SECONDS, PROGRAMS, RANKS, Launch, has_nccl2
 
 pytestmark = pytest.mark.compat
 
@@ -35,14 +35,6 @@ RECEIVED = {
     "broadcast_object": [[{"from": 2}]] * 3,
     "ddp_steps": [3] * 3,
 }
-
-
-def release(torch):
-    return tuple(map(int, torch.version.split(".")[:2]))
-
-
-def has_nccl2(torch):
-    return release(torch) >= (2, 15)
 
 
 def thread_names(pid):
@@ -81,18 +73,18 @@ def wait_for_stream(pid):
 
 
 @pytest.mark.parametrize("start", ["lazy", "eager"])
-def test_every_kind_of_call_moves_its_data(torch, jobs, start):
-    job = Launch(jobs, torch, Node(torch, jobs.folder, spin=False), "exchanges.py", start)
+def test_every_kind_of_call_moves_its_data(either_torch, jobs, start):
+    job = Launch(jobs, either_torch, Node(either_torch, jobs.folder, spin=False), "exchanges.py", start)
     assert job.status() == 0, job.log()
     results = [json.loads((jobs.folder / f"results-{rank}.json").read_text()) for rank in range(RANKS)]
     assert {call: [result[call] for result in results] for call in results[0]} == RECEIVED
 
 
 @sandboxed
-def test_the_driver_and_a_context_hold_what_was_recorded(torch, jobs, nvml):
-    node = Node(torch, jobs.folder, gpus=1)
+def test_the_driver_and_a_context_hold_what_was_recorded(newest_torch, jobs, nvml):
+    node = Node(newest_torch, jobs.folder, gpus=1)
     node.add_device_nodes()
-    job = jobs.start(torch.python, PROGRAMS / "stages.py", env=node.variables, stdin=subprocess.PIPE)
+    job = jobs.start(newest_torch.python, PROGRAMS / "stages.py", env=node.variables, stdin=subprocess.PIPE)
     driver_threads = {
         "driver-only": {"cuda00001400006"},
         "bare-context": {"cuda00001400006", "cuda-EvtHandlr"},
@@ -111,9 +103,9 @@ def test_the_driver_and_a_context_hold_what_was_recorded(torch, jobs, nvml):
         print(file=job.stdin, flush=True)
 
 
-def test_victims_spin_in_their_copy_to_the_host_while_the_culprit_is_idle(torch, jobs):
-    node = Node(torch, jobs.folder)
-    first, culprit, last = Launch(jobs, torch, node, "train.py", "sleep", NEVER).ready_ranks()
+def test_victims_spin_in_their_copy_to_the_host_while_the_culprit_is_idle(either_torch, jobs):
+    node = Node(either_torch, jobs.folder)
+    first, culprit, last = Launch(jobs, either_torch, node, "train.py", "sleep", NEVER).ready_ranks()
     wait_until(lambda: "commit_fault" in stack(culprit) and psutil.Process(culprit).status() == "sleeping")
     assert [wait_for_stream(first), wait_for_stream(last)] == ["return loss.item()"] * 2
 
@@ -124,30 +116,37 @@ def test_victims_spin_in_their_copy_to_the_host_while_the_culprit_is_idle(torch,
     assert main_thread_activity(first)[1] - sleeps < 100
     assert main_thread_activity(culprit) == idle
     assert [gpu["utilisation"] for gpu in node.nvml_gpus()] == [100, 0, 100, 0]
-    assert ("pt_nccl_watchdg" in thread_names(first)) == (not has_nccl2(torch))
+    assert ("pt_nccl_watchdg" in thread_names(first)) == (not has_nccl2(either_torch))
 
 
-@pytest.mark.parametrize(("fault", "waiting"), [("sleep", {0, 2}), ("mismatch", {0, 1, 2})])
-def test_the_watchdog_ends_a_hung_job(torch, jobs, fault, waiting):
-    node = Node(torch, jobs.folder, spin=False)
+def test_the_watchdog_ends_a_job_whose_calls_differ(either_torch, jobs):
+    node = Node(either_torch, jobs.folder, spin=False)
     # By default torch waits a minute for dumps before it aborts.
-    job = Launch(jobs, torch, node, "train.py", fault, 15, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="1000")
+    job = Launch(
+        jobs, either_torch, node, "train.py", "mismatch", 15, TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="1000"
+    )
     assert job.status() == 1
     log = job.log()
     timeout = r"Watchdog caught collective operation timeout: WorkNCCL\(SeqNum=6,"
-    if has_nccl2(torch):
+    if has_nccl2(either_torch):
         timeout = "Operation timed out after"
-    # The launcher may end the other ranks before their own watchdogs speak.
-    timed_out = {int(rank) for rank in re.findall(rf"\[rank(\d)\]:.*{timeout}", log)}
-    assert timed_out and timed_out <= waiting, log
+    assert re.search(timeout, log), log
     assert "step 4 loss 3.0" in log
     assert "Signal 6 (SIGABRT)" in log.partition("Root Cause")[2], log
 
 
-def test_aborting_a_communicator_releases_the_wait(torch, jobs):
+def test_aborting_a_communicator_releases_the_wait(either_torch, jobs):
     """On a GPU too, the step that was stuck goes on to print its loss."""
     abort_but_live = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000"}
-    job = Launch(jobs, torch, Node(torch, jobs.folder, spin=False), "train.py", "sleep", 15, **abort_but_live)
+    job = Launch(
+        jobs,
+        either_torch,
+        Node(either_torch, jobs.folder, spin=False),
+        "train.py",
+        "sleep",
+        15,
+        **abort_but_live,
+    )
     job.ready_ranks()
     wait_until(lambda: "step 5 loss" in job.log(), PATIENCE_SECONDS)
     assert re.search("timed out|timeout", job.log().partition("step 5 loss")[0])

@@ -1,6 +1,7 @@
 """Virtual environments that hold a CUDA wheel of torch, without NVIDIA's gigabytes of libraries."""
 
 import os
+import re
 import shutil
 import sys
 from importlib import metadata
@@ -25,6 +26,13 @@ def torch_environment(torch_version, python_version):
         _pip_install(folder, *_python_dependencies(folder, python_version), *_EXTRAS)
 
     return cached(f"torch-{torch_version}-python-{python_version}", install)
+
+
+def newest_release(python_version):
+    """Return the newest torch that the package index has for this Python."""
+    wheels = ["--python-version", python_version, "--only-binary", ":all:"]
+    listing = run(sys.executable, "-m", "pip", "index", "versions", "torch", *wheels)
+    return re.search(r"torch \(([^)]+)\)", listing)[1]
 
 
 def site_packages(environment):
