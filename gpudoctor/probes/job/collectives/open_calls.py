@@ -84,7 +84,7 @@ def _call(node: Block, work: WorkClass, boot: float | None) -> Call:
     number_at = _LIST_NODE_HEADER + work.number_at
     call = Call(node.number(number_at), _operation(node, _LIST_NODE_HEADER + work.operation_at))
     elements = node.number(number_at + 2 * WORD)
-    if call.op == "coalesced" and elements == _UNSET:
+    if call.op == "coalesced" and elements in (0, _UNSET):  # Which of the two depends on the release.
         call.op = "send"  # A batch of sends and receives, which has no one input.
     if call.op in EQUAL_SIZED and elements != _UNSET:
         call.shape = f"{elements} elements"
