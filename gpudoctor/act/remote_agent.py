@@ -34,6 +34,7 @@ from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.job import Job
 from gpudoctor.model.process import Process
+from gpudoctor.model.site_causes import SiteCause
 from gpudoctor.model.wording import listing
 from gpudoctor.probes.deadline import on_progress
 from gpudoctor.probes.proc.procfs import ProcFs
@@ -52,6 +53,7 @@ def serve(version: int, packed: str) -> Iterator[str]:
         return
     try:
         request = unpack(packed.encode(), Request)
+        _add_causes(request.causes)
     except Damaged as error:
         raise UserError(
             f"the request cannot be read ({error})", "run the same gpudoctor everywhere"
@@ -67,6 +69,17 @@ def serve(version: int, packed: str) -> Iterator[str]:
     except UserError as error:
         reply = Reply(refusal=Gap("", error.problem, error.fix))
     yield from reply_lines(node, reply)
+
+
+def _add_causes(causes: Mapping[str, SiteCause]) -> None:
+    if not causes:
+        return
+    from gpudoctor.causes.site import BadEntry, add_site_causes
+
+    try:
+        add_site_causes(causes)
+    except BadEntry as error:
+        raise Damaged(f"a site's cause does not fit this release: {error}") from error
 
 
 def _perform(task: Task, host: str) -> object:

@@ -12,6 +12,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
+from gpudoctor.cli.options.site_causes import with_site_causes
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Exit
 
@@ -21,6 +22,7 @@ COMMANDS = (
     "causes", "demo",
 )  # fmt: skip
 _HIDDEN = ("collect", "job-pids")  # For other nodes, and for shell completion.
+_NAME_CAUSES = ("why-hang", "explain", "check", "run", "causes")  # These take --causes.
 _EXAMPLES = ["gpudoctor why-hang", "gpudoctor explain slurm-4242.out", "gpudoctor fds"]
 
 
@@ -54,8 +56,9 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
         module = importlib.import_module(f"gpudoctor.cli.{name.replace('-', '_')}")
         settings = getattr(module, "SETTINGS", None)
         epilog, hidden = _epilog(module.EXAMPLES), name in _HIDDEN
+        command = with_site_causes(module.command) if name in _NAME_CAUSES else module.command
         app.command(name, cls=_Command, epilog=epilog, context_settings=settings, hidden=hidden)(
-            module.command
+            command
         )
     return app
 

@@ -9,6 +9,7 @@ from gpudoctor.model.findings import Gap
 from gpudoctor.model.format_1 import Evidence1
 from gpudoctor.model.holders import Selection
 from gpudoctor.model.reaping import Reaping
+from gpudoctor.model.site_causes import SiteCause
 
 Answer = TypeVar("Answer")
 
@@ -76,6 +77,7 @@ class Request(Struct):
     task: Task
     host: str | None  # What we call the node; None where one srun asks many, and Slurm's name stands.
     hold: float  # The longest to wait for the other nodes before starting.
+    causes: dict[str, SiteCause] = {}  # The site's own, by code.
 
 
 class Reply(Struct, Generic[Answer], omit_defaults=True):

@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from rich.text import Text
 
 from gpudoctor.causes.entry import Cause, Restart
+from gpudoctor.causes.site import SITE_CAUSES
 from gpudoctor.render.terminal import Screen
 
 _KINDS = {"wait": "Waits", "death": "Deaths", "node": "Node"}
+_SITES = "This site's"
 _RESTART: dict[Restart | None, str] = {
     "yes": "A restart can help.",
     "once": "It usually returns after a restart, but one more try will tell.",
@@ -21,7 +23,7 @@ def print_causes(screen: Screen, causes: Iterable[Cause]) -> None:
     for heading, members in _by_kind(causes).items():
         screen.print(Text(heading, "bold"))
         for cause in members:
-            screen.hanging(Text(f"  {cause.code:24}", "cyan"), Text(cause.title))
+            screen.hanging(Text(f"  {cause.code:23} ", "cyan"), Text(cause.title))
 
 
 def print_cause(screen: Screen, cause: Cause) -> None:
@@ -55,5 +57,7 @@ def _escaped(prose: str) -> str:
 
 
 def _by_kind(causes: Iterable[Cause]) -> dict[str, list[Cause]]:
-    causes = list(causes)
-    return {heading: [cause for cause in causes if cause.kind == kind] for kind, heading in _KINDS.items()}
+    groups: dict[str, list[Cause]] = {heading: [] for heading in (*_KINDS.values(), _SITES)}
+    for cause in causes:
+        groups[_SITES if cause.code in SITE_CAUSES else _KINDS[cause.kind]].append(cause)
+    return {heading: members for heading, members in groups.items() if members}

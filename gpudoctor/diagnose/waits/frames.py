@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpudoctor.causes.entry import Cause, FrameSign
+from gpudoctor.causes.site import SITE_CAUSES
 from gpudoctor.causes.wait_codes import COLLECTIVE_WAIT
 from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.frameworks.registry.patterns import any_of
@@ -19,7 +20,6 @@ _NAMED_AS_A_HELPER = r":\w*(?:watchdog|heartbeat)\w*"
 _HELPERS = re.compile(any_of((*gather(lambda one: one.helper_threads), _NAMED_AS_A_HELPER)) + "$")
 _OPERATIONS = dict(gather(lambda one: one.operations.items()))
 _PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
-_SIGNS = [(cause, sign, re.compile(sign.path), sign.functions.split()) for cause, sign in frame_signs()]
 
 
 class SignMatch(NamedTuple):
@@ -61,6 +61,7 @@ def _read_stack(whole: tuple[Frame, ...]) -> StackReading:
     frames = _without_generated(own_frames(whole))
     matches = [_match(frame) for frame in frames]
     phases = [match for match in matches if match and match.cause.phase]
+    phases.sort(key=lambda match: match.cause.code in SITE_CAUSES)  # A site's own wins, wherever it stands.
     user_frame = next((frame for frame in frames if _is_users_own(frame)), None)
     innermost = next((frame for frame in frames if not frame.native), None)
     mechanism, idle, operation = _read_top(frames)
@@ -135,7 +136,12 @@ def _says_more(outer: SignMatch, inner: SignMatch) -> bool:
 @functools.lru_cache(maxsize=8192)
 def _match(frame: Frame) -> SignMatch | None:
     name = bare_name(frame)
-    for cause, sign, path, functions in _SIGNS:
+    for cause, sign, path, functions in _signs():
         if (name in functions or not functions) and path.search(frame.file):
             return SignMatch(cause, sign)
     return None
+
+
+@functools.cache  # Not before the first use, by when a site's causes have been added.
+def _signs() -> list[tuple[Cause, FrameSign, re.Pattern[str], list[str]]]:
+    return [(cause, sign, re.compile(sign.path), sign.functions.split()) for cause, sign in frame_signs()]

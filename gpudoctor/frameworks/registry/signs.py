@@ -1,20 +1,24 @@
 """Every frame that signals a wait, in order of precedence."""
 
 from gpudoctor.causes import waits
+from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.causes.entry import Cause, FrameSign
 from gpudoctor.causes.remedy import Remedy
+from gpudoctor.causes.site import SITE_CAUSES
 from gpudoctor.frameworks.registry.known import FRAMEWORKS, gather
 
 
 def frame_signs() -> list[tuple[Cause, FrameSign]]:
     """The signs of the causes and of the frameworks. Of several that fit a frame, the first counts.
 
-    Causes keep the catalogue's order: phases, then waits for peers and the GPU, then local waits.
+    A site's own causes come first. The others keep the catalogue's order: phases,
+    then waits for peers and the GPU, then local waits.
     Within a cause, signs that name a file come before those that fit a function in any file.
     After that the cause's own come first, and then the frameworks' in the order of their names.
     """
     _check_codes()
-    return [(cause, sign) for cause in waits.CAUSES for sign in _signs_of(cause)]
+    causes = (*map(traits_of, SITE_CAUSES), *waits.CAUSES)
+    return [(cause, sign) for cause in causes for sign in _signs_of(cause)]
 
 
 def remedies_for(cause: Cause) -> tuple[Remedy, ...]:

@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from gpudoctor.causes.site import SITE_CAUSES
 from gpudoctor.model.cluster import Request, Task
 from gpudoctor.probes.remote.connection import SECONDS_FOR_STRAGGLERS, Connection, Limits, Packed, Silence
 from gpudoctor.probes.remote.payload import Payload
@@ -112,7 +113,7 @@ class FanOut:
             way, hosts = self._queue.popleft()
             route = self._reach.routes[way.route]
             task = self._task(hosts[0]) if callable(self._task) else self._task
-            request = Request(task, hosts[0] if len(hosts) == 1 else None, self._limits.hold)
+            request = Request(task, hosts[0] if len(hosts) == 1 else None, self._limits.hold, SITE_CAUSES)
             payload = self._reach.payload
             program = payload.receiver if payload else self._reach.commands[way.command]
             argv = route.argv(hosts, f"{program} collect {PROTOCOL} {pack(request)}")

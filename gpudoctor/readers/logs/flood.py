@@ -1,6 +1,7 @@
 """Tell when a long log only repeats itself, as when every rank prints the same C++ trace once a second."""
 
 import re
+from collections.abc import Iterator
 
 _LEAST_HITS = 32  # In a block. With fewer, reading around each of them is quick enough.
 _MOST_LINES = 100_000
@@ -18,7 +19,7 @@ class Flood:
         """The block's lines that the flood has not had yet. None if there is no flood, or most of them are new."""
         if not self._seen:
             return None
-        news = _lines_of(block) - self._seen
+        news = [line for gist, line in _by_gist(block) if gist not in self._seen]
         return b"\n".join(news) if 2 * len(news) < block.count(b"\n") else None
 
     def note(self, block: bytes, hits: int) -> None:
@@ -26,9 +27,10 @@ class Flood:
         if hits < _LEAST_HITS or len(self._seen) > _MOST_LINES:
             self._seen.clear()
         else:
-            self._seen |= _lines_of(block)
+            self._seen.update(gist for gist, _ in _by_gist(block))
 
 
-def _lines_of(block: bytes) -> set[bytes]:
-    distinct = b"\n".join(set(block.splitlines()))
-    return set(_EVER_CHANGING.sub(b"0x", distinct).split(b"\n"))
+def _by_gist(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each distinct line, after what is left of it without the numbers that always change."""
+    lines = set(block.splitlines())
+    return zip(_EVER_CHANGING.sub(b"", b"\n".join(lines)).split(b"\n"), lines, strict=False)
