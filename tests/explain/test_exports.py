@@ -97,6 +97,9 @@ EXPORTS = {
     "journal": lambda lines: one_a_line({"MESSAGE": list(f"\x1b[0m{x}".encode())} for _, x in lines),
     "pasted": lambda lines: f"```json\n// exported\n{gcloud(lines)[:-2]},\n]\n```\n",
     "csv, pasted": lambda lines: f"```\n{table([('timestamp', 'message'), *lines])}```\n",
+    "insights, as csv": lambda lines: table(
+        [("@message", "@log", "tag::a"), *((x, "1:/jobs", "") for _, x in lines)]
+    ),
     "csv": lambda lines: table([("timestamp", "message"), *lines]),
     "csv, newest first": lambda lines: table([("Date", "Content"), *((iso(at), x) for at, x in lines[::-1])]),
     "csv from a spreadsheet": lambda lines: table(
@@ -210,6 +213,8 @@ def test_a_notebooks_error_is_read_and_its_code_is_not(tmp_path):
         "source": [OOM],
         "outputs": [{"output_type": "error", "traceback": traceback}],
     }
+    assert report_on(json.dumps({"cells": [cell]}), tmp_path).cause == "user-exception"
+    cell["outputs"] = [{"output_type": "error", "traceback": [], "ename": "KeyError", "evalue": "'x'"}]
     assert report_on(json.dumps({"cells": [cell]}), tmp_path).cause == "user-exception"
     with pytest.raises(UserError, match="no output"):
         report_on(json.dumps({"cells": [cell | {"outputs": []}]}), tmp_path)

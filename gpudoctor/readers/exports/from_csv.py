@@ -12,7 +12,7 @@ from gpudoctor.readers.text.records import MESSAGE_NAMES, VAGUE_MESSAGE_NAMES, R
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 8
 _LONGEST_HEADER = 20_000
-_COLUMN_NAME = re.compile(r"[\w@.\"/() -]{0,200}")
+_COLUMN_NAME = re.compile(r"(?!\d)[\w@.:\"/(){} -]{0,200}")
 
 
 class Header(NamedTuple):

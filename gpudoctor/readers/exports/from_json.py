@@ -159,6 +159,8 @@ def _notebook_records(part: object) -> Iterator[Record]:
         case {"outputs": list(outputs)}:
             for output in outputs:
                 yield from _notebook_records(output)
+        case {"traceback": [], "ename": str(name), "evalue": str(message)}:
+            yield Record(f"{name}: {message}")
         case {"traceback": list(lines)} | {"text": list(lines)} | {"data": {"text/plain": list(lines)}}:
             yield from (Record(line) for line in lines if isinstance(line, str))
         case {"text": str(text)} | {"data": {"text/plain": str(text)}}:

@@ -60,6 +60,8 @@ def _leaves(record: Mapping[str, object]) -> Iterator[tuple[str, object]]:
 @lru_cache(maxsize=1024)
 def plain_name(key: str) -> str:
     """`@message`, `MESSAGE` and `jsonPayload.message` are all `message`. A note in brackets is left out."""
+    if key == "@log":
+        return "loggroup"  # CloudWatch's name for it, while Docker's `log` is the message.
     return "".join(filter(str.isalnum, key.partition("(")[0].rpartition(".")[2].lower()))
 
 
