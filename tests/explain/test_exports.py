@@ -9,7 +9,7 @@ import zipfile
 from datetime import datetime, timezone
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpudoctor.collect.files.archives import read_file
@@ -277,6 +277,24 @@ def test_a_zip_is_held_to_the_limit_of_other_packed_files(tmp_path, monkeypatch)
     monkeypatch.setattr(streams, "MAX_DECOMPRESSED", 2**20)
     with pytest.raises(UserError, match="unpacks to over"):
         report_on(zipped({f"{n}.log": "x" * 2**19 for n in range(3)}), tmp_path)
+
+
+KEYS = st.sampled_from(["message", "time", "pod", "field", "value", "outputs", "output_type", "text", "exc_info"])
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=9) | st.datetimes().map(str),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=200)
+@given(st.dictionaries(KEYS, JSON, max_size=4))
+@example({"message": "\ud800", "time": True})
+@example({"message": "", "time": 10**400})
+def test_no_odd_record_costs_the_others(record):
+    text = json.dumps([record, {"message": OOM}])
+    [source] = read_file(io.BufferedReader(io.BytesIO(text.encode())), "export", lambda _: None, None)
+    assert "cuda-oom" in [one.event.code for log in source.logs for part in log for one in part.raw_events]
 
 
 SAMPLES = [form(timed(OOM)).encode() for form in EXPORTS.values()]

@@ -29,7 +29,7 @@ _TIME_NAMES = ("timestamp", "time", "ts", "tsns", "realtimetimestamp", "timegene
 _HOST_NAMES = ("podname", "pod", "hostname", "host")
 _STREAM_NAMES = ("logstreamname", "logstream")
 _HOST = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
-_EPOCH_SECONDS = range(10**9, 10**10)  # The years 2001 to 2286. Smaller numbers are durations or counts.
+_EARLIEST, _LATEST = 1e9, 1e10  # The years 2001 to 2286. Smaller numbers are durations or counts.
 
 
 class Record(Struct, gc=False):
@@ -101,18 +101,13 @@ def _text_of(value: object) -> str | None:
 
 def seconds_of(value: object) -> float | None:
     """An RFC 3339 time, or one since the epoch in any unit. Other dates may have day and month either way round."""
-    if isinstance(value, str) and not value.replace(".", "", 1).isdecimal():
-        return _seconds_of_date(value)
-    if not isinstance(value, str | int | float) or not 0 < (number := float(str(value))) < 1e19:
+    try:
+        if isinstance(value, str) and ":" in value:
+            moment = msgspec.convert(value.strip(), datetime)
+            number = moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+        else:
+            number = msgspec.convert(value, float, strict=False)
+    except (ValueError, OverflowError, msgspec.ValidationError):
         return None
     in_any_unit = (number / per_second for per_second in (1, 1e3, 1e6, 1e9))
-    return next((seconds for seconds in in_any_unit if int(seconds) in _EPOCH_SECONDS), None)
-
-
-def _seconds_of_date(text: str) -> float | None:
-    try:
-        moment = msgspec.convert(text.strip(), datetime)
-    except (msgspec.ValidationError, UnicodeError):
-        return None
-    seconds = moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
-    return seconds if int(seconds) in _EPOCH_SECONDS else None
+    return next((seconds for seconds in in_any_unit if _EARLIEST <= seconds < _LATEST), None)
