@@ -12,7 +12,7 @@ _gpudoctor() {
     else
         case ${COMP_WORDS[1]} in
         why-hang)
-            flags='--window --save --watch --hang-after --native --faulthandler --ras --notify --json --html --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
+            flags='--window --save --watch --hang-after --native --faulthandler --ras --notify --json --html --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --causes --help'
             case $previous in
             --save) values=files ;;
             --notify) values=programs ;;
@@ -22,6 +22,7 @@ _gpudoctor() {
             --exec) values=programs ;;
             --remote-command) values=programs ;;
             --send) values=files ;;
+            --causes) values=files ;;
             --window | --hang-after | --slurm-job | --node-timeout | --fan-out) return ;;
             *) values=pids ;;
             esac
@@ -39,9 +40,10 @@ _gpudoctor() {
             esac
             ;;
         explain)
-            flags='--slurm-job --json --html --help'
+            flags='--slurm-job --json --html --causes --help'
             case $previous in
             --html) values=files ;;
+            --causes) values=files ;;
             --slurm-job) return ;;
             *) values=files ;;
             esac
@@ -86,7 +88,7 @@ _gpudoctor() {
             esac
             ;;
         check)
-            flags='--hang-after --watch --prometheus --json --html --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
+            flags='--hang-after --watch --prometheus --json --html --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --causes --help'
             case $previous in
             --html) values=files ;;
             --hosts) values=hosts ;;
@@ -94,21 +96,26 @@ _gpudoctor() {
             --exec) values=programs ;;
             --remote-command) values=programs ;;
             --send) values=files ;;
+            --causes) values=files ;;
             --hang-after | --watch | --slurm-job | --node-timeout | --fan-out) return ;;
             esac
             ;;
         run)
-            flags='--max-restarts --hang-after --stall-limit --restart-delay --stop-code --evidence --guard-forks --ras --notify --help'
+            flags='--max-restarts --hang-after --stall-limit --restart-delay --stop-code --evidence --guard-forks --ras --notify --causes --help'
             case $previous in
             --evidence) values=folders ;;
             --notify) values=programs ;;
+            --causes) values=files ;;
             --max-restarts | --hang-after | --stall-limit | --restart-delay | --stop-code) return ;;
             *) values=programs ;;
             esac
             ;;
         causes)
-            flags='--json --help'
-            values=causes
+            flags='--json --causes --help'
+            case $previous in
+            --causes) values=files ;;
+            *) values=causes ;;
+            esac
             ;;
         demo)
             flags='--list --json --help'

@@ -152,6 +152,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l remote-command -x -a
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l send -r -F -d 'Bring the one-file bundle along'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l node-timeout -x -d 'How long a node may keep us waiting'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l fan-out -x -d 'Connections to set up at a time'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l causes -r -F -d 'Add your site'"'"'s own causes'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a stacks -d 'Show a job'"'"'s stacks, merged, the odd ones first'
 complete -c gpudoctor -n '__gpudoctor_in stacks' -a '(__gpudoctor_pids)'
@@ -173,6 +174,7 @@ complete -c gpudoctor -n '__gpudoctor_in explain' -F
 complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l slurm-job -x -d 'Find this job'"'"'s logs, and read them too'
 complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l json -d 'Print one JSON object instead of text'
 complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l html -r -F -d 'Also write one self-contained page, for a ticket'
+complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l causes -r -F -d 'Add your site'"'"'s own causes'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a fds -d 'Show who holds the GPUs, and whose memory that is'
 complete -c gpudoctor -n '__gpudoctor_in fds' -a '(__gpudoctor_devices)'
@@ -233,6 +235,7 @@ complete -c gpudoctor -n '__gpudoctor_flags_of check' -l remote-command -x -a '(
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l send -r -F -d 'Bring the one-file bundle along'
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l node-timeout -x -d 'How long a node may keep us waiting'
 complete -c gpudoctor -n '__gpudoctor_flags_of check' -l fan-out -x -d 'Connections to set up at a time'
+complete -c gpudoctor -n '__gpudoctor_flags_of check' -l causes -r -F -d 'Add your site'"'"'s own causes'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a run -d 'Supervise a job: diagnose, clean up and restart it'
 complete -c gpudoctor -n '__gpudoctor_in run' -a '(__gpudoctor_job)'
@@ -245,10 +248,12 @@ complete -c gpudoctor -n '__gpudoctor_flags_of run' -l evidence -x -a '(__fish_c
 complete -c gpudoctor -n '__gpudoctor_flags_of run' -l guard-forks -d 'Keep forked workers from pinning GPU memory'
 complete -c gpudoctor -n '__gpudoctor_flags_of run' -l ras -d 'Once the job stands still, ask NCCL'"'"'s RAS how far each rank has come'
 complete -c gpudoctor -n '__gpudoctor_flags_of run' -l notify -x -a '(__gpudoctor_job)' -d 'Run this, with the event and report as JSON on its input, when the job stalls, restarts or ends'
+complete -c gpudoctor -n '__gpudoctor_flags_of run' -l causes -r -F -d 'Add your site'"'"'s own causes'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a causes -d 'List the causes, or explain one and its remedies'
 complete -c gpudoctor -n '__gpudoctor_in causes' -a '(__gpudoctor_causes)'
 complete -c gpudoctor -n '__gpudoctor_flags_of causes' -l json -d 'Print one JSON object instead of text'
+complete -c gpudoctor -n '__gpudoctor_flags_of causes' -l causes -r -F -d 'Add your site'"'"'s own causes'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a demo -d 'Hang a real torch job, diagnose it and clean up'
 complete -c gpudoctor -n '__gpudoctor_in demo' -a '(__gpudoctor_demos)'

@@ -57,9 +57,7 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
         settings = getattr(module, "SETTINGS", None)
         epilog, hidden = _epilog(module.EXAMPLES), name in _HIDDEN
         command = with_site_causes(module.command) if name in _NAME_CAUSES else module.command
-        app.command(name, cls=_Command, epilog=epilog, context_settings=settings, hidden=hidden)(
-            command
-        )
+        app.command(name, cls=_Command, epilog=epilog, context_settings=settings, hidden=hidden)(command)
     return app
 
 

@@ -4,9 +4,10 @@ import os
 import stat
 
 from gpudoctor.causes.site import add_site_causes
+from gpudoctor.causes.site_file import read_site_causes
 from gpudoctor.model.errors import UserError
 from gpudoctor.probes.deadline import NoAnswer, in_child
-from gpudoctor.readers.site_causes import read_site_causes
+from gpudoctor.readers.text.decoding import decode
 
 _SECONDS_TO_READ = 5.0
 _MOST_BYTES = 128 * 1024  # It travels to other nodes, compressed, as one argument of a command.
@@ -26,7 +27,7 @@ def load_site_causes(path: str, *, inherited: bool) -> None:
         raise UserError(f"cannot read {path} ({error.strerror})", "name a TOML file of causes") from error
     if len(data) > _MOST_BYTES:
         raise UserError(f"{path} is over {_MOST_BYTES >> 10} KiB", "name a TOML file of causes")
-    add_site_causes(read_site_causes(data, path))
+    add_site_causes(read_site_causes(decode(data), path))
 
 
 def _read(path: str, only_roots: bool) -> bytes:

@@ -279,7 +279,9 @@ def test_a_zip_is_held_to_the_limit_of_other_packed_files(tmp_path, monkeypatch)
         report_on(zipped({f"{n}.log": "x" * 2**19 for n in range(3)}), tmp_path)
 
 
-KEYS = st.sampled_from(["message", "time", "pod", "field", "value", "outputs", "output_type", "text", "exc_info"])
+KEYS = st.sampled_from(
+    ["message", "time", "pod", "field", "value", "outputs", "output_type", "text", "exc_info"]
+)
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=9) | st.datetimes().map(str),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),

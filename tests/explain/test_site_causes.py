@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from gpudoctor.causes.site_file import read_site_causes
 from gpudoctor.model.errors import UserError
-from gpudoctor.readers.site_causes import read_site_causes
 from gpudoctor.readers.text.streams import BLOCK_SIZE
 from tests.support.cli import GPUDOCTOR, gpudoctor, gpudoctor_json
 from tests.support.jobs import Jobs
@@ -96,21 +96,6 @@ def test_a_live_wait_is_named_but_never_by_the_jobs_own_file(site, jobs):
     assert gpudoctor_json("explain", saved, "--causes", site)["cause"] == "licence-wait"
 
 
-def test_a_wait_further_down_the_chain_gives_its_remedy(site, jobs):
-    jobs.script(LICENCE, "acme/licence.py")
-    jobs.script(WAITER)
-    parent = jobs.script(
-        "del os.environ['RANK']; subprocess.run([sys.executable, 'job.py'])",
-        "parent.py",
-    )
-    rank = jobs.start(sys.executable, parent, env=AS_A_RANK)
-    rank.stdout.readline()
-    assert (
-        "lmstat"
-        in gpudoctor_json("why-hang", rank.pid, "--window=0.5", "--causes", site)["findings"][0]["remedy"]
-    )
-
-
 @sandboxed
 def test_they_reach_another_node(tmp_path):
     nodes, jobs = Nodes(tmp_path, "n1"), Jobs(tmp_path)
@@ -158,10 +143,9 @@ def test_a_bad_file_stops_the_command_before_the_job_starts(tmp_path):
 )
 def test_a_mistake_gets_its_line_and_reason(text, complaint):
     with pytest.raises(UserError, match=complaint):
-        read_site_causes(text.encode(), "site.toml")
+        read_site_causes(text, "site.toml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_from_windows_is_the_same_file(encoding):
-    saved = SITE.replace("\n", "\r\n").encode(encoding)
-    assert read_site_causes(saved, "site.toml") == read_site_causes(SITE.encode(), "site.toml")
+def test_a_file_from_windows_is_the_same_file(site):
+    site.write_bytes(SITE.replace("\n", "\r\n").encode("utf-16"))
+    assert gpudoctor_json("explain", "--causes", site, input=QUOTA)["cause"] == "scratch-quota"

@@ -8,7 +8,6 @@ import msgspec
 from gpudoctor.causes.site import BadEntry, cause_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.site_causes import SiteCause
-from gpudoctor.readers.text.decoding import decode
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,9 +18,8 @@ _FIX = "correct it as docs/site-causes.md describes"
 _KEY_IN_COMPLAINT = re.compile(r"`\$\.(\w+)|unknown field `(.*?)`")  # How msgspec says where it was.
 
 
-def read_site_causes(data: bytes, file: str) -> dict[str, SiteCause]:
+def read_site_causes(text: str, file: str) -> dict[str, SiteCause]:
     """Raises UserError, with the line, for the first thing that is wrong."""
-    text = decode(data)
     try:
         tables = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
