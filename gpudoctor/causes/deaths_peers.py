@@ -236,6 +236,7 @@ CAUSES = (
                 "lost communication with a remote daemon",
                 "actor died unexpectedly",
                 "The actor is dead",
+                "error raised in its creation task",
                 "A worker died or was killed",
                 "NodeDiedError",
                 "WorkerCrashedError",

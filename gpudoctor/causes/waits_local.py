@@ -4,6 +4,11 @@ from gpudoctor.causes.entry import Cause, FrameSign
 from gpudoctor.causes.line_sign import LineSign, signs
 from gpudoctor.causes.remedy import Remedy
 
+_DELETE_THE_BUILD_LOCK = (
+    "No rank began to build or load the extension. If no ninja or nvcc runs on any node, a killed build left "
+    "its file `lock` under that folder: delete it."
+)
+
 CAUSES = (
     Cause(
         code="file-io",
@@ -123,6 +128,13 @@ CAUSES = (
         lines=(
             LineSign("not acquired on", r"Lock \d+ not acquired", "wait"),
             *signs("wait", "aiting to acquire lock on", "Waiting for lock on", "Waiting for file lock"),
+            LineSign(
+                "as PyTorch extensions root",
+                weight="wait",
+                remedy=_DELETE_THE_BUILD_LOCK,
+                routine=True,
+                until="Emitting ninja|Detected CUDA files|(?:Building|Loading|re-loaded) extension module",
+            ),
             LineSign("The file lock ", "could not be acquired", "timeout"),
         ),
     ),
@@ -229,6 +241,14 @@ CAUSES = (
             LineSign("Enter your choice", r"choice: ?$", "wait"),
             LineSign("Paste an API key", weight="wait"),
             LineSign("Enter your token", weight="wait"),
+            *signs(
+                "wait",
+                "Username for '",
+                "Password for '",
+                "Enter passphrase",
+                "'s password:",
+                pattern=r": ?$",
+            ),
             *(
                 LineSign(choice, r"[\])][ :?]{0,3}$", "wait")
                 for choice in ("y/N", "Y/n", "y/n", "[y]/n", "yes/no")

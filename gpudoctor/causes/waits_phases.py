@@ -159,6 +159,7 @@ CAUSES = (
             ),
         ),
         restart="yes",
+        awaited="never came to join the others",
         source=r"store\w*(\(\))?\.(wait|get)\(",
         lines=(
             *signs(

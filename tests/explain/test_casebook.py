@@ -203,3 +203,26 @@ def test_an_accusation_lists_what_it_assumes(text, culprits, assumption, report_
 
 def test_a_rank_that_the_log_states_needs_no_assumption(report_on):
     assert report_on("[rank1]: ValueError: bad\n").findings[0].inferred == []
+
+
+@pytest.mark.parametrize(
+    ("ranks", "note"),
+    [
+        ([0, 1], "all 2 ranks announced themselves"),
+        ([0, 0, 1, 1], "all 2 ranks announced themselves"),
+        ([0], "rank 1 never appeared"),
+        ([0, 0], "rank 0 appeared more than once"),
+    ],
+)
+def test_a_roll_call_says_who_is_absent_or_doubled(ranks, note, report_on):
+    lines = [f"Initializing distributed: GLOBAL_RANK: {rank}, MEMBER: {rank + 1}/2\n" for rank in ranks]
+    assert note in " ".join(report_on("".join(lines)).findings[0].inferred)
+
+
+def test_the_error_of_an_actor_that_could_not_start_is_quoted(report_on):
+    report = report_on(
+        'Traceback (most recent call last):\n  File "/w/main.py", line 8, in <module>\n    ray.get(ready)\n'
+        "ray.exceptions.ActorDiedError: The actor died because of an error raised in its creation task, ray::A\n"
+        '  File "/w/actor.py", line 40, in __init__\n    rate = settings["lr"]\nKeyError: \'lr\'\n'
+    )
+    assert (report.cause, report.chain[-1].file) == ("user-exception", "/w/actor.py")

@@ -30,8 +30,9 @@ def call_the_roll(log: LogFacts) -> tuple[list[int], list[str]]:
     if not absent:
         return [], [f"all {size} ranks announced themselves, so they started but did not reach each other"]
     notes = [f"of {size} ranks, {rank_list(absent)} never appeared in these logs"]
-    # A logger with two handlers doubles every line.
-    if doubled := sorted(rank for rank, count in counts.items() if count > min(counts.values())):
-        return [], [*notes, f"{rank_list(doubled)} appeared twice: two processes have one number"]
+    # A logger with two handlers doubles every line, so a rank has to stand out, or else make up the number.
+    usual = 1 if counts.total() == size else min(counts.values())
+    if doubled := sorted(rank for rank, count in counts.items() if count > usual):
+        return [], [*notes, f"{rank_list(doubled)} appeared more than once, so processes may share a number"]
     is_rare = len(absent) < min(len(counts), _RANKS_PER_NODE)
     return absent if is_rare else [], notes

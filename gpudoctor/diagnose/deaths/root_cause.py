@@ -253,6 +253,8 @@ def _doing(event: Event) -> str:
         return f"raised {event.detail}"
     if event.status:
         return f"ended: {event.detail}"
+    if event.routine:
+        return f"last logged: {event.detail}"
     return f"ran into: {event.detail}"
 
 

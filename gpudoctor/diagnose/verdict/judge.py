@@ -148,7 +148,8 @@ def _cause(blame: Blame, symptom: Death | None) -> str | None:
     """What the culprit itself is doing; where that is unseen, what its victims show."""
     if blame.cause and blame.shape in ("ranks", "ring"):
         return blame.cause
-    if symptom:
+    # A server's watchdog says only that its steps have stopped, and any wait that was seen says more.
+    if symptom and not (symptom.code == codes.ENGINE_STALLED and blame.cause):
         return symptom.code
     if blame.cause:
         return blame.cause
