@@ -43,14 +43,16 @@ def swap_in_batches():
             work.wait()
 
 
-def dump_recorders():
-    """Write torch's own dumps, without the stack traces that make them slow."""
+def gpu_dump(with_stacks):
     c10d = torch._C._distributed_c10d
     if torch.__version__ >= "2.15":
-        gpu = c10d._dump_fr_trace(includeStackTraces=False, backend="nccl2")
-    else:
-        gpu = c10d._dump_nccl_trace(includeStackTraces=False)
-    Path(f"dump-gpu-{RANK}").write_bytes(gpu)
+        return c10d._dump_fr_trace(includeStackTraces=with_stacks, backend="nccl2")
+    return c10d._dump_nccl_trace(includeStackTraces=with_stacks)
+
+
+def dump_recorders():
+    c10d = torch._C._distributed_c10d
+    Path(f"dump-gpu-{RANK}").write_bytes(gpu_dump(with_stacks=False))
     if hasattr(c10d, "_dump_fr_trace"):
         Path(f"dump-gloo-{RANK}").write_bytes(c10d._dump_fr_trace(includeStackTraces=False))
 
@@ -193,6 +195,8 @@ def main():
     torch.cuda.set_device(DEVICE)
     dist.init_process_group("nccl", timeout=LONG)
     scenes = Scenes()
+    if "GPUDOCTOR_SUPERVISOR" in os.environ:
+        gpu_dump(with_stacks=True)  # The first is slow, and on a busy machine would miss every deadline.
     Path(f"ready-{RANK}").write_text(str(os.getpid()))
     for number in itertools.count():
         wait_for_file(f"scene-{number}")

@@ -1,5 +1,6 @@
 """One reading of a rank's collectives: from its recorders where they are on, and else from its groups."""
 
+import contextlib
 import time
 from collections.abc import Collection, Sequence
 
@@ -59,7 +60,10 @@ class Request(Struct, kw_only=True):
 
 def study_torch(proc: ProcFs, pid: int, known: KnownLibraries) -> KnownLibraries:
     """Return `known` with a process's libraries added, so that `read_collectives` has nothing to search."""
-    with Memory(proc, pid) as memory:
+    with (
+        Memory(proc, pid) as memory,
+        contextlib.suppress(FileNotFoundError),
+    ):  # `read_collectives` reports this.
         study_libraries(memory, torch_libraries(memory), known)
     return known
 
@@ -69,7 +73,11 @@ def read_collectives(proc: ProcFs, request: Request, known: KnownLibraries) -> R
     with Memory(proc, request.pid) as memory:
         if not (libraries := torch_libraries(memory)):
             return Reading()
-        return _RankReader(proc, memory, describe_build(memory, libraries, known), request).read()
+        try:
+            build = describe_build(memory, libraries, known)
+        except FileNotFoundError:
+            return Reading(shortfall=shortfalls.REPLACED)
+        return _RankReader(proc, memory, build, request).read()
 
 
 class _RankReader:

@@ -16,6 +16,9 @@ class Shortfall(NamedTuple):
     fix: str
 
 
+REPLACED = Shortfall("torch has been removed or upgraded on disk since the job started", _USE_DUMPS)
+
+
 def is_tested(build: TorchBuild) -> bool:
     return build.version is not None and build.version <= _NEWEST_TESTED
 
