@@ -96,6 +96,21 @@ def test_a_live_wait_is_named_but_never_by_the_jobs_own_file(site, jobs):
     assert gpudoctor_json("explain", saved, "--causes", site)["cause"] == "licence-wait"
 
 
+def test_a_wait_further_down_the_chain_gives_its_remedy(site, jobs):
+    jobs.script(LICENCE, "acme/licence.py")
+    jobs.script(WAITER)
+    parent = jobs.script(
+        "del os.environ['RANK']; subprocess.run([sys.executable, 'job.py'])",
+        "parent.py",
+    )
+    rank = jobs.start(sys.executable, parent, env=AS_A_RANK)
+    rank.stdout.readline()
+    assert (
+        "lmstat"
+        in gpudoctor_json("why-hang", rank.pid, "--window=0.5", "--causes", site)["findings"][0]["remedy"]
+    )
+
+
 @sandboxed
 def test_they_reach_another_node(tmp_path):
     nodes, jobs = Nodes(tmp_path, "n1"), Jobs(tmp_path)

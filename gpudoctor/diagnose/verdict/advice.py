@@ -9,6 +9,7 @@ from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import CATALOGUE, traits_of
 from gpudoctor.causes.entry import Cause
 from gpudoctor.causes.remedy import UNNAMED, Circumstance, Remedy
+from gpudoctor.causes.site import SITE_CAUSES
 from gpudoctor.diagnose.verdict.circumstances import (
     all_have_entered,
     circumstances_of_job,
@@ -79,6 +80,8 @@ def _advice_at_the_end(chain: LocalChain, cause: Cause | None, of_job: set[Circu
     if chain.with_peers:
         return None
     for wait in reversed(chain.waits):
+        if wait.code in SITE_CAUSES:
+            return _Advice(traits_of(wait.code).remedies[0])
         if not wait.member.outsider and not wait.guessed:
             if advice := _fitting(traits_of(wait.mechanism), [_scene(wait, chain, of_job)]):
                 return advice
