@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from gpudoctor.causes.catalogue import CATALOGUE
-from gpudoctor.demo.scenarios import SCENARIOS
+from gpudoctor.demo.scenarios import ALL_SCENARIOS
 from gpudoctor.render.causes import causes_page
 from scripts.interface import Command, commands
 from scripts.schemas import SCHEMAS, schema_name, schema_text
@@ -22,7 +22,7 @@ _TOPICS = {
     "[Runbook](runbook.md)": ("why-hang", "explain", "fds", "reap"),
     "[GPU memory](gpu-memory.md)": ("fds", "reap", "fuser", "contexts"),
     "[Checking a node](check.md)": ("check",),
-    "[Clusters](clusters.md)": ("why-hang", "stacks", "explain", "fds", "reap", "check", "run"),
+    "[Clusters](clusters.md)": ("why-hang", "why-slow", "stacks", "explain", "fds", "reap", "check", "run"),
     "[Permissions and containers](permissions.md)": ("why-hang", "stacks", "fds"),
     "[Finding CUDA](cuda-root.md)": ("cuda-root",),
     "[Supervising](supervising.md)": ("run",),
@@ -45,7 +45,7 @@ def generated_files() -> dict[str, str]:
     values = {
         "commands": interface,
         "causes": {code: cause.title for code, cause in CATALOGUE.items()},
-        "demos": {name: scenario.cause or "no hang" for name, scenario in SCENARIOS.items()},
+        "demos": {name: scenario.cause or "no hang" for name, scenario in ALL_SCENARIOS.items()},
         "links": {command.name: _links(command) for command in interface},
     }
     return {

@@ -14,11 +14,13 @@ from gpudoctor.model.holders import Holders
 from gpudoctor.model.merged_stacks import MergedStacks
 from gpudoctor.model.reaping import Reaping
 from gpudoctor.model.report import Report
+from gpudoctor.model.slowness import SlowReport
 from gpudoctor.model.supervision import Supervision
 from gpudoctor.model.toolkit import CudaReport
 
 SCHEMAS: dict[str, type] = {
     "report": Report,
+    "why-slow": SlowReport,
     "stacks": MergedStacks,
     "fds": Holders,
     "reap": Reaping,

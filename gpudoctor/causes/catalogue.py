@@ -1,10 +1,10 @@
 """Every cause, by its code."""
 
-from gpudoctor.causes import deaths, node, toolkit, waits
+from gpudoctor.causes import deaths, node, slowness, toolkit, waits
 from gpudoctor.causes.entry import Cause
 
 CATALOGUE: dict[str, Cause] = {
-    cause.code: cause for table in (waits, deaths, node, toolkit) for cause in table.CAUSES
+    cause.code: cause for table in (waits, deaths, slowness, node, toolkit) for cause in table.CAUSES
 }
 
 _UNKNOWN = Cause(code="", kind="wait", waits_for="unknown", title="", explanation="", remedies=())

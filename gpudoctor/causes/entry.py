@@ -55,16 +55,17 @@ class FrameSign(Struct, frozen=True):
 
 class Cause(Struct, frozen=True, kw_only=True):
     code: str
-    kind: Literal["wait", "death", "node"]
+    kind: Literal["wait", "death", "slow", "node"]
     title: str
     explanation: str
     remedies: tuple[str, ...]  # The first is the one to try first. A wait's first fits every case of it.
-    remedies_if: tuple[Remedy, ...] = ()  # Of a wait. The first that fits is given in place of the others.
+    remedies_if: tuple[Remedy, ...] = ()  # The first that fits is given in place of the others.
     restart: Restart | None = None  # None where the question does not arise.
     restart_reason: str | None = None  # What `run` says for its decision, in place of its general words.
     doing: str = (
         ""  # Completes "rank 1 ...". A wait's is a `Phrase` template, such as "wait{s} for {its} GPU".
     )
+    lost_to: str = ""  # Of a slowness. Completes "38% of the job's time is lost ...", and may name `{ranks}`.
 
     # Completes "rank 1 ..." for a rank that the victims waited for, where the title describes the victims.
     awaited: str | None = None
@@ -116,8 +117,8 @@ class Cause(Struct, frozen=True, kw_only=True):
         """Why some part of this entry could never take effect."""
         if self.kind != "wait" and (self.frames or self.syscalls or self.resources or self.source):
             return "only a wait is recognised by frames, syscalls, resources or source"
-        if self.kind != "wait" and self.remedies_if:
-            return "only a wait has remedies with conditions"
+        if self.kind not in ("wait", "slow") and self.remedies_if:
+            return "only a wait or a slowness has remedies with conditions"
         if self.kind != "death" and (self.explains or self.fault_of != "rank"):
             return "only a death has `explains` or `fault_of`"
         if self.kind == "node" and self.lines:

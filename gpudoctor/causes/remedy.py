@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-# What `diagnose/verdict/circumstances.py` can tell about a standstill.
+# What `diagnose/verdict/circumstances.py` can tell about a standstill, and `diagnose/slowness/` about a loss.
 Circumstance = Literal[
     "all-entered",
     "no-numbers",
@@ -28,6 +28,20 @@ Circumstance = Literal[
     "task-not-running",
     "call-cycle",
     "traced",
+    "pipeline",
+    "line-found",
+    "no-stacks",
+    "no-workers",
+    "workers-starved",
+    "workers-compute",
+    "workers-wait",
+    "explicit-collection",
+    "throttled",
+    "neighbour",
+    "pinned",
+    "gpu-hot",
+    "gpu-braked",
+    "narrow-link",
 ]
 
 # What a text may name, and what stands there where we cannot.

@@ -3,6 +3,7 @@
 from typing import Final
 
 BUSY_LOOP: Final = "busy-loop"
+CHECKPOINT_WAIT: Final = "checkpoint-wait"
 CHILD_WAIT: Final = "child-wait"
 COLLECTIVE_MISMATCH: Final = "collective-mismatch"
 COLLECTIVE_WAIT: Final = "collective-wait"

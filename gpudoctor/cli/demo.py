@@ -6,18 +6,21 @@ import typer
 from rich.text import Text
 
 from gpudoctor.cli.options.common import Json
+from gpudoctor.cli.options.speed import show_speed
 from gpudoctor.collect.live.observe import Look, observe
 from gpudoctor.demo.launch import running
-from gpudoctor.demo.scenarios import SCENARIOS
+from gpudoctor.demo.scenarios import ALL_SCENARIOS, SLOW_SCENARIOS
 from gpudoctor.diagnose.verdict.judge import judge
+from gpudoctor.diagnose.verdict.speed import judge_speed
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Exit
+from gpudoctor.model.report import Report
 from gpudoctor.model.wording import count
 from gpudoctor.render.json import print_json
 from gpudoctor.render.report import print_report
 from gpudoctor.render.terminal import Screen
 
-EXAMPLES = ["gpudoctor demo", "gpudoctor demo --list", "gpudoctor demo held-lock"]
+EXAMPLES = ["gpudoctor demo", "gpudoctor demo --list", "gpudoctor demo held-lock", "gpudoctor demo slow-rank"]
 
 
 def command(
@@ -27,23 +30,30 @@ def command(
     list_them: Annotated[bool, typer.Option("--list", help="List the scenarios.")] = False,
     json: Json = False,
 ) -> None:
-    """Hang a real torch job, diagnose it and clean up.
+    """Hang or slow down a real torch job, diagnose it and clean up.
 
     Exits 0 if the diagnosis was the right one.
     """
     screen, notes = Screen(), Screen(sys.stderr)
     if list_them:
-        for one in SCENARIOS.values():
+        for one in ALL_SCENARIOS.values():
             summary = one.summary + (" Needs a GPU." if one.needs_gpu else "")
             screen.hanging(Text.assemble((f"{one.name:22}", "cyan"), f"{one.cause or '-':21}"), Text(summary))
         return
-    if not (scenario := SCENARIOS.get(name)):
+    if not (scenario := ALL_SCENARIOS.get(name)):
         raise UserError(f"there is no scenario {name!r}", "`gpudoctor demo --list` lists them")
     for ending in (signal.SIGTERM, signal.SIGHUP):  # Clean up after these too.
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
     notes.hanging(Text(), Text(f"Starting {count(scenario.ranks, 'rank')}. {scenario.summary}", "dim"))
+    is_slow = name in SLOW_SCENARIOS
     with running(scenario) as pid:
-        notes.print(Text(f"\n$ gpudoctor why-hang {pid}", "bold"))
-        report = judge(observe(pid, Look())[0])
-    print_json(report) if json else print_report(screen, report)
+        notes.print(Text(f"\n$ gpudoctor {'why-slow' if is_slow else 'why-hang'} {pid}", "bold"))
+        evidence = observe(pid, Look(profile=is_slow))[0]
+    report: Report
+    if is_slow:
+        report = judge_speed(evidence).report
+        show_speed(report, json)
+    else:
+        report = judge(evidence)
+        print_json(report) if json else print_report(screen, report)
     raise typer.Exit(Exit.OK if scenario.accepts(report) else Exit.UNCLEAR)

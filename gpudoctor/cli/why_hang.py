@@ -14,6 +14,7 @@ from gpudoctor.cli.options.notify import Notify, notify_command
 from gpudoctor.collect.live.watch import WatchedJob, watch_until_hung
 from gpudoctor.collect.saved import save_evidence
 from gpudoctor.diagnose.verdict.judge import judge, most_urgent
+from gpudoctor.diagnose.verdict.pace import add_paces
 from gpudoctor.diagnose.verdict.without_evidence import report_no_job
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Exit
@@ -33,6 +34,8 @@ EXAMPLES = [
     "gpudoctor why-hang --slurm-job 4242",
     "gpudoctor why-hang --hosts 'n[01-16]'",
 ]
+
+_CALLS_READ = 200  # Of each group, on this node: enough to time the steps and to show a straggler.
 
 
 @over_nodes
@@ -80,7 +83,7 @@ def command(
     if notifier and not keep_watching:
         raise UserError("--notify tells of what happens while we watch", "add --watch")
     look = replace(look_from(window, native, faulthandler), whole_node=not keep_watching)
-    scope = JobScope(pid, look, fleet)
+    scope = JobScope(pid, look if keep_watching else replace(look, history=_CALLS_READ), fleet)
     if keep_watching:
         watched = _watch(scope, hang_after, ras)
         jobs, reports = [job.evidence for job in watched], [job.report for job in watched]
@@ -89,6 +92,7 @@ def command(
         with status_line() as draw:
             jobs = scope.observe(draw, ras=ras)
         reports = [judge(job) for job in jobs]
+        add_paces(reports, jobs)
     report = most_urgent(reports) if reports else _nothing_to_judge(scope, keep_watching)
     try:
         # First, so that a closed pipe cannot cost the evidence; nor may a full disk cost the verdict.

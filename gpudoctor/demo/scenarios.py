@@ -70,3 +70,18 @@ SCENARIOS = {
         Scenario("solo-evaluation", None, (), verdict="unclear"),
     )
 }
+
+
+# For `why-slow`.
+SLOW_SCENARIOS = {
+    scenario.name: scenario
+    for scenario in (
+        Scenario("slow-rank", "slow-rank", (2,), ranks=3, verdict="slow"),
+        Scenario("uneven-work", "uneven-work", (), ranks=3, verdict="slow"),
+        Scenario("input-bound", "input-bound", (), verdict="slow"),
+        Scenario("gc-pauses", "gc-pauses", verdict="slow"),
+        Scenario("cpu-starved", "cpu-starved", verdict="slow"),
+        Scenario("slow-checkpoint", "slow-checkpoint", (0,), verdict="slow"),
+    )
+}
+ALL_SCENARIOS = SCENARIOS | SLOW_SCENARIOS

@@ -49,6 +49,7 @@ class Track(Struct, kw_only=True, omit_defaults=True):
     at: float | None = None  # When it was read from a live rank.
     earlier: list[TrackSample] = []  # Oldest first.
     history: list[tuple[int, float]] = []  # The number and creation time of its recent calls, oldest first.
+    call_kinds: list[int] = []  # For each of those, a number that calls with one operation and size share.
     citation: Citation | None = None
 
 

@@ -7,6 +7,7 @@ from gpudoctor.model.findings import Citation, Gap
 from gpudoctor.model.job import Overview
 from gpudoctor.model.output import Output
 from gpudoctor.model.process import Role
+from gpudoctor.model.profile import Neighbour, Profile, RankGpu
 from gpudoctor.model.stacks import CounterSample, Thread
 
 FORMAT = "gpudoctor-evidence"
@@ -37,6 +38,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     threads: list[Thread] = []
     other_threads: list[CounterSample] = []  # The sum of those not listed, and of ended threads and children.
     signalled: bool = False  # We had it dump its stacks, which adds to its counters between two looks.
+    profile: Profile | None = None
     citation: Citation | None = None
 
 
@@ -55,6 +57,11 @@ class Node(Struct, kw_only=True, omit_defaults=True):
     gpu_samples: list[GpuSample] = []
     unread: list[int] = []  # Pids of the job that live, and that we could not read at all.
 
+    # Only where the job was profiled.
+    cpu_count: int | None = None
+    neighbours: list[Neighbour] = []
+    rank_gpus: list[RankGpu] = []
+
 
 class RasService(Struct, omit_defaults=True):
     """The job runs NCCL's RAS, and we did not ask it."""
@@ -72,6 +79,7 @@ class Evidence(Struct, kw_only=True, omit_defaults=True):
     attempt: int = 0  # Its place among the attempts that were read together.
     taken_at: float | None = None
     window: float | None = None  # How long we watched the live job; None for logs and dumps.
+    profiled: bool = False  # The look was about its speed.
     stalled_before: float = 0.0  # How long earlier looks had already found it standing still.
     world_size: int | None = None
     gone_ranks: list[int] = []  # Their launcher ran them on a node that we saw, but they have exited.

@@ -58,6 +58,7 @@ class Report(Result, kw_only=True):
     culprit_ranks: list[int] = []
     stalled_seconds: float | None = None
     lasting: bool = False  # The standstill is proven permanent, or is over a minute old.
+    step_seconds: float | None = None  # Of a job that is running, where its steps could be told.
     timeout_seconds: float | None = None  # The job's own collective timeout.
     watchdog_seconds: float | None = None  # How long until that timeout fires.
     restart_helps: bool | None = None

@@ -27,6 +27,17 @@ def log_time(seconds_into_year: float) -> str:
     return f"{moment:%b} {moment.day} {moment:%H:%M:%S}"
 
 
+def seconds_text(seconds: float) -> str:
+    """As `duration`, but fine enough for a step."""
+    if seconds < 0.0995:
+        return f"{seconds * 1000:.2g} ms"
+    return f"{seconds:.2f} s" if seconds < 10 else duration(seconds)
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
 def count(number: int, noun: str, plural: str | None = None) -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 

@@ -14,9 +14,12 @@ from gpudoctor.model.checkup import Check, Checkup, Status
 from gpudoctor.model.hosts import host_list
 from gpudoctor.model.merged_stacks import MergedStacks
 from gpudoctor.model.report import Report
-from gpudoctor.model.wording import count, duration, listing, rank_list
+from gpudoctor.model.slowness import Judged
+from gpudoctor.model.wording import count, duration, listing, percent, ranges, rank_list, seconds_text
+from gpudoctor.render.lateness_grid import lateness_grid
 from gpudoctor.render.rank_grid import arrange, state_name
 from gpudoctor.render.report import describe_output, verdict_word
+from gpudoctor.render.slowness import rank_rows, spot_owner, spot_place
 from gpudoctor.render.stacks import frame_text, title_of
 from gpudoctor.render.terminal import harmless
 from gpudoctor.render.wait_graph import lay_out
@@ -25,6 +28,7 @@ _WORST_FIRST: tuple[Status, ...] = ("problem", "unknown", "note", "ok")
 _HELPERS = (
     arrange, count, describe_output, duration, frame_text, host_list, lay_out, listing, rank_list, state_name,
     title_of, verdict_word,
+    lateness_grid, percent, ranges, rank_rows, seconds_text, spot_owner, spot_place,
 )  # fmt: skip
 
 
@@ -38,6 +42,10 @@ class CheckRow(NamedTuple):
 def report_page(jobs: Sequence[tuple[Report, MergedStacks]]) -> str:
     """The first job is the page's subject; the rest share its node."""
     return _render("report.html", jobs=jobs)
+
+
+def slowness_page(jobs: Sequence[Judged]) -> str:
+    return _render("slowness.html", jobs=jobs)
 
 
 def checkup_page(checkup: Checkup) -> str:

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from gpudoctor.model.output import LastOutput
 from gpudoctor.model.report import Link, Report
-from gpudoctor.model.wording import duration
+from gpudoctor.model.wording import duration, seconds_text
 from gpudoctor.render.job_table import print_job_table
 from gpudoctor.render.terminal import Screen, plain, unicode_ok
 
@@ -48,6 +48,8 @@ def _print_one(screen: Screen, report: Report) -> None:
     elif report.ranks_seen and not report.last_lines:
         total = report.world_size or report.ranks_seen
         screen.labelled("Seen", [f"saw {report.ranks_seen:,} of {total:,} ranks"])
+    if report.step_seconds:
+        screen.labelled("Step", [seconds_text(report.step_seconds)])
     if report.restart_helps is not None and report.verdict != "unclear" and not report.job:
         screen.labelled("Restart", [_RESTART[report.restart_helps]])
     for note in notes[:_MOST_NOTES]:

@@ -82,6 +82,16 @@ int nvmlDeviceGetGpuInstanceId(long h, unsigned *out) { *out = h % MIG_STRIDE; r
 
 int nvmlDeviceGetPersistenceMode(long h, unsigned *out) { *out = number(h, "persistent"); return OK; }
 
+static int known(long h, const char *name, unsigned *out) {
+    *out = number(h, name);
+    return *out ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetClockInfo(long h, int which, unsigned *out) { return known(h, "clock", out); }
+int nvmlDeviceGetMaxClockInfo(long h, int which, unsigned *out) { return known(h, "top_clock", out); }
+int nvmlDeviceGetCurrPcieLinkWidth(long h, unsigned *out) { return known(h, "link_width", out); }
+int nvmlDeviceGetCurrentClocksThrottleReasons(long h, u64 *out) { *out = number(h, "clock_reasons"); return OK; }
+
 int nvmlShutdown(void) {
     if (has(0, "touch_at_shutdown", 0)) fclose(fopen(value, "w"));
     return OK;

@@ -29,6 +29,7 @@ class StubNvml:
 
         A GPU is a dict of: `compute`, `graphics` and `mps` (lists of `client`), `unlisted` (bytes), `minor`,
         `exclusive`, `ecc`, `recovery`, `utilisation`, `memory_utilisation`, `persistent`, `numa_node`,
+        `clock`, `top_clock`, `clock_reasons`, `link_width`,
         `fabric_state`, `fabric_status` and `slices` (a list of such dicts, for MIG). It, or the driver as a
         whole, may have an `error` code, `hangs=1`, or the `milliseconds` that it takes to start.
         """

@@ -1,5 +1,6 @@
 """Look at the live jobs on this node."""
 
+import contextlib
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -19,10 +20,12 @@ from gpudoctor.diagnose.processes.roles import is_engine, is_left_over, role_of,
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
 from gpudoctor.diagnose.waits.blame import find_blame
+from gpudoctor.diagnose.waits.collective_rates import has_advanced
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.diagnose.waits.spawned_ranks import number_spawned_ranks
 from gpudoctor.diagnose.waits.thread_wait import main_thread, wait_of
 from gpudoctor.frameworks.registry.stacks import is_dataloader_loop
+from gpudoctor.model.collectives import CALLS_IN_HISTORY
 from gpudoctor.model.evidence import Evidence, Member, Node
 from gpudoctor.model.failures import Failures
 from gpudoctor.model.job import Placement
@@ -33,6 +36,8 @@ from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.proc.threads import CallTarget, inner_thread_ids, read_threads
 
 DEFAULT_WINDOW = 2.0
+DEFAULT_PROFILE_WINDOW = 10.0
+_CALLS_IN_A_PROFILE = 2000  # All that a recorder holds by default.
 _SAMPLES = 4  # After the first.
 
 
@@ -41,6 +46,8 @@ class Look(Struct, frozen=True, kw_only=True):
     stacks: StackSource = "py-spy"
     native: bool = False
     ras: bool = False  # Asking NCCL's RAS can crash the job, so only the user may turn this on.
+    history: int = CALLS_IN_HISTORY  # How many of each group's latest calls to read the times of.
+    profile: bool = False  # Sample all through the window, to see where the time goes.
     whole_node: bool = False  # Without a pid, take in jobs that have no rank, and give each an overview.
 
 
@@ -66,7 +73,41 @@ def observe_targets(
     samplers = [Sampler(proc, job, targets.table, look.stacks, look.ras) for job in targets.jobs]
     if not samplers:
         return []
+    jobs = _profile(proc, samplers, look, on_progress) if look.profile else _look(samplers, look, on_progress)
+    for job in jobs:
+        job.gaps += targets.gaps + leftover_gaps()
+    return jobs
+
+
+def _profile(
+    proc: ProcFs, samplers: Sequence[Sampler], look: Look, on_progress: Callable[[float], None] | None
+) -> list[Evidence]:
+    from gpudoctor.collect.live.profiler import Profiler, profile_jobs
+
     for sampler in samplers:
+        sampler.begin(only_ranks=True)
+    with contextlib.ExitStack() as stack:
+        profilers = [stack.enter_context(contextlib.closing(Profiler(sampler))) for sampler in samplers]
+        profile_jobs(proc, profilers, look.window or DEFAULT_PROFILE_WINDOW, on_progress)
+        jobs = []
+        for sampler, profiler in zip(samplers, profilers, strict=True):
+            sampler.collectives.history = _CALLS_IN_A_PROFILE
+            sampler.end()
+            sampler.again()
+            # A dump of each worker would cost more than all the rest, and only a hang needs those.
+            if not any(map(has_advanced, sampler.collectives.tracks())):
+                _adopt_newcomers(sampler)
+                sampler.add_other_stacks()
+            jobs.append(_evidence(sampler, GpuTraffic([sampler]), look))
+            profiler.add_to(jobs[-1])
+    return jobs
+
+
+def _look(
+    samplers: Sequence[Sampler], look: Look, on_progress: Callable[[float], None] | None
+) -> list[Evidence]:
+    for sampler in samplers:
+        sampler.collectives.history = look.history
         sampler.begin()
     window = DEFAULT_WINDOW if look.window is None else look.window
     traffic = GpuTraffic(samplers)
@@ -74,8 +115,6 @@ def observe_targets(
     if look.window is None:
         if more := max(seconds_worth_waiting(job, find_blame(job, Failures())) for job in jobs):
             jobs = _watch(samplers, traffic, time.monotonic(), more, look, on_progress)
-    for job in jobs:
-        job.gaps += targets.gaps + leftover_gaps()
     return jobs
 
 

@@ -61,12 +61,16 @@ class Sampler:
         self._failures: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         self._given_up: set[tuple[str, int]] = set()
 
-    def begin(self) -> None:
+    def begin(self, only_ranks: bool = False) -> None:
         self._count()
         self._read_output()
         self._study_torch()
         self._read_collectives()
-        self._dump(self._with_stacks())
+        self._dump(self.job.ranks if only_ranks else self._with_stacks())
+
+    def add_other_stacks(self) -> None:
+        """Of those that `begin` left out."""
+        self._dump([pid for pid in self._with_stacks() if pid not in self.stacks])
 
     def again(self) -> None:
         """More stacks of the ranks, and of the others unless they were idle and have barely run."""

@@ -2,13 +2,15 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 FAULT_STEP = 5
+KERNEL_SECONDS = 0.1
 RANK = int(os.environ.get("RANK", "0"))
 
 
@@ -35,3 +37,14 @@ def train(
                 fault()
         next(stream)
         dist.all_reduce(torch.ones(64))
+
+
+def paced_steps() -> Iterator[int]:
+    """Count the steps of a job that never hangs. After each, a sleep stands in for the GPU's work."""
+    join()
+    for step in itertools.count():
+        yield step
+        time.sleep(KERNEL_SECONDS)
+        dist.all_reduce(torch.ones(64))
+        if step == 0:
+            ready()

@@ -126,6 +126,7 @@ def _evidence(job: _Job, views: Answers[NodeView]) -> Evidence:
         slurm_job=first.slurm_job,
         taken_at=first.taken_at,
         window=min(part.window or 0.0 for part in parts),
+        profiled=all(part.profiled for part in parts),
         world_size=job.world_size,
         ras=max((part.ras for part in parts), key=_ranks_heard),
         gaps=silent_gaps(views) + fold_gaps((host, gap) for host in hosts for gap in job.parts[host].gaps),

@@ -116,6 +116,11 @@ def wait_of(member: Member, thread: Thread | None = None) -> Wait:
     return wait
 
 
+def waits_for_work(thread: Thread) -> bool:
+    """Whether its line calls `wait()`, as on the handle of an asynchronous collective."""
+    return bool(thread.source and _WORK_WAIT.search(thread.source))
+
+
 def _is_idle(wait: Wait, reading: StackReading) -> bool:
     """Whether it waits for work. An event loop that waits for a server's answer does not."""
     if reading.idle:
@@ -208,7 +213,7 @@ def _in_collective(member: Member, thread: Thread) -> bool:
     """Whether what looks like a lock is `work.wait()`, which is a call into C."""
     if not thread.main:
         return False
-    if thread.source and _WORK_WAIT.search(thread.source):
+    if waits_for_work(thread):
         return True
     # gloo's threads wait with a timeout inside a collective, and without one when idle.
     calls = (other.syscall for other in member.threads if other.name == "pt_gloo_runloop")

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pynvml
 
 from gpudoctor.model.gpus import Client, Driver, Gpu, GpuFault, Instance, MemoryManager
+from gpudoctor.model.profile import ClockLimit, GpuSpeed
 from gpudoctor.probes.gpu import nvml_direct
 
 _FAULTS: dict[int, GpuFault] = {
@@ -36,6 +37,14 @@ _RECOVERIES = {
     5: "recover the IMEX domain",
     6: "reset its bus",
     7: "reboot the system",
+}
+# Bits of nvmlClocksEventReasons. 0x8 is raised along with the hardware's own 0x40 and 0x80.
+_CLOCK_LIMITS: dict[ClockLimit, int] = {
+    "heat": 0x20 | 0x40,
+    "power-brake": 0x80,
+    "hardware": 0x8,
+    "power-cap": 0x4,
+    "clock-setting": 0x2,
 }
 _PID_LIMIT = 1 << 22
 
@@ -78,6 +87,7 @@ def read_gpu(index: int, in_full: bool) -> Gpu:
             _add_model(gpu, handle)
             _add_clients(gpu, handle)
             _add_health(gpu, handle)
+            gpu.speed = _speed(handle)
     except pynvml.NVMLError as error:
         gpu.fault = _FAULTS.get(error.value, "unreadable")
     return gpu
@@ -167,6 +177,18 @@ def _clients(handle: object, instance: str | None) -> list[Client] | None:
             if 0 < pid <= _PID_LIMIT and pid not in clients:
                 clients[pid] = Client(pid=pid, memory=memory, kind=kind, instance=instance)
     return list(clients.values())
+
+
+def _speed(handle: object) -> GpuSpeed | None:
+    # Drivers from 535 also call it ClocksEventReasons, and keep this name.
+    reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle) or 0
+    speed = GpuSpeed(
+        clock=_optional(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        top_clock=_optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        limits=[limit for limit, bits in _CLOCK_LIMITS.items() if reasons & bits],
+        link_width=_optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle),
+    )
+    return speed if speed.clock or speed.link_width else None
 
 
 def _add_health(gpu: Gpu, handle: object) -> None:

@@ -28,7 +28,7 @@ class Denied(NoStacks):
 def dump_stacks(pid: int, *, native: bool = False) -> list[Thread]:
     """Every Python thread. Only `native` pauses the process."""
     # Without --full-filenames py-spy looks at the script's folder, and hangs if that is on a dead mount.
-    argv = [_executable(), "dump", "--json", "--full-filenames", "--pid", str(pid)]
+    argv = [find_pyspy(), "dump", "--json", "--full-filenames", "--pid", str(pid)]
     argv.append("--native" if native else "--nonblocking")
     seconds = SECONDS_PER_NATIVE_DUMP if native else SECONDS_PER_DUMP
     for tries_left in reversed(range(_TRIES)):
@@ -45,13 +45,18 @@ def dump_stacks(pid: int, *, native: bool = False) -> list[Thread]:
             complaint = text(output.stderr)
         if any(failure in complaint for failure in _LASTING_FAILURES):
             break
+    raise failure_from(complaint)
+
+
+def failure_from(complaint: str) -> NoStacks:
+    """The exception for what py-spy printed when it failed."""
     if "permission denied" in complaint.lower():
-        raise Denied("reading its memory is not permitted")
-    raise NoStacks(f"py-spy said: {complaint.strip().partition(chr(10))[0].removeprefix('Error: ')[:160]}")
+        return Denied("reading its memory is not permitted")
+    return NoStacks(f"py-spy said: {complaint.strip().partition(chr(10))[0].removeprefix('Error: ')[:160]}")
 
 
 @functools.cache
-def _executable() -> str:
+def find_pyspy() -> str:
     # Under sudo and pipx our own scripts are not on PATH.
     own = (os.path.dirname(sys.executable), sysconfig.get_path("scripts"), os.path.dirname(sys.argv[0]))
     unpacked = getattr(sys, "_MEIPASS", "")  # The bundle's own.

@@ -12,6 +12,7 @@ from gpudoctor.model.errors import UserError
 from gpudoctor.readers.collectives.recorder_entries import Entry, GroupRecord, decode_entries
 
 _RANK_IN_NAME = re.compile(r"rank[_.=-]?(\d{1,6})(?!\d)|(?<!\d)(\d{1,6})(?:\.[A-Za-z]\w*)*$", re.IGNORECASE)
+_CALLS_KEPT = 500  # Of each group, with their times: enough steps to show a straggler.
 
 
 class _Config(Struct):
@@ -90,5 +91,5 @@ def _summary(dump: _Dump, file: str, rank: int) -> Recording:
     completed = {
         int(key): one.last_completed_collective for key, one in dump.pg_status.items() if key.isdigit()
     }
-    records = decode_entries(dump.entries, members, completed)
+    records = decode_entries(dump.entries, members, completed, _CALLS_KEPT)
     return Recording(file=file, rank=rank, members=members, groups={one.name: one for one in records})

@@ -58,6 +58,7 @@ class GroupRecord(Struct, kw_only=True):
     calls: list[Call] = []  # The last finished collective, then the unfinished calls.
     newest: Call | None = None
     starts: list[tuple[int, float]] = []  # As `Track.history`.
+    kinds: list[int] = []  # As `Track.call_kinds`.
     traffic: tuple[int, int] | None = None  # Elements in and out of an unfinished all-to-all.
     counts_transfers: bool = False
 
@@ -81,8 +82,11 @@ def decode_entries(
         # A job that destroys its groups and makes new ones uses the names again, and counts from 1.
         own = [entry for entry in namesakes if entry.pg_id == namesakes[-1].pg_id]
         record = _group(name, own, members.get(name), last_completed.get(own[0].pg_id, -1))
-        recent = own[-history:] if history else []
-        record.starts = [(_seq(one), one.time_created_ns / 1e9) for one in recent if one.time_created_ns]
+        kinds: dict[object, int] = {}
+        for entry in own[-history:] if history else ():
+            if entry.time_created_ns:
+                record.starts.append((_seq(entry), entry.time_created_ns / 1e9))
+                record.kinds.append(kinds.setdefault((entry.profiling_name, entry.input_sizes), len(kinds)))
         records.append(record)
     return records
 
@@ -97,6 +101,7 @@ def track_of(record: GroupRecord, rank: int) -> Track:
         counts_transfers=record.counts_transfers,
         calls=record.calls,
         history=record.starts,
+        call_kinds=record.kinds,
     )
 
 

@@ -1,0 +1,307 @@
+"""Score `why-slow` on jobs whose fault, rank and size are drawn at random, and on healthy ones.
+
+Six jobs are started once, and each trial switches one fault on in one of them. The true loss is
+1 - (the step just before, without the fault) / (the step while `why-slow` looks). Trials that only sleep run
+side by side. Those that need a CPU run alone, and give the figures for time and cost.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.measure import GPUDOCTOR, show
+from gpudoctor.demo.launch import job, torchrun
+from tests.support.pretend_gpu import Node, pretend_torch
+from tests.support.stub_nvml import StubNvml
+
+PROGRAM = Path(__file__).with_name("slow_job.py")
+LINES = {
+    found[1]: number
+    for number, line in enumerate(PROGRAM.read_text().splitlines(), start=1)
+    if (found := re.search(r"# line: (\w+)", line))
+}
+STAGES = ("augment", "forward", "log_metrics")
+CAUSES = (
+    "slow-rank",
+    "uneven-work",
+    "input-bound",
+    "gc-pauses",
+    "cpu-starved",
+    "slow-checkpoint",
+    "gpu-throttled",
+)
+NEED_A_CPU = ("gc-pauses", "cpu-starved")
+IDLE_PLAN = {"fault": None, "stages": dict.fromkeys(STAGES, 0.2), "compute": 0.0}
+WINDOW = 10
+BASELINE_SECONDS, SETTLING_SECONDS = 2.0, 1.0
+CLOSE_ENOUGH = 0.05
+TOP_CLOCK, TOO_HOT = 1980, 0x20
+
+
+class Shape(NamedTuple):
+    name: str
+    ranks: int
+    style: str
+    pretend_torch: str | None = None
+
+
+SHAPES = (
+    Shape("gloo-ddp", 3, "overlapping"),
+    Shape("gloo-loop", 2, "blocking"),
+    Shape("single", 1, "overlapping"),
+    Shape("nccl-2.11", 4, "overlapping", "2.11"),
+    Shape("nccl-2.16", 2, "blocking", "2.16"),
+    Shape("nccl-2.8", 3, "overlapping", "2.8"),  # Its recorder is off, so there are only stacks.
+)
+
+
+@dataclass
+class Trial:
+    shape: Shape
+    cause: str | None
+    plan: dict
+    culprits: list[int] = field(default_factory=list)
+    line: int | None = None
+    burners: int = 0
+    truth: float = 0.0
+    report: dict = field(default_factory=dict)
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+    def is_named(self) -> bool:
+        """Whether the verdict, cause, ranks and first line are all right."""
+        report = self.report
+        lines = [spot["line"] for spot in report["hot_spots"][:1]]
+        answer = report["verdict"], report["cause"], report["culprit_ranks"]
+        return answer == ("slow", self.cause, self.culprits) and (self.line is None or lines == [self.line])
+
+    def error(self) -> float:
+        return abs((self.report["lost_share"] or 0.0) - self.truth)
+
+    def accuses(self) -> bool:
+        """On a loaded node, `cpu-starved` with no culprit is true."""
+        return bool(self.report["culprit_ranks"]) or self.report["cause"] not in (None, "cpu-starved")
+
+
+def draw_healthy(shape: Shape, chance: random.Random) -> Trial:
+    stages = {stage: chance.uniform(0.03, 0.08) for stage in STAGES}
+    return Trial(
+        shape, None, {"fault": None, "stages": stages, "compute": chance.choice([0.0, 0.002, 0.005])}
+    )
+
+
+def draw_fault(cause: str, shapes: Sequence[Shape], chance: random.Random) -> Trial:
+    alone_too = cause in ("input-bound", "gc-pauses", "slow-checkpoint")
+    fitting = [shape for shape in shapes if shape.ranks > 1 or alone_too]
+    trial = draw_healthy(
+        chance.choice([one for one in fitting if one.pretend_torch or cause != "gpu-throttled"]), chance
+    )
+    shape, plan = trial.shape, trial.plan
+    step, loss = sum(plan["stages"].values()), chance.uniform(0.2, 0.6)
+    everybody, one = list(range(shape.ranks)), [chance.randrange(shape.ranks)]
+    plan.update(fault=chance.choice(STAGES), ranks=one, every=1, seconds=step * loss / (1 - loss))
+    trial.cause, trial.culprits = cause, one if shape.ranks > 1 else []
+    if cause == "uneven-work":
+        plan["ranks"] = trial.culprits = []
+    elif cause == "input-bound":
+        # A worker loads while its rank trains, so it must take the whole step and more.
+        plan.update(fault="input", seconds=plan["seconds"] + step * (shape.style != "blocking"))
+        if chance.random() < 0.5:
+            plan["ranks"], trial.culprits = everybody, []
+    elif cause == "gc-pauses":
+        plan.update(fault="collect", every=chance.randint(1, 3))
+        if chance.random() < 0.5:
+            plan["ranks"] = trial.culprits = []
+    elif cause == "slow-checkpoint":
+        plan.update(fault="checkpoint", every=chance.randint(3, 6))
+    elif cause == "cpu-starved":
+        plan.update(fault=None, compute=chance.uniform(0.025, 0.04))
+        trial.burners = chance.randint(3, 5)
+    plan["seconds"] *= plan["every"]
+    trial.line = None if cause == "gpu-throttled" else LINES[plan["fault"] or "compute"]
+    return trial
+
+
+@contextlib.contextmanager
+def burning(count: int, cpus: set[int]) -> Iterator[None]:
+    command = ["sh", "-c", "while :; do :; done"]
+    burners = [subprocess.Popen(command, start_new_session=True) for _ in range(count)]
+    try:
+        for burner in burners:
+            os.sched_setaffinity(burner.pid, cpus)
+        yield
+    finally:
+        for burner in burners:
+            burner.kill()
+            burner.wait()
+
+
+class RunningJob:
+    def __init__(self, shape: Shape, folder: Path, stack: contextlib.ExitStack) -> None:
+        self.shape, self.folder, self.node = shape, folder, None
+        folder.mkdir()
+        self.follow(IDLE_PLAN)
+        launcher = torchrun(shape.ranks) if shape.ranks > 1 else [sys.executable]
+        if shape.pretend_torch:
+            torch = pretend_torch(shape.pretend_torch)
+            self.node, self.nvml = Node(torch, folder, gpus=shape.ranks, spin=False), StubNvml(folder)
+            launcher = ["env", *map("=".join, self.node.variables.items()), *torch.torchrun(shape.ranks)]
+        command = [*launcher, str(shutil.copy(PROGRAM, folder)), "nccl" if self.node else "gloo", shape.style]
+        self.pid = stack.enter_context(job(command, folder, shape.ranks))
+
+    def follow(self, plan: dict) -> None:
+        (self.folder / "next.json").write_text(json.dumps(plan))
+        (self.folder / "next.json").replace(self.folder / "plan.json")
+        time.sleep(SETTLING_SECONDS)
+
+    def run(self, trial: Trial, keep: Path | None) -> None:
+        cpus = os.sched_getaffinity(0)
+        crowded = {max(cpus)}
+        if trial.burners:
+            self._pin(
+                {
+                    rank: crowded if [rank] == trial.culprits else cpus - crowded
+                    for rank in range(self.shape.ranks)
+                }
+            )
+        self.follow(trial.plan | {"fault": None})
+        if trial.cause:
+            began = time.time()
+            time.sleep(BASELINE_SECONDS)
+            ideal = self._step_since(began, 1)
+        with burning(trial.burners, crowded):
+            self.follow(trial.plan)
+            began = time.time()
+            self._ask(trial, keep)
+            if trial.cause:
+                trial.truth = 1 - ideal / self._step_since(began, trial.plan["every"])
+        self._pin(dict.fromkeys(range(self.shape.ranks), cpus))
+        self.follow(IDLE_PLAN)
+        print(describe(trial), flush=True)
+
+    def _pin(self, cpus_by_rank: dict[int, set[int]]) -> None:
+        for rank, cpus in cpus_by_rank.items():
+            os.sched_setaffinity(int((self.folder / f"ready-{rank}").read_text()), cpus)
+
+    def _step_since(self, began: float, every: int) -> float:
+        """The mean over whole cycles of the fault."""
+        times = [at for at in map(float, (self.folder / "steps.txt").read_text().split()) if at >= began]
+        steps = (len(times) - 1) // every * every
+        return (times[steps] - times[0]) / steps
+
+    def _ask(self, trial: Trial, keep: Path | None) -> None:
+        command = [GPUDOCTOR, "why-slow", str(self.pid), "--json", "--window", str(WINDOW)]
+        command += ["--save", str(keep)] if keep else []
+        environment = os.environ | self._gpu_variables(trial)
+        began = time.monotonic()
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
+            trial.report = json.load(child.stdout)
+            usage = os.wait4(child.pid, 0)[2]
+            child.returncode = 0
+        trial.seconds, trial.cpu_seconds = time.monotonic() - began, usage.ru_utime + usage.ru_stime
+
+    def _gpu_variables(self, trial: Trial) -> dict[str, str]:
+        if self.node is None:
+            return {}
+        gpus = [gpu | {"clock": TOP_CLOCK, "top_clock": TOP_CLOCK} for gpu in self.node.nvml_gpus()]
+        if trial.cause == "gpu-throttled":
+            gpus[trial.culprits[0]].update(clock=TOP_CLOCK * 2 // 3, clock_reasons=TOO_HOT)
+        return self.nvml.env(*gpus)
+
+
+def describe(trial: Trial) -> str:
+    report = trial.report
+    right = trial.is_named() and trial.error() <= CLOSE_ENOUGH if trial.cause else not trial.accuses()
+    lines = [spot["line"] for spot in report["hot_spots"][:1]]
+    return (
+        f"{'ok  ' if right else 'MISS'} {trial.shape.name:10} {trial.cause or 'healthy'} {trial.culprits} "
+        f"line {trial.line} {trial.truth:.0%}: said {report['verdict']} {report['cause']} "
+        f"{report['culprit_ranks']} {lines} {report['lost_share'] or 0:.0%} +-{report['lost_share_margin'] or 0:.0%}"
+    )
+
+
+def run_side_by_side(jobs: dict[Shape, RunningJob], trials: Sequence[Trial], keep: dict[int, Path]) -> None:
+    def run_those_of(shape: Shape) -> None:
+        time.sleep(2 * list(jobs).index(shape))  # So that the commands do not all start at once.
+        for trial in (one for one in trials if one.shape == shape):
+            jobs[shape].run(trial, keep.get(id(trial)))
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        list(pool.map(run_those_of, jobs))
+
+
+def summarise(faulty: Sequence[Trial], healthy: Sequence[Trial], alone: Sequence[Trial]) -> None:
+    named = sum(trial.is_named() for trial in faulty)
+    close = sum(trial.error() <= CLOSE_ENOUGH for trial in faulty)
+    covered = sum(trial.error() <= (trial.report["lost_share_margin"] or 0) for trial in faulty)
+    print(f"\nCause, ranks and line right: {named} of {len(faulty)}")
+    print(f"Loss within 5 points: {close} of {len(faulty)}; within its own margin: {covered}")
+    show("The loss's median error", 100 * statistics.median(trial.error() for trial in faulty), " points")
+    print(f"Healthy jobs accused: {sum(trial.accuses() for trial in healthy)} of {len(healthy)}")
+    if not alone:
+        return
+    beyond = [trial.seconds - WINDOW for trial in alone if not trial.burners] or [alone[0].seconds - WINDOW]
+    show(
+        "Time beyond the window, at worst",
+        max(beyond),
+        " s",
+        at_most=2,
+        detail=f"median {statistics.median(beyond):.2f}",
+    )
+    for ranks in sorted({trial.shape.ranks for trial in [*faulty, *healthy]}):
+        costs = [trial.cpu_seconds for trial in [*faulty, *healthy] if trial.shape.ranks == ranks]
+        share = 100 * statistics.median(costs) / WINDOW / ranks
+        show(f"Of one core for each of {ranks} ranks, start-up included", share, "%", at_most=2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--faulty", type=int, default=42)
+    parser.add_argument("--healthy", type=int, default=20)
+    parser.add_argument("--jobs", nargs="+", choices=[shape.name for shape in SHAPES])
+    parser.add_argument("--keep", type=Path, help="save each trial's evidence in this folder")
+    options = parser.parse_args()
+    chance = random.Random(options.seed)
+    shapes = [shape for shape in SHAPES if shape.name in (options.jobs or [shape.name])]
+    causes = [
+        cause for cause in CAUSES if cause != "gpu-throttled" or any(one.pretend_torch for one in shapes)
+    ]
+    faulty = [draw_fault(causes[number % len(causes)], shapes, chance) for number in range(options.faulty)]
+    healthy = [draw_healthy(shapes[number % len(shapes)], chance) for number in range(options.healthy)]
+    quiet, loaded = healthy[: len(healthy) // 2], healthy[len(healthy) // 2 :]
+    alone = [trial for trial in faulty if trial.cause in NEED_A_CPU]
+    keep = {
+        id(trial): options.keep / f"{number}-{trial.shape.name}-{trial.cause or 'healthy'}.json"
+        for number, trial in enumerate(faulty + healthy if options.keep else ())
+    }
+    print(f"seed {options.seed}, load {psutil.getloadavg()[0]:.1f} on {os.cpu_count()} cores", flush=True)
+    with tempfile.TemporaryDirectory(prefix="slow-") as folder, contextlib.ExitStack() as stack:
+        jobs = {shape: RunningJob(shape, Path(folder, shape.name), stack) for shape in shapes}
+        run_side_by_side(jobs, [trial for trial in faulty if trial.cause not in NEED_A_CPU] + quiet, keep)
+        for trial in alone:
+            jobs[trial.shape].run(trial, keep.get(id(trial)))
+        cpus = os.sched_getaffinity(0)
+        with burning(2 * len(cpus), cpus):
+            run_side_by_side(jobs, loaded, keep)
+    summarise(faulty, healthy, alone)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Who is costing a running job its time, where, and how much."""

@@ -1,0 +1,123 @@
+"""Describe time that is lost in the queue for a CPU, and find who or what is in the way."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from gpudoctor.diagnose.slowness.hot_spots import spots_of_late_ranks
+from gpudoctor.diagnose.slowness.loss import Loss
+from gpudoctor.diagnose.slowness.survey import Survey
+from gpudoctor.diagnose.slowness.timelines import Timeline
+from gpudoctor.diagnose.waits.activity import activity_of
+from gpudoctor.diagnose.waits.motion import is_gloo
+from gpudoctor.model.evidence import Node
+from gpudoctor.model.profile import Neighbour, Scheduling
+from gpudoctor.model.wording import Phrase, count, percent, ranges, rank_list
+
+_OFTEN_THROTTLED = 0.1  # Of a cgroup's periods.
+_FEW_CPUS = 2
+_MOST_NEIGHBOURS = 3
+
+
+def contention(survey: Survey) -> float:
+    """The mean share of the time that a rank, or a thread that carries its collectives, queues for a CPU."""
+    shares = []
+    for timeline in survey.timelines.values():
+        carriers = (activity_of(thread.counters) for thread in timeline.member.threads if is_gloo(thread))
+        shares.append(
+            _queued_share(timeline) + sum(one.queued_seconds / one.seconds for one in carriers if one)
+        )
+    return fmean(shares)
+
+
+def describe_starvation(loss: Loss, survey: Survey) -> None:
+    if loss.culprits and not _are_placed_apart(survey, loss.culprits):
+        loss.culprits = []
+    if loss.culprits:
+        loss.hot_spots = spots_of_late_ranks(survey, loss.share)
+    ranks = [rank for rank in loss.culprits or survey.timelines if rank in survey.timelines]
+    timelines = [survey.timelines[rank] for rank in ranks]
+    worst = max(timelines, key=_queued_share)
+    queued = Phrase(
+        "{is} ready to run but {has} no CPU {share} of the time",
+        share=percent(fmean(map(_queued_share, timelines))),
+    )
+    loss.seen.append(f"{rank_list(ranks)} {queued.of(len(ranks))}")
+    scheduling = _scheduling(worst)
+    node = next((one for one in survey.evidence.nodes if one.host == worst.member.host), Node(host=""))
+    _describe_quota(loss, scheduling)
+    _describe_pinning(loss, survey, worst, node)
+    _describe_neighbours(loss, survey, scheduling, node)
+    if not loss.culprits and len(survey.timelines) > 1:
+        loss.inferred.append("the ranks get their CPUs on the same terms, so none of them is to blame")
+
+
+def _queued_share(timeline: Timeline) -> float:
+    return timeline.whole().queued / max(timeline.end - timeline.start, 0.001)
+
+
+def _scheduling(timeline: Timeline) -> Scheduling:
+    return timeline.profile.scheduling or Scheduling()
+
+
+def _are_placed_apart(survey: Survey, culprits: Sequence[int]) -> bool:
+    """Whether the kernel treats them otherwise than their peers. Among equals, who queues longest is luck."""
+
+    def terms(timeline: Timeline) -> object:
+        scheduling = _scheduling(timeline)
+        return timeline.member.host, tuple(scheduling.cpus), scheduling.nice, scheduling.cgroup
+
+    peers = {terms(one) for rank, one in survey.timelines.items() if rank not in culprits}
+    own = [survey.timelines[rank] for rank in culprits if rank in survey.timelines]
+    return bool(own) and not any(terms(one) in peers for one in own)
+
+
+def _describe_quota(loss: Loss, scheduling: Scheduling) -> None:
+    quota = scheduling.quota
+    if quota is None or len(quota.samples) < 2:
+        return
+    first, last = quota.samples[0], quota.samples[-1]
+    throttled = (last.throttled_periods - first.throttled_periods) / max(1, last.periods - first.periods)
+    if throttled >= _OFTEN_THROTTLED:
+        loss.circumstances.add("throttled")
+        loss.seen.append(
+            f"the cgroup {quota.cgroup} may use {quota.cpus:g} CPUs, and was throttled in {percent(throttled)} of "
+            "its periods"
+        )
+
+
+def _describe_pinning(loss: Loss, survey: Survey, worst: Timeline, node: Node) -> None:
+    scheduling = _scheduling(worst)
+    if scheduling.nice > 0:
+        loss.seen.append(f"pid {worst.member.pid} runs at nice {scheduling.nice}")
+    cpus = scheduling.cpus
+    if not cpus or len(cpus) >= (node.cpu_count or 0):
+        return
+    here = (one for one in survey.timelines.values() if one.member.host == worst.member.host)
+    sharing = sum(_scheduling(one).cpus == cpus for one in here)
+    if len(cpus) <= _FEW_CPUS * sharing:
+        loss.circumstances.add("pinned")
+        who = f"pid {worst.member.pid} is" if sharing == 1 else f"{count(sharing, 'rank')} are"
+        loss.seen.append(f"{who} pinned to CPU {ranges(cpus)}, of the node's {node.cpu_count}")
+
+
+def _describe_neighbours(loss: Loss, survey: Survey, scheduling: Scheduling, node: Node) -> None:
+    own_pids = {member.pid for member in survey.evidence.members if member.host == node.host}
+    rivals = [one for one in node.neighbours if not set(one.cpus).isdisjoint(scheduling.cpus)]
+    if "throttled" in loss.circumstances and scheduling.quota:
+        rivals = [one for one in rivals if (one.cgroup or "").startswith(scheduling.quota.cgroup)]
+    rivals.sort(key=lambda one: -_pressure(one, scheduling))
+    for rival in rivals[:_MOST_NEIGHBOURS]:
+        whose = "the job's own " if rival.pid in own_pids else ""
+        where = f" on {node.host}" if len(survey.evidence.nodes) > 1 else ""
+        share = percent(rival.cpu_seconds / (survey.evidence.window or 1.0))
+        loss.seen.append(
+            f"{whose}{rival.name} (pid {rival.pid}{where}) uses {share} of a CPU, among the same CPUs"
+        )
+    if rivals and rivals[0].pid not in own_pids:
+        loss.circumstances.add("neighbour")
+        loss.names["pid"] = f"{rivals[0].name} (pid {rivals[0].pid})"
+
+
+def _pressure(neighbour: Neighbour, scheduling: Scheduling) -> float:
+    """Its CPU time on the rank's CPUs, if it spreads evenly over its own."""
+    return neighbour.cpu_seconds * len(set(neighbour.cpus) & set(scheduling.cpus)) / len(neighbour.cpus)

@@ -1,0 +1,58 @@
+"""Put a loss into words, with the remedy that fits it."""
+
+from gpudoctor.causes.catalogue import CATALOGUE
+from gpudoctor.causes.remedy import UNNAMED
+from gpudoctor.diagnose.slowness.loss import Loss
+from gpudoctor.diagnose.slowness.survey import Survey
+from gpudoctor.model.findings import Finding, Severity
+from gpudoctor.model.wording import count, percent, rank_list
+
+_MUCH_GPU_TIME = 0.05
+
+
+def summary_of(loss: Loss, survey: Survey) -> str:
+    doing = CATALOGUE[loss.cause].lost_to
+    if loss.culprits and max(len(survey.timelines), len(survey.rounds[0].waits)) > 1:
+        doing = doing.format(ranks=rank_list(loss.culprits))
+    else:
+        doing = doing.removesuffix(" on {ranks}").format(ranks="a rank")
+    return f"{percent(loss.share)} of the job's time is lost {doing}"
+
+
+def finding_of(loss: Loss, survey: Survey, severity: Severity) -> Finding:
+    cause = CATALOGUE[loss.cause]
+    fitting = (remedy.text for remedy in cause.remedies_if if remedy.when in loss.circumstances)
+    return Finding(
+        code=loss.cause,
+        severity=severity,
+        summary=summary_of(loss, survey),
+        evidence=list(loss.seen),
+        inferred=loss.inferred + _caveats(loss, survey),
+        remedy=next(fitting, cause.remedies[0]).format_map(UNNAMED | loss.names),
+    )
+
+
+def coverage_of(survey: Survey, ranks_seen: int) -> str:
+    """What the figures rest on."""
+    seen = f"saw {ranks_seen:,} of {survey.evidence.world_size or ranks_seen:,} ranks"
+    if survey.pace:
+        seen += f" and {count(survey.pace.steps, 'step')}, by {survey.pace.source}"
+    if ranks_seen > 1 and survey.rounds:
+        seen += "; the waits are from " + ("the flight recorder" if survey.recorded else "sampled stacks")
+    return seen
+
+
+def _caveats(loss: Loss, survey: Survey) -> list[str]:
+    caveats = []
+    if survey.recorded and (trusted := set(loss.culprits) & set(survey.clocks.trusted)):
+        caveats.append(
+            f"the others keep pace with {rank_list(trusted)}, so the lateness is real, but its size holds only if "
+            "the nodes' clocks agree"
+        )
+    timelines = [one for rank, one in survey.timelines.items() if rank in loss.culprits or not loss.culprits]
+    on_gpu = (
+        one.whole().seconds_in("gpu") / (one.end - one.start) for one in timelines if one.end > one.start
+    )
+    if max(on_gpu, default=0.0) >= _MUCH_GPU_TIME:
+        caveats.append("this is the CPU's side: if the GPU has work queued meanwhile, the loss is smaller")
+    return caveats

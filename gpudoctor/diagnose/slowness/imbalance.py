@@ -1,0 +1,82 @@
+"""Which rank the others waited for in each round, and whether it is always the same."""
+
+from collections.abc import Sequence
+from statistics import fmean, median_high
+from typing import NamedTuple
+
+from gpudoctor.diagnose.slowness.estimates import is_surely_positive
+from gpudoctor.diagnose.slowness.rounds import Round
+
+_SMALLEST_LAG = 0.04  # Of the time. A rank that waits less than its peers by this much may be a culprit.
+_OF_THE_WORST_LAG = 0.4
+_STANDARD_ERRORS = 3.5
+_NEARLY_ALL = 0.9
+_MOST = 0.6
+_TYPICAL = 0.45  # Just under the median, which falls between two ranks' work when one of two is late.
+
+
+class Imbalance(NamedTuple):
+    culprits: list[int]  # Empty where the late rank changes.
+    late: list[int]  # For each round.
+    lost: list[float]  # For each round: how much shorter it would have been, had the late ranks kept up.
+
+
+def recorded_imbalance(rounds: Sequence[Round]) -> Imbalance:
+    """From exact waits."""
+    work = sorted(one.seconds - waited for one in rounds for waited in one.waits.values())
+    typical = work[int(_TYPICAL * (len(work) - 1))]
+    lost = []
+    for one in rounds:
+        least, most = one.seconds - max(one.waits.values()), one.seconds - min(one.waits.values())
+        lost.append(max(0.0, most - max(least, typical)))
+    uneven = Imbalance([], [one.least_waiting for one in rounds], lost)
+    if not (culprits := _suspects(rounds)):
+        return uneven
+    # The last of the other ranks would still have to be waited for.
+    leads = [min(_of_peers(one, culprits)) - min(one.waits[rank] for rank in culprits) for one in rounds]
+    fixed = Imbalance(culprits, _late_among(rounds, culprits), [max(0.0, lead) for lead in leads])
+    borne = sum(fixed.lost) / (sum(map(abs, leads)) or 1.0)
+    persists = borne >= _NEARLY_ALL or is_surely_positive(leads, _STANDARD_ERRORS)
+    return fixed if persists and sum(fixed.lost) >= _MOST * sum(lost) else uneven
+
+
+def fixed_imbalance(rounds: Sequence[Round]) -> Imbalance | None:
+    """From sampled waits, whose errors cancel over the rounds."""
+    if not (culprits := _suspects(rounds)):
+        return None
+    worst = min(culprits, key=lambda rank: sum(one.waits[rank] for one in rounds))
+    leads = [fmean(_of_peers(one, culprits)) - one.waits[worst] for one in rounds]
+    # Among many ranks, one will stand out by chance.
+    needed = _STANDARD_ERRORS + len(rounds[0].waits).bit_length() / 4
+    return Imbalance(culprits, [worst] * len(rounds), leads) if is_surely_positive(leads, needed) else None
+
+
+def shifting_imbalance(rounds: Sequence[Round], resolution: float) -> Imbalance:
+    """From sampled waits, in which only differences above `resolution` mean anything."""
+    leads = [median_high(one.waits.values()) - min(one.waits.values()) for one in rounds]
+    lost = [lead if lead >= resolution else 0.0 for lead in leads]
+    late = [one.least_waiting for one in rounds]
+    ranks = {rank for rank, seconds in zip(late, lost, strict=True) if seconds}
+    return Imbalance(sorted(ranks) if len(ranks) == 1 else [], late, lost)
+
+
+def no_imbalance(rounds: Sequence[Round]) -> Imbalance:
+    return Imbalance([], [min(one.waits) for one in rounds], [0.0] * len(rounds))
+
+
+def _suspects(rounds: Sequence[Round]) -> list[int]:
+    """The ranks that wait much less than most. A third of all the ranks must be quicker than they."""
+    total = sum(one.seconds for one in rounds)
+    shares = {rank: sum(one.waits[rank] for one in rounds) / total for rank in rounds[0].waits}
+    usual = sorted(shares.values())[2 * len(shares) // 3]
+    lag = max(_SMALLEST_LAG, _OF_THE_WORST_LAG * (usual - min(shares.values())))
+    return sorted(rank for rank, share in shares.items() if usual - share >= lag)
+
+
+def _of_peers(one: Round, culprits: list[int]) -> list[float]:
+    excluded = set(culprits)
+    return [waited for rank, waited in one.waits.items() if rank not in excluded]
+
+
+def _late_among(rounds: Sequence[Round], ranks: list[int]) -> list[int]:
+    return [min(ranks, key=one.waits.__getitem__) for one in rounds]

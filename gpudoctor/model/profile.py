@@ -1,0 +1,86 @@
+"""What a close look at a running job records: where each process spent its time, and what it had to run on."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpudoctor.model.stacks import CounterSample, Frame
+
+# Why a GPU's driver holds its clock down. A healthy GPU under full load is often at its power cap.
+ClockLimit = Literal["heat", "power-brake", "hardware", "power-cap", "clock-setting"]
+
+
+class StackTrace(Struct, kw_only=True, omit_defaults=True):
+    """Every change that sampling found in the stack of one thread."""
+
+    rate: float  # Samples a second, at random intervals.
+    frames: list[Frame] = []
+    stacks: list[list[int]] = []  # Positions in `frames`, innermost first.
+    changes: list[tuple[float, int]] = []  # When a sample first showed a stack, and its position in `stacks`.
+    end: float = 0.0
+    sources: dict[int, str] = {}  # The text of the user's lines, by position in `frames`.
+
+
+class QuotaSample(Struct, frozen=True, gc=False, array_like=True):
+    """A cgroup's totals, as they stood at one moment."""
+
+    at: float
+    periods: int
+    throttled_periods: int
+    throttled_seconds: float
+
+
+class Quota(Struct, kw_only=True, omit_defaults=True):
+    """The tightest limit that a process's cgroups put on its CPU time."""
+
+    cgroup: str
+    cpus: float
+    samples: list[QuotaSample] = []
+
+
+class Scheduling(Struct, kw_only=True, omit_defaults=True):
+    """The terms on which the kernel gives a process its CPUs."""
+
+    cpus: list[int] = []  # Those that it may run on.
+    nice: int = 0
+    cgroup: str | None = None
+    quota: Quota | None = None
+
+
+class Profile(Struct, kw_only=True, omit_defaults=True):
+    """One process over the window."""
+
+    trace: StackTrace | None = None  # Of the thread that does its work.
+    counters: list[CounterSample] = []  # Of that thread, whenever they had moved.
+    collections: list[tuple[float, float]] | None = (
+        None  # When Python's collector ran. None: it was not seen.
+    )
+    scheduling: Scheduling | None = None
+
+
+class Neighbour(Struct, kw_only=True, omit_defaults=True):
+    """A process that is not one of the job's ranks, and used much CPU time during the window."""
+
+    pid: int
+    name: str
+    cpu_seconds: float
+    cpus: list[int] = []
+    cgroup: str | None = None
+
+
+class GpuSpeed(Struct, kw_only=True, omit_defaults=True):
+    """How fast a GPU and its link run at one moment."""
+
+    clock: int | None = None  # Of its multiprocessors, in MHz.
+    top_clock: int | None = None
+    limits: list[ClockLimit] = []
+    link_width: int | None = None  # PCIe lanes.
+
+
+class RankGpu(Struct, kw_only=True, omit_defaults=True):
+    """The GPU on which a rank has most of its memory."""
+
+    pid: int
+    index: int
+    name: str | None = None
+    speeds: list[GpuSpeed] = []  # Oldest first.
