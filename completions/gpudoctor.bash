@@ -27,6 +27,21 @@ _gpudoctor() {
             *) values=pids ;;
             esac
             ;;
+        why-slow)
+            flags='--window --save --json --html --speedscope --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
+            case $previous in
+            --save) values=files ;;
+            --html) values=files ;;
+            --speedscope) values=files ;;
+            --hosts) values=hosts ;;
+            --hostfile) values=files ;;
+            --exec) values=programs ;;
+            --remote-command) values=programs ;;
+            --send) values=files ;;
+            --window | --slurm-job | --node-timeout | --fan-out) return ;;
+            *) values=pids ;;
+            esac
+            ;;
         stacks)
             flags='--all --native --faulthandler --json --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
             case $previous in
@@ -139,7 +154,7 @@ _gpudoctor() {
     [[ $values == devices && $word ]] && values=files
     case $values in
     flags) ask=(-W "$flags") ;;
-    commands) ask=(-W 'why-hang stacks explain fds reap fuser contexts cuda-root check run causes demo') ;;
+    commands) ask=(-W 'why-hang why-slow stacks explain fds reap fuser contexts cuda-root check run causes demo') ;;
     causes) ask=(-W '
         dataloader-wait checkpoint-wait compile-wait shutdown-wait rendezvous-wait collective-wait
         collective-mismatch gpu-sync-wait file-io network-io file-lock lock-wait child-wait stdin-wait
@@ -148,7 +163,8 @@ _gpudoctor() {
         arch-mismatch abi-mismatch driver-mismatch cuda-root-missing bad-device shm-exhausted host-oom
         disk-full dataloader-timeout dataloader-worker-died time-limit preempted sigkill native-crash
         user-exception port-in-use network-error rendezvous-failed collective-timeout peer-died
-        ended-from-outside harmless-noise orphan-holder leaked-memory unaccounted-memory doubtful-holder
+        ended-from-outside harmless-noise slow-rank uneven-work input-bound gc-pauses cpu-starved
+        slow-checkpoint gpu-throttled orphan-holder leaked-memory unaccounted-memory doubtful-holder
         unkillable-holder stray-context ranks-share-gpu driver-unavailable fabric-unavailable xid
         shm-pressure descriptor-pressure cuda-variable-invalid cuda-pick-broken cuda-picks-differ
         nvcc-broken cuda-torch-mismatch libcuda-shadowed') ;;
@@ -156,7 +172,8 @@ _gpudoctor() {
         stalled-worker forked-lock mismatch send-cycle lost-link wrong-world-size endless-kernel
         stalled-file silent-server held-lock stale-build-lock lock-order stuck-compiler stalled-checkpoint
         stuck-child stuck-exit forgotten-breakpoint full-pipe silent-helper stopped-rank endless-loop
-        endless-poll transitive healthy slow-input slow-pipeline solo-evaluation') ;;
+        endless-poll transitive healthy slow-input slow-pipeline solo-evaluation slow-rank uneven-work
+        input-bound gc-pauses cpu-starved slow-checkpoint') ;;
     pids) ask=(-W "$("$program" job-pids 2>/dev/null | cut -f 1)") ;;
     users) ask=(-u) ;;
     hosts) ask=(-A hostname) ;;

@@ -78,6 +78,13 @@ function __gpudoctor_causes
     printf '%s\t%s\n' peer-died 'A peer went away'
     printf '%s\t%s\n' ended-from-outside 'Something outside the job ended it'
     printf '%s\t%s\n' harmless-noise 'Alarming lines that did no harm'
+    printf '%s\t%s\n' slow-rank 'The same ranks are late at every step'
+    printf '%s\t%s\n' uneven-work 'A different rank is late at each step'
+    printf '%s\t%s\n' input-bound 'The job waits for its input'
+    printf '%s\t%s\n' gc-pauses 'Python'"'"'s garbage collector pauses the job'
+    printf '%s\t%s\n' cpu-starved 'The job waits for a CPU'
+    printf '%s\t%s\n' slow-checkpoint 'Checkpoints take much of the job'"'"'s time'
+    printf '%s\t%s\n' gpu-throttled 'A GPU runs slower than the job'"'"'s others'
     printf '%s\t%s\n' orphan-holder 'Workers of a dead rank still hold a GPU'
     printf '%s\t%s\n' leaked-memory 'GPU memory has outlived its owner'
     printf '%s\t%s\n' unaccounted-memory 'GPU memory is in use, and nothing visible accounts for it'
@@ -126,6 +133,12 @@ function __gpudoctor_demos
     printf '%s\t%s\n' slow-input 'no hang'
     printf '%s\t%s\n' slow-pipeline 'no hang'
     printf '%s\t%s\n' solo-evaluation 'no hang'
+    printf '%s\t%s\n' slow-rank slow-rank
+    printf '%s\t%s\n' uneven-work uneven-work
+    printf '%s\t%s\n' input-bound input-bound
+    printf '%s\t%s\n' gc-pauses gc-pauses
+    printf '%s\t%s\n' cpu-starved cpu-starved
+    printf '%s\t%s\n' slow-checkpoint slow-checkpoint
 end
 
 complete -c gpudoctor -f
@@ -153,6 +166,22 @@ complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l send -r -F -d 'Bring
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l node-timeout -x -d 'How long a node may keep us waiting'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l fan-out -x -d 'Connections to set up at a time'
 complete -c gpudoctor -n '__gpudoctor_flags_of why-hang' -l causes -r -F -d 'Add your site'"'"'s own causes'
+
+complete -c gpudoctor -n '__gpudoctor_in ""' -a why-slow -d 'Say who is costing a running job its time, where, and how much'
+complete -c gpudoctor -n '__gpudoctor_in why-slow' -a '(__gpudoctor_pids)'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l window -x -d 'How long to look'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l save -r -F -d 'Write the evidence, for `gpudoctor explain`'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l json -d 'Print one JSON object instead of text'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l html -r -F -d 'Also write one self-contained page, for a ticket'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l speedscope -r -F -d 'Also write the stack samples of why-slow, for a flame-graph viewer'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l slurm-job -x -d 'Look at this job'"'"'s nodes, through srun or else ssh'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l hosts -x -a '(__fish_print_hostnames)' -d 'Look at these nodes, through ssh: '"'"'n[01-16],m3'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l hostfile -r -F -d 'The same, one host a line'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l exec -x -a '(__gpudoctor_job)' -d 'Reach each node with this: '"'"'kubectl exec -i {host} --'"'"''
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l remote-command -x -a '(__gpudoctor_job)' -d 'gpudoctor on the nodes'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l send -r -F -d 'Bring the one-file bundle along'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l node-timeout -x -d 'How long a node may keep us waiting'
+complete -c gpudoctor -n '__gpudoctor_flags_of why-slow' -l fan-out -x -d 'Connections to set up at a time'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a stacks -d 'Show a job'"'"'s stacks, merged, the odd ones first'
 complete -c gpudoctor -n '__gpudoctor_in stacks' -a '(__gpudoctor_pids)'
@@ -255,7 +284,7 @@ complete -c gpudoctor -n '__gpudoctor_in causes' -a '(__gpudoctor_causes)'
 complete -c gpudoctor -n '__gpudoctor_flags_of causes' -l json -d 'Print one JSON object instead of text'
 complete -c gpudoctor -n '__gpudoctor_flags_of causes' -l causes -r -F -d 'Add your site'"'"'s own causes'
 
-complete -c gpudoctor -n '__gpudoctor_in ""' -a demo -d 'Hang a real torch job, diagnose it and clean up'
+complete -c gpudoctor -n '__gpudoctor_in ""' -a demo -d 'Hang or slow down a real torch job, diagnose it and clean up'
 complete -c gpudoctor -n '__gpudoctor_in demo' -a '(__gpudoctor_demos)'
 complete -c gpudoctor -n '__gpudoctor_flags_of demo' -l list -d 'List the scenarios'
 complete -c gpudoctor -n '__gpudoctor_flags_of demo' -l json -d 'Print one JSON object instead of text'

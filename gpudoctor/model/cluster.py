@@ -28,6 +28,7 @@ class Observe(Struct, tag=True, kw_only=True):
     # or not its user asked, so that name must stay unknown to us.
     ask_ras_on: list[str] = []
     evidence_format: int = 1  # The newest that the asking side reads. Version 0.1 does not say.
+    profile: bool = False
 
 
 class FindHolders(Struct, tag=True):

@@ -81,6 +81,7 @@ def observe_fleet(fleet: Fleet, pid: int | None, look: Look, supervisor: str | N
         slurm_components=fleet.slurm_components,
         supervisor=supervisor,
         evidence_format=VERSION,
+        profile=look.profile,
         ask_ras_on=fleet.hosts if look.ras else [],
     )
     views = _look(fleet, task, fleet.hosts)
