@@ -100,6 +100,32 @@ def test_a_slow_request_is_not_hung(server):
     assert (report["verdict"], report["state"]) == ("unclear", None)
 
 
+HEALTHY_WITH_A_WAITING_CLIENT = {
+    "a long poll, while the main thread is parked": "threading.Event().wait()",
+    "a slow request, beside a thread that listens to a silent server": """
+silent = socket.create_server(("127.0.0.1", 0))
+feed = socket.create_connection(silent.getsockname())
+threading.Thread(target=lambda: feed.recv(1)).start()
+multiprocessing.get_context("fork").Process(target=exec, args=["while True: pass"]).start()
+asyncio.new_event_loop().run_forever()
+""",
+}
+
+
+@pytest.mark.parametrize("kind", HEALTHY_WITH_A_WAITING_CLIENT)
+def test_a_waiting_client_alone_does_not_make_a_server_hung(start, kind):
+    serving = """
+import asyncio, multiprocessing, socket
+port = socket.create_server(("127.0.0.1", 0))
+client = socket.create_connection(port.getsockname())
+client.sendall(b"GET /events")
+held = port.accept()
+threading.Thread(target=lambda: port.accept()).start()
+threading.Timer(0.2, ready).start()
+"""
+    assert look(start(serving + HEALTHY_WITH_A_WAITING_CLIENT[kind]))["verdict"] == "unclear"
+
+
 def install(folder, path, source):
     """Write a stand-in for a library's file, and return a line that runs it."""
     file = folder / "site-packages" / path

@@ -18,11 +18,13 @@ from gpudoctor.diagnose.waits.front_ends import (
     accepts_requests,
     awaits_a_message,
     is_parked,
+    is_parked_for_good,
     longest_unanswered,
 )
 from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.diagnose.waits.thread_wait import wait_of
+from gpudoctor.diagnose.waits.work import work_in_window
 from gpudoctor.frameworks.registry.stacks import bare_name, is_training
 from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.report import Link
@@ -70,12 +72,12 @@ def work_outstanding(evidence: Evidence, blame: Blame) -> str | None:
 
 def doubt_about_server(evidence: Evidence, blame: Blame) -> str | None:
     """Why a server that stands still, and is not plainly idle, may be healthy all the same."""
-    if not work_outstanding(evidence, blame):
-        if any(chain.behind_front_end for chain in blame.end_chains):
-            return "nothing shows that a request is waiting for it"
+    if any(chain.behind_front_end for chain in blame.end_chains):
+        return _doubt_behind_front_end(evidence)
+    if not _only_a_client_waits(evidence, blame):
         return None
-    if blame.cause == codes.ENGINE_STALLED and not engines_in_a_step(evidence):
-        return "every part of the server waits for a message, so the request is lost, or is meant to wait"
+    if blame.cause == codes.ENGINE_STALLED or all(map(_may_be_at_rest, blame.end_chains)):
+        return "a client has had no answer, and nothing works on its request: it is lost, or is meant to wait"
     return None
 
 
@@ -141,6 +143,34 @@ def _may_be_idle_server(evidence: Evidence, blame: Blame) -> bool:
     return all(
         awaits_a_message(wait) or is_parked(wait) for chain in chains for wait in (chain.first, chain.last)
     )
+
+
+def _doubt_behind_front_end(evidence: Evidence) -> str | None:
+    """Nothing ties a request to the thread or child that is stuck, so any other may be serving it."""
+    if not longest_unanswered(evidence.members):
+        return "nothing shows that a request is waiting for it"
+    own = [member for member in evidence.members if not member.outsider]
+    if work := next(work_in_window(evidence, own), None):
+        return f"{work}, and may be serving the request"
+    if any(wait_of(member, thread).spins for member in own for thread in member.threads if thread.frames):
+        return "a thread waits for its GPU or its peers, and may be serving the request"
+    return None
+
+
+def _only_a_client_waits(evidence: Evidence, blame: Blame) -> bool:
+    """Whether an unanswered client is the one sign of work. A long poll, or a one-way stream, looks the same."""
+    if engines_in_a_step(evidence) or any(map(_is_partway_through_a_step, blame.sync_points)):
+        return False
+    return longest_unanswered(evidence.members) is not None
+
+
+def _may_be_at_rest(chain: LocalChain) -> bool:
+    """Whether it stands as it might with no request. A front end's main thread is often parked for good."""
+    if chain.has_task:
+        return False
+    if is_parked_for_good(chain.first) and not accepts_requests(chain.first.member):
+        return False
+    return all(awaits_a_message(wait) or is_parked(wait) for wait in (chain.first, chain.last))
 
 
 def _shows_a_cause(chain: LocalChain) -> bool:

@@ -18,7 +18,9 @@ def is_dead(evidence: Evidence) -> bool:
 def is_starting(evidence: Evidence) -> bool:
     """Whether the job has a launcher, and nothing else yet."""
     own = _own_members(evidence)
-    return evidence.window is not None and bool(own) and all(member.role == "launcher" for member in own)
+    if evidence.window is None or evidence.gone_ranks:
+        return False
+    return bool(own) and all(member.role == "launcher" for member in own)
 
 
 def report_dead_job(evidence: Evidence) -> Report:

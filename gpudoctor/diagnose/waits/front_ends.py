@@ -40,6 +40,13 @@ def is_parked(wait: Wait) -> bool:
     return wait.code in (codes.SLEEP, codes.CHILD_WAIT)
 
 
+def is_parked_for_good(wait: Wait) -> bool:
+    """Whether it is parked, and never woke to look for work."""
+    if awaits_a_message(wait) or not is_parked(wait):
+        return False
+    return wait.activity is not None and not wait.activity.slices
+
+
 def longest_unanswered(members: Iterable[Member]) -> float | None:
     """For how many seconds some client of the job has waited for a first byte in answer to its request."""
     fronts = (member for member in members if member.unanswered_seconds and accepts_requests(member))
@@ -58,7 +65,7 @@ def stuck_engines(front: Wait, neighbours: Sequence[Member]) -> list[Wait]:
     stuck = [wait for wait in children if _is_blocked(wait)]
     if member.unanswered_seconds:
         stuck += (wait for wait in _thread_waits(member) if _is_blocked(wait))
-        stuck += (wait for wait in children if _is_parked_for_good(wait))
+        stuck += (wait for wait in children if is_parked_for_good(wait))
     return [wait for wait in stuck if read_stack(wait.thread.frames).user_frame]
 
 
@@ -75,10 +82,3 @@ def _is_blocked(wait: Wait) -> bool:
     if wait.guessed or awaits_a_message(wait) or is_parked(wait):
         return False
     return wait.mechanism in (*_NEVER_AN_INBOX, codes.LOCK_WAIT, codes.NETWORK_IO)
-
-
-def _is_parked_for_good(wait: Wait) -> bool:
-    """Whether it is parked, and never woke to look for work."""
-    if awaits_a_message(wait) or not is_parked(wait):
-        return False
-    return wait.activity is not None and not wait.activity.slices
