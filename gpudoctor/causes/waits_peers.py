@@ -20,6 +20,11 @@ _UNEVEN_INPUTS = (
     "give every rank as many batches, with DistributedSampler or torch.distributed.algorithms.Join"
 )
 
+_TEST_THE_LINKS = (
+    "The first all-reduce may never have returned. As a test, start again with NCCL_P2P_DISABLE=1: if that works, "
+    "direct links between the GPUs are broken, often by ACS or the IOMMU. Across nodes, check NCCL_SOCKET_IFNAME."
+)
+
 CAUSES = (
     Cause(
         code="collective-wait",
@@ -53,6 +58,14 @@ CAUSES = (
         lines=(
             LineSign("missing ranks: ", r"missing ranks: (?P<ranks>\d[\d, ]*)", "wait"),
             LineSign("waiting for remainder of ranks", weight="wait"),
+            # vLLM and SGLang log this just before their first all-reduce.
+            LineSign(
+                " is using nccl==",
+                weight="wait",
+                remedy=_TEST_THE_LINKS,
+                routine=True,
+                until="is assigned as|P2P|[Ll]oad|message queue|Init torch distributed ends",
+            ),
             LineSign("and may be stuck", weight="wait", until="This thread is unstuck"),
         ),
     ),

@@ -15,14 +15,14 @@ _ROLL_CALLS = (
         r"GLOBAL_RANK: (?P<rank>\d{1,6}), MEMBER: \d+/(?P<size>\d{1,6})",
         "wait",
         routine=True,
-        until=r"All (?:distributed|DDP) processes registered|LOCAL_RANK: \d+ - CUDA_VISIBLE_DEVICES",
+        until=r"All (?:distributed|DDP) processes registered|LOCAL_RANK: \d+ - CUDA_VISIBLE_DEVICES|\| Name +\| Type",
     ),
     LineSign(
         "distributed_init_method=",
         r"world_size=(?P<size>\d{1,6}) rank=(?P<rank>\d{1,6}) ",
         "wait",
         routine=True,
-        until="is assigned as|is using nccl|is connected to",
+        until="is assigned as|is using nccl|is connected to|nodes in the distributed environment",
     ),
     LineSign(
         "core engine proc(s) to connect", weight="wait", routine=True, until=r"proc\(s\) to start|READY"
@@ -164,9 +164,15 @@ CAUSES = (
         lines=(
             *signs(
                 "wait",
-                "Waiting in store based barrier",
                 "is waiting for enough nodes to join",
             ),
+            LineSign(
+                "Waiting in store based barrier",
+                r"rank: (?P<rank>\d{1,6}),.*world_size=(?P<size>\d{1,6})",
+                "wait",
+                until="Completed store-based barrier",
+            ),
+            LineSign("Waiting in store based barrier", weight="wait"),
             LineSign("client socket has failed to connect", "retrying", "wait", overrides=True),
             *(
                 LineSign(text, weight="wait", remedy=_ASK_RAY_FOR_LESS)

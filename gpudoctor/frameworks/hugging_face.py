@@ -19,7 +19,10 @@ FRAMEWORK = Framework(
         "file-lock": (FrameSign(r"huggingface_hub/utils/_fixes\.py$", "WeakFileLock"),),
         "stdin-wait": (FrameSign(r"dynamic_module_utils\.py$", "resolve_trust_remote_code"),),
     },
-    finish_lines=(FinishLine("train_runtime", skimmed=True),),
+    finish_lines=(
+        FinishLine("train_runtime", skimmed=True),
+        FinishLine("metrics *****", r"^\*{5} (?:eval|predict|test) metrics"),
+    ),
     remedies={
         "network-io": (
             Remedy(

@@ -210,7 +210,7 @@ def test_a_rank_that_the_log_states_needs_no_assumption(report_on):
     [
         ([0, 1], "all 2 ranks announced themselves"),
         ([0, 0, 1, 1], "all 2 ranks announced themselves"),
-        ([0], "rank 1 never appeared"),
+        ([0], "rank 1 never announced"),
         ([0, 0], "rank 0 appeared more than once"),
     ],
 )
@@ -226,3 +226,9 @@ def test_the_error_of_an_actor_that_could_not_start_is_quoted(report_on):
         '  File "/w/actor.py", line 40, in __init__\n    rate = settings["lr"]\nKeyError: \'lr\'\n'
     )
     assert (report.cause, report.chain[-1].file) == ("user-exception", "/w/actor.py")
+
+
+def test_a_roll_call_outlasts_the_start_of_later_ranks(report_on):
+    text = "Initializing distributed: GLOBAL_RANK: 0, MEMBER: 1/2\n" + "Seed set to 42\n" * 6
+    assert answer_of(report_on(text)) == ("unclear", "rendezvous-wait", [])
+    assert report_on(text + STEPS).cause is None

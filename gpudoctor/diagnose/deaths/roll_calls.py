@@ -6,6 +6,7 @@ from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.model.logs import Event, LogFacts
 from gpudoctor.model.wording import rank_list
 
+_LINES_OF_STARTING_UP = 30
 _RANKS_PER_NODE = 4  # From so many absent ranks on, a node's log may simply be missing.
 
 
@@ -15,6 +16,10 @@ def without_stale_routine(events: list[Event], log: LogFacts) -> list[Event]:
     says_more = any((event.code or event.status) and event.weight != "outside" for event in others)
     if says_more or log.working or log.finished or log.dumped:
         return others
+    if not events and not log.last_words.progress:
+        # Other ranks go on starting, and print much, while the first ones wait for them.
+        events = [event for event in log.events if event.routine and event.announced]
+        events = [event for event in events if event.lines_after <= _LINES_OF_STARTING_UP]
     if any(event.routine and traits_of(event.code).phase for event in events):
         return [event for event in events if not event.routine or traits_of(event.code).phase]
     return events
@@ -29,7 +34,9 @@ def call_the_roll(log: LogFacts) -> tuple[list[int], list[str]]:
     absent = [rank for rank in range(size) if rank not in counts]
     if not absent:
         return [], [f"all {size} ranks announced themselves, so they started but did not reach each other"]
-    notes = [f"of {size} ranks, {rank_list(absent)} never appeared in these logs"]
+    notes = [f"of {size} ranks, {rank_list(absent)} never announced joining in these logs"]
+    if any(event.announced and not event.routine for event in log.events):
+        counts = Counter(counts.keys())  # A rank repeats such a line for as long as it waits.
     # A logger with two handlers doubles every line, so a rank has to stand out, or else make up the number.
     usual = 1 if counts.total() == size else min(counts.values())
     if doubled := sorted(rank for rank, count in counts.items() if count > usual):
