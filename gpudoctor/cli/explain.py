@@ -15,6 +15,7 @@ from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.render.json import print_json
 from gpudoctor.render.report import print_report
 from gpudoctor.render.status_line import status_line
+from gpudoctor.render.survey import print_survey
 from gpudoctor.render.terminal import Screen
 
 EXAMPLES = [
@@ -28,9 +29,7 @@ EXAMPLES = [
 def command(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="PATH...", help="Files or folders about one job; - is stdin.", show_default=False
-        ),
+        typer.Argument(metavar="PATH...", help="Files or folders; - is stdin.", show_default=False),
     ] = None,
     slurm_job: Annotated[
         str | None, typer.Option(metavar="ID", help="Find this job's logs, and read them too.")
@@ -41,7 +40,7 @@ def command(
     """Find the true cause of a dead job in what it left behind.
 
     Reads logs, stack dumps, flight-recorder dumps, RAS replies, dmesg and saved evidence, tells them apart
-    by content, and joins them into one verdict.
+    by content, and joins them into one verdict. Logs of several jobs get a table with a line for each.
     """
     if slurm_job is not None:
         from gpudoctor.collect.files.slurm_logs import find_logs
@@ -55,6 +54,8 @@ def command(
     report.gaps += leftover_gaps()
     if json:
         print_json(report)
+    elif report.survey:
+        print_survey(Screen(), report, report.survey)
     else:
         print_report(Screen(), report)
     write_html(html, report, [attempt.evidence for attempt in attempts])

@@ -91,6 +91,7 @@ class LastWords(Struct, kw_only=True):
     progress: Citation | None = None  # Its last line of progress.
     step: str | None = None  # Such as "epoch 3, step 400".
     time: float | None = None  # Of that progress, in seconds into the year.
+    since: float | None = None  # The time of the file's first progress.
 
 
 class OwnVerdict(Struct, kw_only=True):

@@ -51,6 +51,16 @@ class Attempt(Struct, kw_only=True):
     headline: str
 
 
+class Survey(Struct, kw_only=True):
+    """What the jobs of one folder have in common."""
+
+    headline: str
+    order: list[str]  # Their names, oldest first.
+    nodes: dict[str, str]  # For each job that went wrong, where it did, if its log says.
+    repeated_causes: dict[str, int]
+    repeated_nodes: dict[str, int]
+
+
 class Report(Result, kw_only=True):
     verdict: Verdict
     headline: str
@@ -79,7 +89,8 @@ class Report(Result, kw_only=True):
     rank_groups: list[RankGroup] = []
     evidence_index: int = 0  # Which of the jobs or attempts that were judged together it is about.
     attempts: list[Attempt] = []  # Every attempt, where the input holds several.
-    other_jobs: "list[Report]" = []  # The node's other jobs, when no pid was given.
+    other_jobs: "list[Report]" = []  # The node's other jobs, when no pid was given; or the folder's.
+    survey: Survey | None = None  # Where files of several jobs were read together.
 
     @property
     def exit_status(self) -> Exit:

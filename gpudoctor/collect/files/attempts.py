@@ -3,12 +3,13 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from gpudoctor.collect.files.find import ProgressCallback, natural_order, read_sources
 from gpudoctor.collect.files.formats import InputFile
+from gpudoctor.collect.files.jobs import split_into_jobs
 from gpudoctor.diagnose.cluster.join_evidence import join_jobs
 from gpudoctor.model.cluster import Answers, JobPart, NodeView
 from gpudoctor.model.errors import UserError
@@ -45,15 +46,23 @@ def read_inputs(
         first = gaps[0]
         others = f" (nor {len(gaps) - 1} more)" if len(gaps) > 1 else ""
         raise UserError(f"cannot read {first.what}{others}: {first.why}", first.fix)
-    attempts = []
-    for number, attempt in enumerate(_attempts(sources)):
-        for job in _jobs_in(attempt):
-            job.evidence.attempt += number
-            attempts.append(job)
+    # Attempts that have folders of their own follow each other in time, and are still one job.
+    has_attempts = any(_ATTEMPT_FOLDER.search(source.name) for source in sources)
+    jobs = [(None, sources)] if has_attempts else split_into_jobs(sources)
+    attempts = [attempt for name, files in jobs for attempt in _attempts_of_job(name, files)]
     gaps = _folded(gaps + [gap for source in sources for gap in source.gaps])
     for evidence, _ in attempts:
         evidence.gaps += gaps
     return attempts
+
+
+def _attempts_of_job(name: str | None, sources: list[InputFile]) -> Iterator[AttemptInput]:
+    for number, attempt in enumerate(_attempts(sources)):
+        for job in _jobs_in(attempt):
+            job.evidence.attempt += number
+            if job.log:
+                job.log.job = name
+            yield job
 
 
 def _folded(gaps: list[Gap]) -> list[Gap]:

@@ -1,23 +1,32 @@
-"""One report for files that hold several attempts of a job."""
+"""One report for files that hold several attempts of a job, or several jobs."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
 from gpudoctor.diagnose.verdict.judge import judge, most_urgent
 from gpudoctor.model.evidence import Evidence
-from gpudoctor.model.logs import AttemptInput
-from gpudoctor.model.report import Attempt, Report
+from gpudoctor.model.logs import AttemptInput, LogFacts
+from gpudoctor.model.report import Attempt, Report, Survey
 
 
 def judge_attempts(attempts: Sequence[AttemptInput]) -> Report:
-    """The latest attempt, with a line for each of the others."""
+    """The latest attempt, with a line for each of the others. Of several jobs, the worst carries the rest."""
     reports = [judge(evidence, log) for evidence, log in attempts] or [judge(Evidence())]
     if _are_jobs_side_by_side(attempts):
         return most_urgent(reports)
-    # An attempt of which nothing is known has nothing to report.
-    known = [index for index, report in enumerate(reports) if report.verdict != "unclear" or report.cause]
-    latest = max(known, default=len(reports) - 1)
-    chosen = reports[latest]
-    chosen.evidence_index = latest
+    by_job = defaultdict(list)
+    for index, report in enumerate(reports):
+        report.evidence_index = index
+        log = attempts[index].log if attempts else None
+        by_job[log.job if log else None].append(report)
+    named = {name: _latest(of_job) for name, of_job in by_job.items() if name}
+    return _surveyed(named, attempts) if len(named) > 1 else _latest(reports)
+
+
+def _latest(reports: Sequence[Report]) -> Report:
+    """The last attempt of which anything is known."""
+    known = [report for report in reports if report.verdict != "unclear" or report.cause]
+    chosen = (known or reports)[-1]
     if len(reports) > 1:
         chosen.attempts = [
             Attempt(
@@ -36,3 +45,33 @@ def _are_jobs_side_by_side(attempts: Sequence[AttemptInput]) -> bool:
     """Whether these are a node's several jobs, saved in one look, and not attempts of one job."""
     looks = [evidence for evidence, _ in attempts if evidence.window]
     return len({look.job for look in looks}) > len({look.attempt for look in looks})
+
+
+def _surveyed(jobs: dict[str, Report], attempts: Sequence[AttemptInput]) -> Report:
+    """The report on the latest job that went wrong, carrying the others and what they have in common."""
+    for name, report in jobs.items():
+        report.job = name
+    wrong = {name: one for name, one in jobs.items() if one.verdict in ("hung", "failed") and not one.stopped}
+    nodes = {
+        name: node for name, one in wrong.items() if (node := _node_of(one, attempts[one.evidence_index].log))
+    }
+    subject = list((wrong or jobs).values())[-1]
+    subject.other_jobs = [report for report in jobs.values() if report is not subject]
+    subject.survey = Survey(
+        headline=f"{len(jobs)} jobs, of which {len(wrong) or 'none'} went wrong",
+        order=list(jobs),
+        nodes=nodes,
+        repeated_causes=_repeated(report.cause for report in wrong.values() if report.cause),
+        repeated_nodes=_repeated(nodes.values()),
+    )
+    return subject
+
+
+def _node_of(report: Report, log: LogFacts | None) -> str | None:
+    """The node of the failure's own line, or else that of the first process to exit badly."""
+    exits = (event.host for event in (log.events if log else ()) if event.status and event.host)
+    return report.findings[0].host or next(exits, None)
+
+
+def _repeated(items: Iterable[str]) -> dict[str, int]:
+    return {item: times for item, times in Counter(items).most_common() if times > 1}

@@ -35,6 +35,7 @@ class Timeline:
     def __init__(self) -> None:
         self.position = 0
         self.last_progress: LogLine | None = None
+        self._first_progress: LogLine | None = None
         self._rhythm = Rhythm()
         self._repliers: set[Speaker] = set()
         self._marks: dict[Mark, list[int]] = defaultdict(list)
@@ -48,6 +49,7 @@ class Timeline:
             self._repliers.add(line.speaker)
             self.mark("progress")
         if kind in ("progress", "reply"):
+            self._first_progress = self._first_progress or line
             self.last_progress = line
         if self._is_an_advance(line, kind):
             self.mark("advance")
@@ -96,6 +98,8 @@ class Timeline:
             dumped=dump > progress,
         )
         ending.last_words.stage = self._stage(ending, attempt)
+        if self._first_progress:
+            ending.last_words.since = time_of(self._first_progress.whole)
         if self.last_progress and progress == self.latest("progress"):
             _note_progress(ending.last_words, self.last_progress)
         return ending
