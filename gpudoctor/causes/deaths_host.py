@@ -328,6 +328,7 @@ CAUSES = (
                 for literal, pattern in _CANNOT_LAUNCH
             ),
             *(LineSign(literal, _FROM_A_SHELL, "hint", remedy=_FIX_THE_SCRIPT) for literal in _SHELL_ERRORS),
+            *signs("hint", "Error: ", "ERROR: ", "FATAL: ", pattern=r"^(?:Error|ERROR|FATAL): +\S"),
         ),
     ),
 )

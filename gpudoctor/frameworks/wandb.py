@@ -17,6 +17,7 @@ FRAMEWORK = Framework(
         "stdin-wait": (FrameSign(r"wandb/", "prompt_choices _prompt_choice prompt_api_key"),),
     },
     ignored_lines=("wandb:",),  # Its closing summary repeats the metrics, after a crash too.
+    result_lines=("wandb: run summary",),
     remedies={
         "network-io": (
             Remedy(

@@ -32,24 +32,29 @@ def _is_a_failure_of_its_own(event: Event) -> bool:
 
 
 def last_hint(events: list[Event], log: LogFacts) -> Event | None:
-    """The last telling warning of a job that died without saying why, or that never got going."""
+    """The last telling warning of a job that died without saying why, or the error that its log ends in."""
     hints = [event for event in reversed(log.events) if event.is_hint and event.code]
     if any(event.fatal and event.weight != "outside" for event in events):
         return next((hint for hint in hints if _may_explain_a_death(hint)), None)
-    if events or log.last_words.progress:
+    if events:
         return None
-    launch_errors = (hint for hint in hints if _is_a_launch_error(hint))
-    return next((hint for hint in launch_errors if hint.lines_after <= _LINES_AFTER_A_LAST_WORD), None)
+    return next((hint for hint in hints if _is_a_plain_error(hint) and _ends_the_log(hint, log)), None)
+
+
+def _ends_the_log(error: Event, log: LogFacts) -> bool:
+    if not log.last_words.progress:
+        return error.lines_after <= _LINES_AFTER_A_LAST_WORD
+    return not (error.lines_after or error.work_followed or log.finished or error.finish_before or error.survived_before)
 
 
 def _may_explain_a_death(hint: Event) -> bool:
-    if _is_a_launch_error(hint):
+    if _is_a_plain_error(hint):
         return not hint.progress_after and hint.lines_after <= _LINES_AFTER_A_LAST_WORD
     return not hint.work_followed and hint.code not in (codes.USER_EXCEPTION, codes.PEER_DIED)
 
 
-def _is_a_launch_error(hint: Event) -> bool:
-    """Whether a shell or a loader could not run something. A script goes on after that, so only its place tells."""
+def _is_a_plain_error(hint: Event) -> bool:
+    """Whether it is an error without a traceback, such as a shell's. Only its place tells if it ended the job."""
     return hint.code == codes.USER_EXCEPTION and not hint.raised
 
 

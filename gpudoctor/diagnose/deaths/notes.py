@@ -21,11 +21,17 @@ def notes(cause: Event | None, failures: list[Event], events: list[Event], log: 
         others = [event for event in events if event.code == codes.ENDED_FROM_OUTSIDE]
     # A GPU's fault matters to the node even where it was not this job's end.
     others += [event for event in survived if event.kernel and event.code == codes.GPU_HARDWARE]
+    # Some process died of an uncaught exception, even if the job did not.
+    others += [event for event in survived if _killed_a_process(event) and not _is_part_of(event, cause)]
     first_of_each = {event.code: event for event in reversed(others)}
     other_failures = [_other_failure(event) for event in first_of_each.values()][:_MOST_NOTES]
-    unrelated = [event for event in survived if not _is_part_of(event, cause)]
+    unrelated = [event for event in survived if not _is_part_of(event, cause) and not _killed_a_process(event)]
     several_files = len({event.citation.file for event in log.events}) > 1
     return other_failures + _unknown_xids(log) + _harmless(unrelated, several_files)
+
+
+def _killed_a_process(event: Event) -> bool:
+    return bool(event.code and event.fatal and event.raised and event.work_followed and not event.is_hint)
 
 
 def _is_part_of(event: Event, cause: Event | None) -> bool:

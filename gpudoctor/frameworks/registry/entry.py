@@ -142,5 +142,6 @@ class Framework(Struct, frozen=True, kw_only=True):
     launcher_banners: tuple[
         str, ...
     ] = ()  # How a line begins that shows that this launcher starts the ranks.
+    result_lines: tuple[str, ...] = ()  # How lines begin that show that some work was done.
     ignored_lines: tuple[str, ...] = ()  # How lines begin that say nothing about the work.
     gpu_lines: tuple[str, ...] = ()  # Regular expressions for lines that show that the job uses a GPU.

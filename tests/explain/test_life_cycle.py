@@ -1,0 +1,93 @@
+"""What a report says about how a log ends, and what it quotes when it understands nothing."""
+
+import pytest
+
+from tests.support.cli import gpudoctor
+from tests.support.logs import CASES, answer_of, explain
+
+BY_NAME = {case.name: case.text for case in CASES}
+STEPS = "2026-03-05 14:02:00 epoch 2 step 390 loss 1.0\n2026-03-05 14:02:10 epoch 2 step 400 loss 0.9\n"
+OUR_HANG = """gpudoctor: the job has been hung for 16 s; saving the evidence and ending it
+
+HUNG 18 s  ranks 1, 3 wait on a queue between threads; this is not a
+           collective problem  [lock-wait]
+
+  ranks 0, 2 wait in all_reduce #35                victims
+  └ ranks 1, 3 wait on a queue between threads     fit.py:32 on_step_end
+
+  Seen     saw 4 of 4 ranks
+
+W0101 10:00:00.1 90 torch/distributed/elastic/agent/server/api.py:753] Received 15 death signal, shutting down workers
+"""
+
+
+@pytest.fixture
+def report_on(tmp_path):
+    def report(text):
+        (tmp_path / "job.log").write_text(text, encoding="utf-8")
+        return explain(tmp_path / "job.log")
+
+    return report
+
+
+def quoted(report):
+    return [line.partition("job.log:")[2] for line in report.findings[0].evidence]
+
+
+def test_a_silent_exit_is_quoted_after_the_likeliest_lines(report_on):
+    chatter = "closing the reader\nflushing the cache\nreleasing the licence\ngoodbye\n"
+    report = report_on(f"{STEPS}cannot reach the licence server\n{chatter}srun: error: n1: task 0: Exited with exit code 3\n")
+    assert answer_of(report) == ("failed", None, [])
+    assert quoted(report)[0] == "3: cannot reach the licence server"
+    assert quoted(report)[-2:] == ["7: goodbye", "8: srun: error: n1: task 0: Exited with exit code 3"]
+
+
+def test_no_report_without_a_cause_is_without_a_quotation(report_on):
+    for case in CASES:
+        if case.answer[1] is None:
+            report = report_on(case.text)
+            assert report.last_lines or report.findings[0].evidence, case.name
+
+
+def test_a_log_that_only_stops_does_not_vouch_for_the_job():
+    done = gpudoctor("explain", "-", input=STEPS)
+    assert done.stdout.startswith("NO FAILURE  the log stops after epoch 2, step 400 (last progress at Mar 5 14:02:10)")
+    assert "stdin:2: epoch 2 step 400 loss 0.9" in done.stdout
+
+
+def test_a_cancelled_job_is_called_stopped():
+    done = gpudoctor("explain", "-", input=BY_NAME["cancelled-without-a-reason"])
+    assert (done.stdout.split()[0], done.returncode) == ("STOPPED", 1)
+
+
+@pytest.mark.parametrize(("lines", "stage"), [(8, "starting"), (40, "working")])
+def test_work_in_unknown_words_is_known_by_its_rhythm(lines, stage, report_on):
+    assert report_on("".join(f"tick {n} kimg {n * 50.1:.1f}\n" for n in range(lines))).stage == stage
+
+
+def test_a_line_from_each_of_many_ranks_has_no_rhythm(report_on):
+    assert report_on("".join(f"joined the store as rank {n}\n" for n in range(64))).stage == "starting"
+
+
+def test_appended_runs_are_listed(report_on):
+    report = report_on(BY_NAME["a-rerun-is-appended-and-works"])
+    assert [one.cause for one in report.attempts] == ["cuda-oom", None]
+
+
+def test_an_uncaught_exception_is_never_called_harmless(report_on):
+    died = 'Traceback (most recent call last):\n  File "/w/a.py", line 3, in <module>\nKeyError: 1\n'
+    report = report_on(died + STEPS + "Training complete\n")
+    assert report.verdict == "healthy"
+    assert [(one.code, one.severity) for one in report.findings] == [("user-exception", "warning")]
+
+
+def test_our_own_verdict_stands_for_the_attempt_that_we_ended(report_on):
+    report = report_on(STEPS + OUR_HANG)
+    assert answer_of(report) == ("hung", "lock-wait", [1, 3])
+    assert "fit.py:32" in quoted(report)[-1]
+
+
+def test_the_attempt_that_finished_is_the_subject(report_on):
+    report = report_on(f"{STEPS}{OUR_HANG}gpudoctor: starting attempt 1\n{STEPS}Training complete\n")
+    assert report.verdict == "healthy"
+    assert [one.cause for one in report.attempts] == ["lock-wait", None]
