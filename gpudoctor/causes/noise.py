@@ -40,6 +40,7 @@ CAUSES = (
                 "setsid.",
             ),
             LineSign("CANCELLED AT", r"CANCELLED AT \S+ (?:DUE to SIGNAL [\w ]+)?\*\*\*", "outside"),
+            LineSign("CANCELLED", r"\bState ?[:=] ?CANCELLED", "outside"),
             LineSign("^C", r"^\^C|\^C$", "outside"),
             *signs("outside", "SIGTERM", "SIGINT", "SIGHUP", "ignal 15", pattern=_GOT_A_SIGNAL),
             *signs(
@@ -184,6 +185,7 @@ UNEXPLAINED = (
         "BrokenProcessPool",
         "GPU core dump failed",
         "Error waiting on exit barrier",
+        "W&B process to finish... (failed",
     ),
     LineSign("CalledProcessError", weight="echo", inside=r"accelerate/commands/|distributed/launch\.py"),
     LineSign("DataLoader worker (pid", "signal: (?:Terminated|Hangup|Interrupt)", "echo"),

@@ -13,8 +13,8 @@ def print_survey(screen: Screen, report: Report, survey: Survey) -> None:
     screen.print(plain(survey.headline, "bold"))
     screen.print()
     jobs = {one.job: one for one in (report, *report.other_jobs)}
-    table = Table(box=None, header_style="bold", padding=(0, 0, 0, 2))
-    for heading in ("job", "verdict", "cause", "node", "what happened"):
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in ("JOB", "VERDICT", "CAUSE", "NODE", "WHAT HAPPENED"):
         table.add_column(heading, overflow="fold")
     for name in survey.order:
         job = jobs[name]
@@ -25,10 +25,7 @@ def print_survey(screen: Screen, report: Report, survey: Survey) -> None:
             plain(survey.nodes.get(name, "-")),
             plain(_what_happened(job)),
         )
-    for line in screen.render_lines(table, pad=False):
-        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-        text.rstrip()
-        screen.print(text)
+    screen.print(table)
     screen.print()
     repeated = survey.repeated_causes | survey.repeated_nodes
     screen.labelled("Repeated", [f"{what}: {count(times, 'job')}" for what, times in repeated.items()])

@@ -36,7 +36,9 @@ def quoted(report):
 
 def test_a_silent_exit_is_quoted_after_the_likeliest_lines(report_on):
     chatter = "closing the reader\nflushing the cache\nreleasing the licence\ngoodbye\n"
-    report = report_on(f"{STEPS}cannot reach the licence server\n{chatter}srun: error: n1: task 0: Exited with exit code 3\n")
+    report = report_on(
+        f"{STEPS}cannot reach the licence server\n{chatter}srun: error: n1: task 0: Exited with exit code 3\n"
+    )
     assert answer_of(report) == ("failed", None, [])
     assert quoted(report)[0] == "3: cannot reach the licence server"
     assert quoted(report)[-2:] == ["7: goodbye", "8: srun: error: n1: task 0: Exited with exit code 3"]
@@ -51,7 +53,9 @@ def test_no_report_without_a_cause_is_without_a_quotation(report_on):
 
 def test_a_log_that_only_stops_does_not_vouch_for_the_job():
     done = gpudoctor("explain", "-", input=STEPS)
-    assert done.stdout.startswith("NO FAILURE  the log stops after epoch 2, step 400 (last progress at Mar 5 14:02:10)")
+    assert done.stdout.startswith(
+        "NO FAILURE  the log stops after epoch 2, step 400 (last progress at Mar 5 14:02:10)"
+    )
     assert "stdin:2: epoch 2 step 400 loss 0.9" in done.stdout
 
 

@@ -45,7 +45,7 @@ def test_each_job_gets_a_line_and_repeats_are_counted(tmp_path):
         "fit.o1012": STEPS + "Training complete\n",
     }
     done = gpudoctor("explain", folder_of(tmp_path, files))
-    rows = [line.split()[:4] for line in done.stdout.splitlines() if line[2:3].isdecimal()]
+    rows = [line.split()[:4] for line in done.stdout.splitlines() if line[:2].isdecimal()]
     assert rows == [
         ["98", "FAILED", "gpu-hardware", "n7"],
         ["1003", "FAILED", "gpu-hardware", "n7"],

@@ -44,7 +44,13 @@ def last_hint(events: list[Event], log: LogFacts) -> Event | None:
 def _ends_the_log(error: Event, log: LogFacts) -> bool:
     if not log.last_words.progress:
         return error.lines_after <= _LINES_AFTER_A_LAST_WORD
-    return not (error.lines_after or error.work_followed or log.finished or error.finish_before or error.survived_before)
+    return not (
+        error.lines_after
+        or error.work_followed
+        or log.finished
+        or error.finish_before
+        or error.survived_before
+    )
 
 
 def _may_explain_a_death(hint: Event) -> bool:

@@ -25,7 +25,9 @@ def notes(cause: Event | None, failures: list[Event], events: list[Event], log: 
     others += [event for event in survived if _killed_a_process(event) and not _is_part_of(event, cause)]
     first_of_each = {event.code: event for event in reversed(others)}
     other_failures = [_other_failure(event) for event in first_of_each.values()][:_MOST_NOTES]
-    unrelated = [event for event in survived if not _is_part_of(event, cause) and not _killed_a_process(event)]
+    unrelated = [
+        event for event in survived if not _is_part_of(event, cause) and not _killed_a_process(event)
+    ]
     several_files = len({event.citation.file for event in log.events}) > 1
     return other_failures + _unknown_xids(log) + _harmless(unrelated, several_files)
 

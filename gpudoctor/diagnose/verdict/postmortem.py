@@ -123,13 +123,8 @@ def _culprit_citations(blame: Blame) -> list[Citation | None]:
 def death_report(death: Death, failures: Failures, *, is_symptom: bool = False) -> Report:
     """The report on a root failure, or on a symptom under which nothing can be seen."""
     cause = CATALOGUE[death.code]
-    victims: list[int]
-    if is_symptom:
-        culprits, victims = failures.silent, []
-    elif death is failures.stop:
-        culprits, victims = [], []
-    else:
-        culprits, victims = death.ranks, sorted(set(failures.victims).difference(death.ranks))
+    culprits = failures.silent if is_symptom else death.ranks
+    victims = sorted(set(failures.victims).difference(culprits)) if death is failures.root else []
     timed_out = failures.symptom and failures.symptom.code == COLLECTIVE_TIMEOUT
     chain = death_chain(death, victims, "then timed out" if timed_out else "then failed too")
     headline = _headline(cause, culprits, is_symptom)

@@ -116,6 +116,7 @@ _BUS_ID = re.compile(r"busid ([\da-f]{1,16})\b")
 _WORLD_SIZE = re.compile(r"(?:world[ _-]?size[\"']?[ =:]{1,3}|^rank \d+(?: of |/))(\d{1,6})\b")
 _NODES = re.compile(r"(?:nnodes|num_nodes|min_nodes)[\"']?[ =:]+(?:[2-9]|[1-9]\d)|node[_-]rank[ =:]+[1-9]")
 _LAUNCHER_BANNERS = gather(lambda one: one.launcher_banners)
+_RESULT_LINES = gather(lambda one: one.result_lines)
 _IGNORED_LINES = gather(lambda one: one.ignored_lines)
 _USES_GPU = re.compile(any_of(gather(lambda one: one.gpu_lines)))
 
@@ -140,6 +141,8 @@ def kind_of(text: str) -> LineKind:
 def _kind_of(text: str) -> LineKind:
     if _RELIEF.search(text):
         return "relief"
+    if text.startswith(_RESULT_LINES):
+        return "result"
     if text.startswith(_IGNORED_LINES):
         return "ignored"
     if "warning: " in text:

@@ -161,6 +161,8 @@ class TracebackReader:
 
     def _close(self, speaker: Speaker) -> Traceback | None:
         if ended := self._open.pop(speaker, None):
+            # multiprocessing prints what its finalizers raise, without a word that it goes on.
+            ended.ignored |= bool(ended.frames) and ended.frames[0].function == "_run_finalizers"
             ended.frames.reverse()
         return ended
 
