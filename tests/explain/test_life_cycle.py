@@ -53,8 +53,8 @@ def test_no_report_without_a_cause_is_without_a_quotation(report_on):
 
 def test_a_log_that_only_stops_does_not_vouch_for_the_job():
     done = gpudoctor("explain", "-", input=STEPS)
-    assert done.stdout.startswith(
-        "NO FAILURE  the log stops after epoch 2, step 400 (last progress at Mar 5 14:02:10)"
+    assert " ".join(done.stdout.split()).startswith(
+        "NO FAILURE the log stops after epoch 2, step 400 (last progress at Mar 5 14:02:10)"
     )
     assert "stdin:2: epoch 2 step 400 loss 0.9" in done.stdout
 

@@ -36,7 +36,7 @@ def last_hint(events: list[Event], log: LogFacts) -> Event | None:
     hints = [event for event in reversed(log.events) if event.is_hint and event.code]
     if any(event.fatal and event.weight != "outside" for event in events):
         return next((hint for hint in hints if _may_explain_a_death(hint)), None)
-    if events:
+    if events or log.dumped:
         return None
     return next((hint for hint in hints if _is_a_plain_error(hint) and _ends_the_log(hint, log)), None)
 
@@ -44,13 +44,9 @@ def last_hint(events: list[Event], log: LogFacts) -> Event | None:
 def _ends_the_log(error: Event, log: LogFacts) -> bool:
     if not log.last_words.progress:
         return error.lines_after <= _LINES_AFTER_A_LAST_WORD
-    return not (
-        error.lines_after
-        or error.work_followed
-        or log.finished
-        or error.finish_before
-        or error.survived_before
-    )
+    if log.finished or error.finish_before or error.survived_before:
+        return False
+    return not error.lines_after and not error.work_followed
 
 
 def _may_explain_a_death(hint: Event) -> bool:
@@ -60,7 +56,7 @@ def _may_explain_a_death(hint: Event) -> bool:
 
 
 def _is_a_plain_error(hint: Event) -> bool:
-    """Whether it is an error without a traceback, such as a shell's. Only its place tells if it ended the job."""
+    """Whether it is an error with no traceback, such as a shell's. Only its place tells if it was fatal."""
     return hint.code == codes.USER_EXCEPTION and not hint.raised
 
 

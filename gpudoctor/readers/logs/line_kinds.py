@@ -157,6 +157,11 @@ def _kind_of(text: str) -> LineKind:
         return "reply"
     if _PROGRESS.search(text) and not _PREPARATION.search(text):
         return "progress"
+    return _kind_of_status(text)
+
+
+def _kind_of_status(text: str) -> LineKind:
+    """The kind of a line that is no progress, but may say how things stand."""
     if _NO_THROUGHPUT.search(text) and (queues := _QUEUE.findall(text)):
         return "idle" if set(queues) == {"0"} else "alarm"
     if _IDLE.search(text):

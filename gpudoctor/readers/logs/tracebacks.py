@@ -19,7 +19,7 @@ SKIM_MARKS = ("Traceback", "Error:|Exception:|KeyboardInterrupt")
 _CHAINED = ("During handling of the above", "The above exception was the direct", "Original Traceback")
 _IGNORED = ("Exception ignored", "Error in atexit", "--- Logging error")
 _CAUGHT = re.compile(
-    r"(?i)^exception in (?:thread|callback)|retry|retries|skipp|ignor|non-?fatal|continuing|falling back"
+    r"(?i)^exception in (?:thread|callback)|retry|retries|skipp|(?<!nohup: )ignor|non-?fatal|continuing|falling back"
     r"|will try"
 )
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "run_job", "decorated_main")
