@@ -183,6 +183,8 @@ def _belongs(task: Observe | Sweep, process: Process, jobs_by_sluid: Mapping[str
         return True
     # A rank that was started over ssh, as by DeepSpeed, has no Slurm variables but may have been adopted.
     own_ids = {slurm_job(process), job_of(process, jobs_by_sluid)}
+    if task.supervisor and own_ids == {None}:
+        return True  # Nothing adopted it, and our mark says whose it is.
     return not own_ids.isdisjoint({task.slurm_job, *task.slurm_components})
 
 
