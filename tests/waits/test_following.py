@@ -93,3 +93,14 @@ def test_ranks_between_two_calls_are_not_blamed_for_what_their_driver_waits_for(
     driver = Member(role="launcher", pid=1, threads=[thread(GET, ours())])
     members = [rank(0, MAIN_LOOP), rank(1, MAIN_LOOP), driver, stuck_actor(7), raylet()]
     assert outcome(members) == ("hung", "ipc-wait", [], 7)
+
+
+def test_ranks_that_all_wait_in_a_library_that_we_do_not_know_get_their_line_and_no_cause():
+    members = [rank(number, Frame("sync", f"{PACKAGES}/acme/sync.py", 1), ours()) for number in (0, 1)]
+    assert outcome(members) == ("hung", None, [], 100)
+
+
+@pytest.mark.parametrize(("job_key", "verdict"), [(None, "unclear"), ("localhost|29500", "hung")])
+def test_a_lone_process_in_a_collective_has_unseen_peers_unless_its_launcher_says_otherwise(job_key, verdict):
+    evidence = Evidence(window=2.0, world_size=1, job_key=job_key, members=[rank(0, BARRIER, ours())])
+    assert judge(evidence).verdict == verdict

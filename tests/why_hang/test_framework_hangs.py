@@ -84,6 +84,19 @@ HANGS = {
         if (rank, step) == (1, 3): ready()
         dist.barrier()
     """),
+    "FSDP gathers its state on one rank": Hang(
+        "torch", 2, "collective-mismatch", [0], "every rank",
+        GROUP + """
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+    model = fully_shard(torch.nn.Linear(4, 4), mesh=dist.init_device_mesh("cpu", (2,)))
+    def save():
+        if rank != 0:
+            return
+        ready(); get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    save()
+    dist.barrier()
+    """),
     "DeepSpeed saves on one rank": Hang(
         "deepspeed", 2, "collective-mismatch", [0], "every rank",
         """
@@ -200,4 +213,6 @@ def test_a_hang_is_named_and_without_the_frameworks_file_nothing_wrong_is_said(s
     assert not report.get("other_jobs")
 
     blind = gpudoctor_json("why-hang", pid, env={"GPUDOCTOR_WITHOUT_FRAMEWORKS": hang.framework})
-    assert blind["verdict"] == "unclear" or outcome(blind) == right, outcome(blind)
+    # Without torch's own file no rank's wait is known. The standstill is still seen, with no cause or culprit.
+    fair = [right, ("hung", None, [])] if hang.framework == "torch" else [right]
+    assert blind["verdict"] == "unclear" or outcome(blind) in fair, outcome(blind)

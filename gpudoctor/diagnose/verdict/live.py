@@ -212,13 +212,16 @@ def _ends_out_of_sight(evidence: Evidence, blame: Blame) -> str | None:
     return None
 
 
-def _may_have_unknown_peers(_: Evidence, blame: Blame) -> str | None:
-    """A lone process that waits in C code, and that others can connect to, may be part of something larger."""
+def _may_have_unknown_peers(evidence: Evidence, blame: Blame) -> str | None:
+    """A process that we took for a whole job may be a part of one, under a framework that we do not know."""
     if len(blame.local_chains) != 1:
         return None
     [chain] = blame.local_chains.values()
-    if chain.last.unknown and chain.last.member.listens and not chain.last.member.outsider:
-        return "the wait ends in C code, in a process with a port open, so it may be for a peer that we do not know"
+    in_a_group = chain.first.member.communicates and chain.first.mechanism == codes.COLLECTIVE_WAIT
+    if in_a_group and evidence.job_key is None and evidence.world_size == 1:
+        return "it waits in a collective, but nothing says which processes are its peers"
+    if any(wait.unknown and wait.phase is None and wait.member.listens for wait in chain.waits):
+        return "it waits in C code and has a port open, so it may be waiting for a peer that we do not know"
     return None
 
 

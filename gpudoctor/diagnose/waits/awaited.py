@@ -9,7 +9,7 @@ from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.waits.frames import is_helper
 from gpudoctor.diagnose.waits.motion import Motion, motion_of
-from gpudoctor.diagnose.waits.tasks import is_worker, leading_wait, named_by, tasks_of
+from gpudoctor.diagnose.waits.tasks import is_worker, leading_wait, named_by, polls_in_a_library, tasks_of
 from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of
 from gpudoctor.model.evidence import Member
 
@@ -39,6 +39,9 @@ class Neighbourhood:
             return Awaited(self._pool_tasks(wait), passed_over=loops)
         if wait.shows("build-lock") and not self.other_end(wait):
             return Awaited([wait_of(builder) for builder in self._compiling_ranks[:1]])
+        if polls_in_a_library(wait):
+            children = (wait_of(child) for child in self._children(wait.member) if child.role == "other")
+            return Awaited([child for child in children if child.in_users_code], works_for_waiter=False)
         waits_for = traits_of(wait.mechanism).waits_for
         if waits_for == "child":
             return Awaited(_not_idle(map(wait_of, self.other_end(wait) or self._children(wait.member))))

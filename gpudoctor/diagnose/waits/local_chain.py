@@ -8,7 +8,7 @@ from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.waits.awaited import Awaited, Neighbourhood
 from gpudoctor.diagnose.waits.front_ends import stuck_engines
 from gpudoctor.diagnose.waits.motion import Motion, motion_of, motion_of_bystander
-from gpudoctor.diagnose.waits.tasks import awaits_tasks, is_worker, leading_wait, named_by
+from gpudoctor.diagnose.waits.tasks import awaits_tasks, is_worker, leading_wait, named_by, polls_in_a_library
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.model.evidence import Evidence, Member
 
@@ -122,7 +122,7 @@ class ChainFollower:
             return codes.FILE_LOCK  # No compiler is at work.
         on_a_queue = first.code == codes.LOCK_WAIT and first.in_plumbing
         if second and second.member is not first.member:
-            if on_a_queue:
+            if on_a_queue or polls_in_a_library(first):
                 return codes.CHILD_WAIT
         elif second and (on_a_queue or first.shows("pool")) and first.phase is None:
             if second.code != codes.BUSY_LOOP and traits_of(second.code).waits_for != "unknown":

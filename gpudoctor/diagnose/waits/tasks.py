@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from gpudoctor.diagnose.waits.frames import bare_name, is_helper
+from gpudoctor.causes.wait_codes import SLEEP
+from gpudoctor.diagnose.waits.frames import bare_name, is_helper, read_stack
 from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of
 from gpudoctor.frameworks.registry.stacks import is_users, takes_tasks
 from gpudoctor.model.evidence import Member
 
+_POLLS_A_SECOND = 2  # A retry with a back-off wakes less often.
 _WORD = re.compile(r"[A-Za-z]\w*")
 
 
@@ -34,6 +36,14 @@ def tasks_of(member: Member) -> list[Wait]:
 def awaits_tasks(wait: Wait) -> bool:
     """Whether it waits for work that it has handed over, which no idle server does."""
     return wait.shows("pool") or wait.shows("remote-call")
+
+
+def polls_in_a_library(wait: Wait) -> bool:
+    """Whether a library's code naps and wakes all the time, as a pool that we do not know may."""
+    if wait.code != SLEEP or wait.activity is None or not wait.thread.frames:
+        return False
+    wakes_often = wait.activity.slices >= _POLLS_A_SECOND * wait.activity.seconds
+    return wakes_often and not read_stack(wait.thread.frames).user_on_top
 
 
 def named_by(caller: Wait, tasks: Iterable[Wait]) -> list[Wait]:
