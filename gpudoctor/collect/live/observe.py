@@ -37,7 +37,6 @@ from gpudoctor.probes.proc.threads import CallTarget, inner_thread_ids, read_thr
 
 DEFAULT_WINDOW = 2.0
 DEFAULT_PROFILE_WINDOW = 10.0
-_CALLS_IN_A_PROFILE = 2000  # All that a recorder holds by default.
 _SAMPLES = 4  # After the first.
 
 
@@ -91,7 +90,7 @@ def _profile(
         profile_jobs(proc, profilers, look.window or DEFAULT_PROFILE_WINDOW, on_progress)
         jobs = []
         for sampler, profiler in zip(samplers, profilers, strict=True):
-            sampler.collectives.history = _CALLS_IN_A_PROFILE
+            sampler.collectives.history = profiler.calls_to_read()
             sampler.end()
             sampler.again()
             # A dump of each worker would cost more than all the rest, and only a hang needs those.

@@ -16,7 +16,7 @@ from gpudoctor.model.stacks import Thread
 from gpudoctor.model.wording import listing
 from gpudoctor.probes.deadline import NoAnswer, in_child, map_in_children, note_progress
 from gpudoctor.probes.gpu.nvml import SECONDS, read_driver
-from gpudoctor.probes.job.poller import poll_ranks
+from gpudoctor.probes.job.poller import Polled, Target, poll_ranks
 from gpudoctor.probes.job.pyspy import SECONDS_PER_DUMP, NoStacks
 from gpudoctor.probes.job.pyspy_record import Recording
 from gpudoctor.probes.proc.as_owner import become_owner, source_lines
@@ -29,6 +29,8 @@ _CPU_SHARE_A_RANK = 0.009
 _SECONDS_A_SAMPLE, _SECONDS_A_FRAME, _SECONDS_A_THREAD = 100e-6, 10e-6, 8e-6
 _LOWEST_RATE, _HIGHEST_RATE = 10, 60
 _WORKER_RATE = 8
+_MOST_CALLS = 2000  # All that a recorder holds by default.
+_MORE_CALLS, _EARLIER_CALLS = 1.3, 40  # For those made since the window, and for a job with slow steps.
 _GPU_READINGS = (0.2, 0.6)  # How far into the window. NVML can take seconds to start.
 _NEIGHBOURS_SHARE = 0.1  # Of one CPU.
 _MOST_NEIGHBOURS = 8
@@ -45,7 +47,7 @@ class Profiler:
         self._failures: dict[str, list[int]] = defaultdict(list)
         self._schedulings = {pid: read_scheduling(self._proc, pid) for pid in sampler.job.ranks}
         self._cpu_seconds = read_cpu_seconds(self._proc)
-        self.polled: dict[int, Profile] = {}
+        self.polled: dict[int, Polled] = {}
         self.drivers: list[Driver] = []
         self.gaps: list[Gap] = []
 
@@ -75,15 +77,21 @@ class Profiler:
         for recording in self._recordings.values():
             recording.close()
 
-    def working_threads(self) -> dict[int, int]:
-        """The id of the thread that trains, by the pid of each rank."""
+    def targets(self) -> dict[int, Target]:
+        """What to poll, by the pid of each rank."""
         found = {}
         for pid in self._sampler.job.ranks:
             dumps = self._sampler.stacks.get(pid)
             trains = [one for one in (dumps[-1] if dumps else ()) if _trains(one)]
             in_main = not trains or any(one.main for one in trains) or self._sampler.table[pid].inner_pid
-            found[pid] = pid if in_main else trains[0].tid or pid
+            reading = self._sampler.collectives.readings.get(pid)
+            found[pid] = Target(pid if in_main else trains[0].tid or pid, reading.counters if reading else {})
         return found
+
+    def calls_to_read(self) -> int:
+        """How far back the recorders must be read to cover the window. Decoding their entries is costly."""
+        made = [len(calls) for polled in self.polled.values() for calls in polled.calls.values()]
+        return min(_MOST_CALLS, round(_MORE_CALLS * max(made)) + _EARLIER_CALLS) if any(made) else _MOST_CALLS
 
     def uses_gpu(self) -> bool:
         tasks = ((pid, tid) for pid in self._sampler.job.ranks for tid in self._proc.numbers(pid, "task"))
@@ -96,8 +104,9 @@ class Profiler:
         for member in evidence.members:
             pid = member.pid or 0
             if pid in traces or pid in self._schedulings:
-                member.profile = self.polled.get(pid) or Profile()
+                member.profile = self.polled[pid].profile if pid in self.polled else Profile()
                 member.profile.trace, member.profile.scheduling = traces.get(pid), self._schedulings.get(pid)
+        self._add_polled_calls()
         node = evidence.nodes[0]
         node.cpu_count = os.cpu_count()
         node.neighbours = self._busiest_neighbours(evidence.window or 0.0)
@@ -108,6 +117,16 @@ class Profiler:
             if lost := [pid for pid in pids if self._sampler.lives(pid)]:
                 fix = "look again, or upgrade py-spy"
                 evidence.gaps.append(Gap(f"the samples of pid {listing(lost, 4)}", why, fix, kind="samples"))
+
+    def _add_polled_calls(self) -> None:
+        """Where the recorder is off, the moments at which a group's count rose stand in for its history."""
+        for pid, reading in self._sampler.collectives.readings.items():
+            recorded = {(track.group, track.backend) for track in reading.tracks if track.history}
+            for track in reading.tracks if pid in self.polled else ():
+                if track.source == "counter" and (track.group, track.backend) not in recorded:
+                    track.history = self.polled[pid].calls.get((track.group, track.backend), [])[
+                        -_MOST_CALLS:
+                    ]
 
     def _rate(self, pid: int) -> int:
         frames = sum(len(thread.frames) for thread in self._sampler.stacks[pid][-1])
@@ -212,13 +231,13 @@ def profile_jobs(
     start = time.monotonic()
     for profiler in profilers:
         profiler.start()
-    threads = {pid: tid for profiler in profilers for pid, tid in profiler.working_threads().items()}
+    targets = {pid: target for profiler in profilers for pid, target in profiler.targets().items()}
 
     def show_progress() -> None:
         if on_progress:
             on_progress((time.monotonic() - start) / seconds)
 
-    tasks: list[Callable[[], object]] = [lambda: poll_ranks(proc, threads, start + seconds, show_progress)]
+    tasks: list[Callable[[], object]] = [lambda: poll_ranks(proc, targets, start + seconds, show_progress)]
     on_gpus = [profiler for profiler in profilers if profiler.uses_gpu()]
     if on_gpus:
         tasks.append(lambda: _read_gpus([start + share * seconds for share in _GPU_READINGS]))

@@ -95,6 +95,9 @@ def _cause_of_waiting(survey: Survey) -> str | None:
     if computes_more or contention(survey) < _EXPLAINS * waited / total:
         return None
     # The ranks queue enough for that alone to scatter their arrivals. Only a line can show more than that.
+    queued = sum(_late_and_rest(survey, lambda usage: usage.queued)[0])
+    if not survey.imbalance.culprits and queued >= _EXPLAINS * waited:
+        return codes.CPU_STARVED
     on_lines = sum(spot.share for spot in spots_of_late_ranks(survey, waited / total)) * total
     unexplained = on_lines - max(0.0, _excess(survey, lambda usage: usage.queued))
     return None if unexplained >= _EXPLAINS * waited else codes.CPU_STARVED

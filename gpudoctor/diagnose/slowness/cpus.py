@@ -14,6 +14,7 @@ from gpudoctor.model.profile import Neighbour, Scheduling
 from gpudoctor.model.wording import Phrase, count, percent, ranges, rank_list
 
 _OFTEN_THROTTLED = 0.1  # Of a cgroup's periods.
+_CROWDED = 1.5
 _FEW_CPUS = 2
 _MOST_NEIGHBOURS = 3
 
@@ -27,6 +28,12 @@ def contention(survey: Survey) -> float:
             _queued_share(timeline) + sum(one.queued_seconds / one.seconds for one in carriers if one)
         )
     return fmean(shares)
+
+
+def is_crowded(survey: Survey) -> bool:
+    """Whether the ranks spend several times as long in the queue for a CPU as on one."""
+    usages = [timeline.whole() for timeline in survey.timelines.values()]
+    return sum(usage.queued for usage in usages) > _CROWDED * sum(usage.ran for usage in usages)
 
 
 def describe_starvation(loss: Loss, survey: Survey) -> None:

@@ -38,8 +38,14 @@ def coverage_of(survey: Survey, ranks_seen: int) -> str:
     if survey.pace:
         seen += f" and {count(survey.pace.steps, 'step')}, by {survey.pace.source}"
     if ranks_seen > 1 and survey.rounds:
-        seen += "; the waits are from " + ("the flight recorder" if survey.recorded else "sampled stacks")
+        seen += "; the waits are from " + _source_of_waits(survey)
     return seen
+
+
+def _source_of_waits(survey: Survey) -> str:
+    if not survey.recorded:
+        return "sampled stacks"
+    return "the process groups' counters" if survey.polled else "the flight recorder"
 
 
 def _caveats(loss: Loss, survey: Survey) -> list[str]:

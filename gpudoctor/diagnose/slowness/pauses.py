@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from statistics import fmean
 
+from gpudoctor.causes import slow_codes as codes
+from gpudoctor.diagnose.slowness.cpus import describe_starvation, is_crowded
 from gpudoctor.diagnose.slowness.hot_spots import busiest_lines, places_during_collections
 from gpudoctor.diagnose.slowness.loss import Loss
 from gpudoctor.diagnose.slowness.survey import Survey
@@ -21,6 +23,11 @@ _EXPLICIT_COLLECTION = re.compile(r"\bcollect\(")
 def describe_input(loss: Loss, survey: Survey) -> None:
     sampled = timelines_of(survey.evidence, "dataloader-worker", {})
     busy = {rank: _busy_share(timeline) for rank, timeline in sampled.items()}
+    if _only_the_handover_is_slow(busy, loss.culprits) and is_crowded(survey):
+        # Passing a batch on takes several threads of two processes, and each must queue for a CPU in turn.
+        loss.cause, loss.culprits = codes.CPU_STARVED, []
+        describe_starvation(loss, survey)
+        return
     if _all_are_as_busy(busy, loss.culprits):
         # With equally slow loaders, the rank whose workers happen to be behind does all the waiting for input.
         loss.culprits = []
@@ -34,7 +41,7 @@ def describe_input(loss: Loss, survey: Survey) -> None:
         loss.circumstances.add("no-workers")
         loss.seen.append("the batches are loaded in the training process itself, with no workers")
         return
-    at_work = {rank: _at_work(timeline) for rank, timeline in sampled.items()}
+    at_work = {rank: _at_work(timeline) for rank, timeline in sampled.items() if busy[rank] >= _HALF}
     loss.hot_spots = busiest_lines(at_work, sampled, loss.share)
     for spot in loss.hot_spots:
         spot.in_workers = True
@@ -85,6 +92,11 @@ def _at_work(timeline: Timeline) -> dict[Place, float]:
 
 def _busy_share(timeline: Timeline) -> float:
     return sum(_at_work(timeline).values()) / max(timeline.end - timeline.start, 0.001)
+
+
+def _only_the_handover_is_slow(busy: Mapping[int, float], culprits: list[int]) -> bool:
+    own = [share for rank, share in busy.items() if rank in culprits or not culprits]
+    return bool(own) and max(own) < _HALF
 
 
 def _all_are_as_busy(busy: Mapping[int, float], culprits: list[int]) -> bool:

@@ -84,9 +84,10 @@ def _choices(kinds: Iterable[Sequence[int]], times: list[float], hint: Pace | No
     for positions in kinds:
         if len(positions) < _FEWEST_REPEATS:
             continue
-        period = _period([times[after] - times[before] for before, after in pairwise(positions)])
-        # Ten quick steps and a checkpoint have the rhythm of one step with ten calls. A counter tells.
-        if hint and _are_alike(_mean_gap(positions, times), hint.step_seconds):
+        gaps = [times[after] - times[before] for before, after in pairwise(positions)]
+        period = _period(gaps)
+        # Ten quick steps and a checkpoint have the rhythm of one step with ten calls. The hint tells.
+        if hint and any(_are_alike(usual(gaps), hint.step_seconds) for usual in (fmean, median)):
             period = 1
         phases = (positions[phase::period] for phase in range(period))
         starts = max(phases, key=lambda starts: _pause_before(starts, times))

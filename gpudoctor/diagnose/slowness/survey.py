@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from itertools import pairwise
+from statistics import median
 
 from msgspec import Struct
 
@@ -34,6 +35,7 @@ _BY_COLLECTIVES = "the collectives"
 _ENOUGH_OF_THE_WINDOW = 0.4  # A job that makes hundreds of calls a second overwrites its recorder sooner.
 _STEPS_OF_HISTORY = 200
 _START_UP = 5  # Times the usual step. An earlier step that took so long was not part of the training loop.
+_SHORTEST_POLLED_STEP = 0.06  # Polling cannot tell quicker steps apart.
 _HALF = 0.5
 _SAMPLING_ERROR = 0.08  # Of the time.
 
@@ -51,6 +53,11 @@ class Survey(Struct, kw_only=True):
     @property
     def recorded(self) -> bool:
         return bool(self.steps) and self.rounds is self.steps
+
+    @property
+    def polled(self) -> bool:
+        """Whether the times of the calls are those at which we saw a counter rise."""
+        return any(track.history and track.source == "counter" for track in self.evidence.tracks)
 
     @property
     def seconds(self) -> list[float]:
@@ -83,6 +90,8 @@ def survey_profile(evidence: Evidence) -> Survey:
         steps = recorded_rounds(history, ends)
         add_usages(steps, timelines)
         _use_recorder(survey, steps)
+        if survey.polled and median(survey.seconds) < _SHORTEST_POLLED_STEP:
+            survey.pace = pace
         if _recorder_suffices(survey, window):
             return survey
     _use_stacks(survey, window)

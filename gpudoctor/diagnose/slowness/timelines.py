@@ -25,6 +25,7 @@ Lines = tuple[Frame, ...]  # The user's lines on a stack, innermost first.
 # A rank may be waiting for its peers in any of these. In the last two it may as well be at work.
 WAITING: tuple[State, ...] = ("collective", "transfer", "backward", "gpu")
 
+_SPINNING = 0.8  # Of the time that it waits.
 _COUNTER_LAG = 0.025  # From a change in the kernel's counters to our reading of it.
 
 
@@ -60,6 +61,11 @@ class Timeline:
         self._visits = [stack for _, stack in trace.changes]
         self._counted_at = [sample.at - clock_offset - _COUNTER_LAG for sample in profile.counters]
         self.start, self.end = self._times[0], self._times[-1]
+        waited = sum(
+            seconds for place, seconds in self.places(self.start, self.end).items() if place.state in WAITING
+        )
+        # CUDA waits by spinning, unless it has been told to block.
+        self._spins = member.uses_gpu and sum(self._counted(self.start, self.end)) >= _SPINNING * waited
 
     @property
     def collections(self) -> list[Span]:
@@ -91,8 +97,7 @@ class Timeline:
             ran=ran,
             queued=min(queued, end - start),
         )
-        if self.member.uses_gpu and ran + queued:
-            # It waits by spinning, and it loses nothing when that has to queue.
+        if self._spins and ran + queued:  # It loses nothing when its spinning has to queue.
             spun = min(1.0, usage.seconds_in(*WAITING) / (ran + queued))
             usage.ran, usage.queued = ran * (1 - spun), usage.queued * (1 - spun)
         return usage

@@ -169,6 +169,7 @@ def _lossy(survey: Survey, losses: Sequence[Loss]) -> SlowReport:
         )
         finding.remedy = f"Look for longer. If it lasts: {finding.remedy[0].lower()}{finding.remedy[1:]}"
         finding.commands += [_longer_look(survey)] if survey.evidence.window else []
+    losses = [worst, *(loss for loss in losses if loss.cause != worst.cause)]
     others = [finding_of(loss, survey, "warning") for loss in losses[1:] if loss.share >= WORTH_REPORTING]
     return SlowReport(
         verdict="slow" if is_sure else "unclear",

@@ -1,10 +1,14 @@
-"""Read each rank's scheduler counters and collector flag many times a second. It can block: use a child."""
+"""Read each rank's scheduler counters, collector flag and counts of collectives many times a second.
+
+It can block: use a child.
+"""
 
 import contextlib
 import os
 import random
 import time
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from gpudoctor.model.profile import Profile
 from gpudoctor.model.stacks import CounterSample
@@ -15,31 +19,57 @@ from gpudoctor.probes.proc.procfs import ProcFs
 
 _SECONDS_BETWEEN_POLLS = 0.025
 _SMALLEST_MOVE = 0.002  # Counters that have moved by fewer seconds are not worth a sample.
+_MOST_CALLS_A_POLL = 1000  # A count that leaps further is that of a group which has been freed.
+_SECONDS_BETWEEN_CALLS = 1e-6  # Keeps the calls that one poll finds in their order.
+
+GroupKey = tuple[str, str | None]  # Its name and backend.
+
+
+class Target(NamedTuple):
+    tid: int  # Of the thread that does the rank's work.
+    counters: Mapping[GroupKey, int]  # Where each process group counts its collectives.
+
+
+class Polled(NamedTuple):
+    profile: Profile
+    calls: dict[GroupKey, list[tuple[int, float]]]  # As `Track.history`, to within half a poll.
 
 
 class _Rank:
-    def __init__(self, proc: ProcFs, pid: int, tid: int, files: contextlib.ExitStack) -> None:
+    def __init__(self, proc: ProcFs, pid: int, target: Target, files: contextlib.ExitStack) -> None:
         self.profile = Profile()
+        self.calls: dict[GroupKey, list[tuple[int, float]]] = {group: [] for group in target.counters}
+        self._counters: Mapping[GroupKey, int] = {}
+        self._counts: dict[GroupKey, int] = {}
         self._schedstat = self._flag = None
         self._polled_at = time.time()
         self._collecting = False
         with contextlib.suppress(OSError):
-            self._schedstat = os.open(proc.path(pid, "task", tid, "schedstat"), os.O_RDONLY)
+            self._schedstat = os.open(proc.path(pid, "task", target.tid, "schedstat"), os.O_RDONLY)
             files.callback(os.close, self._schedstat)
         with contextlib.suppress(OSError):
             self._memory = files.enter_context(Memory(proc, pid))
+            self._counters = target.counters
             self._flag = find_collecting_flag(self._memory)
         if self._flag:
             self.profile.collections = []
 
-    def poll(self, is_last: bool) -> None:
-        now = time.time()
+    def poll(self, now: float, is_last: bool) -> None:
         with contextlib.suppress(OSError):  # It has exited.
+            for group, address in self._counters.items():
+                self._note_calls(group, self._memory.unpack("I", address)[0], now)
             if self._schedstat is not None:
                 self._count(os.pread(self._schedstat, 128, 0), now, is_last)
             if self._flag:
                 self._note_collection(is_collecting(self._memory, self._flag), now)
         self._polled_at = now
+
+    def _note_calls(self, group: GroupKey, count: int, now: float) -> None:
+        before, self._counts[group] = self._counts.get(group, count), count
+        if count - before <= _MOST_CALLS_A_POLL:
+            halfway = (self._polled_at + now) / 2
+            numbers = enumerate(range(before + 1, count + 1))
+            self.calls[group] += ((seq, halfway + place * _SECONDS_BETWEEN_CALLS) for place, seq in numbers)
 
     def _count(self, schedstat: bytes, now: float, is_last: bool) -> None:
         ran, queued, slices = map(int, schedstat.split())
@@ -62,20 +92,21 @@ class _Rank:
 
 
 def poll_ranks(
-    proc: ProcFs, threads: Mapping[int, int], until: float, on_poll: Callable[[], object]
-) -> dict[int, Profile]:
-    """Poll until the monotonic time `until`. `threads` has the id of the working thread of each pid."""
+    proc: ProcFs, targets: Mapping[int, Target], until: float, on_poll: Callable[[], object]
+) -> dict[int, Polled]:
+    """Poll until the monotonic time `until`. Both mappings are by pid."""
     with contextlib.ExitStack() as files:
         ranks = {}
-        for pid, tid in threads.items():
-            ranks[pid] = _Rank(proc, pid, tid, files)
+        for pid, target in targets.items():
+            ranks[pid] = _Rank(proc, pid, target, files)
             note_progress()
         while True:
-            left = until - time.monotonic()
+            # One time for all, so that ranks which arrive together do not seem to be apart.
+            now, left = time.time(), until - time.monotonic()
             for rank in ranks.values():
-                rank.poll(is_last=left <= 0)
+                rank.poll(now, is_last=left <= 0)
             if left <= 0:
-                return {pid: rank.profile for pid, rank in ranks.items()}
+                return {pid: Polled(rank.profile, rank.calls) for pid, rank in ranks.items()}
             note_progress()
             on_poll()
             # A fixed interval could keep time with the job's steps, and always miss the same part of them.

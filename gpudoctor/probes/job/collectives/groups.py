@@ -47,6 +47,7 @@ class Group(Struct, kw_only=True):
     rank: int  # Within the group.
     size: int
     counter: int | None
+    counter_address: int | None = None
     counts_transfers: bool = True
     transfers: int = 0  # How many sends and receives gloo has made.
     open_calls: list[Call] | None = None  # None for a backend whose list we cannot read.
@@ -131,6 +132,7 @@ def _group(block: Block, build: TorchBuild, boot: float | None) -> Group | None:
         rank=block.number(rank_at, 4),
         size=block.number(rank_at + 4, 4),
         counter=block.number(kind.counter_at) if kind.counter_at else None,
+        counter_address=block.address + kind.counter_at if kind.counter_at else None,
     )
     if not (name and kind.counter_at):  # Without a name, it cannot be matched with its peers.
         return group
@@ -148,6 +150,7 @@ def _add_gloo_calls(group: Group, block: Block, counter: int, gloo: GlooClass) -
     group.open_calls = gloo_calls(block, counter, gloo)
     if group.open_calls is not None:
         group.counter, group.counts_transfers = block.number(gloo.tag_at, 4), False
+        group.counter_address = block.address + gloo.tag_at
         group.transfers = max(0, counter - group.counter)
 
 

@@ -46,6 +46,7 @@ class Reading(Struct, kw_only=True):
     members: dict[str, list[int]] = {}  # Each group's global ranks, where they could be read.
     has_group: bool = False
     group_addresses: set[int] = set()
+    counters: dict[tuple[str, str | None], int] = {}  # The address of each, by group and backend.
     shortfall: Shortfall | None = None
 
 
@@ -109,6 +110,11 @@ class _RankReader:
             members=self._members,
             has_group=bool(groups or tracks),
             group_addresses={group.address for group in groups},
+            counters={
+                (one.name, one.backend): one.counter_address
+                for one in groups
+                if one.name and one.counter_address
+            },
             shortfall=shortfall or self._shortfall(recorders, groups, recorded, tracks),
         )
 
