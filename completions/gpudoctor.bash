@@ -55,9 +55,10 @@ _gpudoctor() {
             esac
             ;;
         explain)
-            flags='--slurm-job --json --html --causes --help'
+            flags='--slurm-job --json --html --speedscope --causes --help'
             case $previous in
             --html) values=files ;;
+            --speedscope) values=files ;;
             --causes) values=files ;;
             --slurm-job) return ;;
             *) values=files ;;

@@ -203,6 +203,7 @@ complete -c gpudoctor -n '__gpudoctor_in explain' -F
 complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l slurm-job -x -d 'Find this job'"'"'s logs, and read them too'
 complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l json -d 'Print one JSON object instead of text'
 complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l html -r -F -d 'Also write one self-contained page, for a ticket'
+complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l speedscope -r -F -d 'Also write the stack samples of why-slow, for a flame-graph viewer'
 complete -c gpudoctor -n '__gpudoctor_flags_of explain' -l causes -r -F -d 'Add your site'"'"'s own causes'
 
 complete -c gpudoctor -n '__gpudoctor_in ""' -a fds -d 'Show who holds the GPUs, and whose memory that is'

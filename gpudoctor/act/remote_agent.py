@@ -59,7 +59,8 @@ def serve(version: int, packed: str) -> Iterator[str]:
             f"the request cannot be read ({error})", "run the same gpudoctor everywhere"
         ) from error
     # Advice that repeats our command line, as with sudo, must be something that a person can type.
-    sys.argv[1:] = [_COMMANDS.get(type(request.task), "check")]
+    profiles = isinstance(request.task, Observe) and request.task.profile
+    sys.argv[1:] = ["why-slow" if profiles else _COMMANDS.get(type(request.task), "check")]
     with contextlib.suppress(OSError):
         select.select([0], [], [], request.hold)
     yield marked(node, "started")
@@ -137,7 +138,13 @@ def _observe(task: Observe, host: str) -> NodeView:
             )  # It has no rank here, but may be at work.
         add_relatives(wanted, supervised)
         wanted[:] = [job for job in wanted if job.places]
-    look = Look(window=task.window, stacks=task.stacks, native=task.native, ras=host in task.ask_ras_on)
+    look = Look(
+        window=task.window,
+        stacks=task.stacks,
+        native=task.native,
+        ras=host in task.ask_ras_on,
+        profile=task.profile,
+    )
     view = NodeView(hostname=socket.gethostname(), addresses=_addresses(), gaps=targets.gaps)
     for job, evidence in zip(targets.jobs, observe_targets(proc, targets, look), strict=True):
         evidence.slurm_job = task.slurm_job or evidence.slurm_job

@@ -7,9 +7,11 @@ import typer
 
 from gpudoctor.cli.options.common import Json
 from gpudoctor.cli.options.html import Html, write_html
+from gpudoctor.cli.options.speed import Speedscope, show_speed, write_speed_files
 from gpudoctor.collect.files.attempts import read_inputs
 from gpudoctor.collect.files.find import STDIN
 from gpudoctor.diagnose.verdict.attempts import judge_attempts
+from gpudoctor.diagnose.verdict.pace import speed_in_files
 from gpudoctor.model.errors import UserError
 from gpudoctor.probes.deadline import leftover_gaps
 from gpudoctor.render.json import print_json
@@ -36,11 +38,13 @@ def command(
     ] = None,
     json: Json = False,
     html: Html = None,
+    speedscope: Speedscope = None,
 ) -> None:
     """Find the true cause of a dead job in what it left behind.
 
     Reads logs, stack dumps, flight-recorder dumps, RAS replies, dmesg and saved evidence, tells them apart
-    by content, and joins them into one verdict. Logs of several jobs get a table with a line for each.
+    by content, and joins them into one verdict. Where nothing failed, it also finds stragglers.
+    Logs of several jobs get a table with a line for each.
     """
     if slurm_job is not None:
         from gpudoctor.collect.files.slurm_logs import find_logs
@@ -50,13 +54,22 @@ def command(
         raise UserError("there is nothing to read", "name the job's logs or dumps, or pipe them in")
     with status_line(delay=0.5) as progress:
         attempts = read_inputs(paths or [STDIN], progress)
+    jobs = [attempt.evidence for attempt in attempts]
+    if speedscope and not any(job.profiled for job in jobs):
+        raise UserError("there are no stack samples here", "give a file from `gpudoctor why-slow --save`")
     report = judge_attempts(attempts)
     report.gaps += leftover_gaps()
+    if not report.survey and (judged := speed_in_files(report, jobs)):
+        show_speed(judged[0].report, json)
+        write_speed_files(judged, jobs, html, speedscope)
+        raise typer.Exit(judged[0].report.exit_status)
     if json:
         print_json(report)
     elif report.survey:
         print_survey(Screen(), report, report.survey)
     else:
         print_report(Screen(), report)
-    write_html(html, report, [attempt.evidence for attempt in attempts])
+    write_html(html, report, jobs)
+    if speedscope:
+        write_speed_files([], jobs, None, speedscope)
     raise typer.Exit(report.exit_status)
