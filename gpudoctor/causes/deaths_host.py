@@ -321,6 +321,8 @@ CAUSES = (
         ),
         restart="once",
         lines=(
+            # Ray reports this as a worker's death, and the driver then fails in some way of its own.
+            LineSign("Error", inside="_load_actor_class_from_gcs"),
             LineSign(".py: error: ", weight="vague", remedy=_FIX_THE_COMMAND),  # argparse
             LineSign("can't open file '", r"python[\d.]*: can't", "vague", remedy=_FIX_THE_COMMAND),
             *(

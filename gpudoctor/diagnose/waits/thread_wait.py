@@ -203,10 +203,11 @@ def _by_kernel(thread: Thread) -> str | None:
 
 
 def _by_source(thread: Thread, reading: StackReading) -> str | None:
-    """What the user's line calls. A call into C leaves no frame of its own."""
-    if not (reading.user_on_top and thread.source):
+    """What the innermost line calls. A call into C leaves no frame of its own."""
+    source = thread.source if reading.user_on_top else thread.library_source
+    if not source:
         return None
-    return next((code for pattern, code in _BY_SOURCE if pattern.search(thread.source)), None)
+    return next((code for pattern, code in _BY_SOURCE if pattern.search(source)), None)
 
 
 def _in_collective(member: Member, thread: Thread) -> bool:

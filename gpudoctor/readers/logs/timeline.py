@@ -44,6 +44,9 @@ class Timeline:
         self._marks[mark].append(self.position)
 
     def mark_line(self, line: LogLine, kind: LineKind) -> None:
+        advances = self._is_an_advance(line, kind)
+        if kind == "progress" and not advances and self.latest("finish") > self.latest("progress"):
+            kind = "result"  # After a finish, a full bar is drawn once more and the final metrics are listed.
         self.mark(kind)
         if kind == "reply":
             self._repliers.add(line.speaker)
@@ -51,7 +54,7 @@ class Timeline:
         if kind in ("progress", "reply"):
             self._first_progress = self._first_progress or line
             self.last_progress = line
-        if self._is_an_advance(line, kind):
+        if advances:
             self.mark("advance")
 
     def _is_an_advance(self, line: LogLine, kind: LineKind) -> bool:
