@@ -12,7 +12,7 @@ _gpudoctor() {
     else
         case ${COMP_WORDS[1]} in
         why-hang)
-            flags='--window --save --watch --hang-after --native --faulthandler --ras --notify --json --html --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --causes --help'
+            flags='--window --save --watch --hang-after --native --faulthandler --ras --notify --json --html --slurm-job --hosts --hostfile --k8s --namespace --context --container --debug-container --exec --remote-command --send --node-timeout --fan-out --causes --help'
             case $previous in
             --save) values=files ;;
             --notify) values=programs ;;
@@ -23,12 +23,12 @@ _gpudoctor() {
             --remote-command) values=programs ;;
             --send) values=files ;;
             --causes) values=files ;;
-            --window | --hang-after | --slurm-job | --node-timeout | --fan-out) return ;;
+            --window | --hang-after | --slurm-job | --k8s | --namespace | --context | --container | --debug-container | --node-timeout | --fan-out) return ;;
             *) values=pids ;;
             esac
             ;;
         why-slow)
-            flags='--window --save --json --html --speedscope --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
+            flags='--window --save --json --html --speedscope --slurm-job --hosts --hostfile --k8s --namespace --context --container --debug-container --exec --remote-command --send --node-timeout --fan-out --causes --help'
             case $previous in
             --save) values=files ;;
             --html) values=files ;;
@@ -38,34 +38,35 @@ _gpudoctor() {
             --exec) values=programs ;;
             --remote-command) values=programs ;;
             --send) values=files ;;
-            --window | --slurm-job | --node-timeout | --fan-out) return ;;
+            --causes) values=files ;;
+            --window | --slurm-job | --k8s | --namespace | --context | --container | --debug-container | --node-timeout | --fan-out) return ;;
             *) values=pids ;;
             esac
             ;;
         stacks)
-            flags='--all --native --faulthandler --json --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
+            flags='--all --native --faulthandler --json --slurm-job --hosts --hostfile --k8s --namespace --context --container --debug-container --exec --remote-command --send --node-timeout --fan-out --help'
             case $previous in
             --hosts) values=hosts ;;
             --hostfile) values=files ;;
             --exec) values=programs ;;
             --remote-command) values=programs ;;
             --send) values=files ;;
-            --slurm-job | --node-timeout | --fan-out) return ;;
+            --slurm-job | --k8s | --namespace | --context | --container | --debug-container | --node-timeout | --fan-out) return ;;
             *) values=pids ;;
             esac
             ;;
         explain)
-            flags='--slurm-job --json --html --speedscope --causes --help'
+            flags='--slurm-job --k8s --namespace --context --container --json --html --speedscope --causes --help'
             case $previous in
             --html) values=files ;;
             --speedscope) values=files ;;
             --causes) values=files ;;
-            --slurm-job) return ;;
+            --slurm-job | --k8s | --namespace | --context | --container) return ;;
             *) values=files ;;
             esac
             ;;
         fds)
-            flags='--gpu --user --pids --json --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
+            flags='--gpu --user --pids --json --slurm-job --hosts --hostfile --k8s --namespace --context --container --debug-container --exec --remote-command --send --node-timeout --fan-out --help'
             case $previous in
             --user) values=users ;;
             --hosts) values=hosts ;;
@@ -73,12 +74,12 @@ _gpudoctor() {
             --exec) values=programs ;;
             --remote-command) values=programs ;;
             --send) values=files ;;
-            --gpu | --slurm-job | --node-timeout | --fan-out) return ;;
+            --gpu | --slurm-job | --k8s | --namespace | --context | --container | --debug-container | --node-timeout | --fan-out) return ;;
             *) values=devices ;;
             esac
             ;;
         reap)
-            flags='--dry-run --yes -y --gpu --user --job --grace --json --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --help'
+            flags='--dry-run --yes -y --gpu --user --job --grace --json --slurm-job --hosts --hostfile --k8s --namespace --context --container --debug-container --exec --remote-command --send --node-timeout --fan-out --help'
             case $previous in
             --user) values=users ;;
             --hosts) values=hosts ;;
@@ -86,7 +87,7 @@ _gpudoctor() {
             --exec) values=programs ;;
             --remote-command) values=programs ;;
             --send) values=files ;;
-            --gpu | --job | --grace | --slurm-job | --node-timeout | --fan-out) return ;;
+            --gpu | --job | --grace | --slurm-job | --k8s | --namespace | --context | --container | --debug-container | --node-timeout | --fan-out) return ;;
             esac
             ;;
         fuser)
@@ -104,7 +105,7 @@ _gpudoctor() {
             esac
             ;;
         check)
-            flags='--hang-after --watch --prometheus --json --html --slurm-job --hosts --hostfile --exec --remote-command --send --node-timeout --fan-out --causes --help'
+            flags='--hang-after --watch --prometheus --json --html --slurm-job --hosts --hostfile --k8s --namespace --context --container --debug-container --exec --remote-command --send --node-timeout --fan-out --causes --help'
             case $previous in
             --html) values=files ;;
             --hosts) values=hosts ;;
@@ -113,7 +114,7 @@ _gpudoctor() {
             --remote-command) values=programs ;;
             --send) values=files ;;
             --causes) values=files ;;
-            --hang-after | --watch | --slurm-job | --node-timeout | --fan-out) return ;;
+            --hang-after | --watch | --slurm-job | --k8s | --namespace | --context | --container | --debug-container | --node-timeout | --fan-out) return ;;
             esac
             ;;
         run)

@@ -39,7 +39,9 @@ def main() -> None:
 def fetch_python(prefix: Path) -> None:
     create = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge"]
     environment = {**os.environ, "CONDA_OVERRIDE_GLIBC": f"2.{OLDEST_GLIBC}"}
-    subprocess.run([*create, "--prefix", prefix, f"python={PYTHON}", "pip"], env=environment, check=True)
+    subprocess.run(
+        [*create, "--prefix", prefix, f"python={PYTHON}", "pip", "libstdcxx"], env=environment, check=True
+    )
 
 
 def install_packages(work: Path) -> None:

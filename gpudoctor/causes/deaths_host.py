@@ -238,6 +238,8 @@ CAUSES = (
                 "imminent node shutdown",
                 "TerminationByKubelet",
                 "EvictionByEvictionAPI",
+                "DeletionByTaintManager",
+                "Reason: Evicted",
                 "SpotInterrupt",
             ),
             LineSign(

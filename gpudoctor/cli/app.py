@@ -22,7 +22,7 @@ COMMANDS = (
     "run", "causes", "demo",
 )  # fmt: skip
 _HIDDEN = ("collect", "job-pids")  # For other nodes, and for shell completion.
-_NAME_CAUSES = ("why-hang", "explain", "check", "run", "causes")  # These take --causes.
+_NAME_CAUSES = ("why-hang", "why-slow", "explain", "check", "run", "causes")  # These take --causes.
 _EXAMPLES = ["gpudoctor why-hang", "gpudoctor explain slurm-4242.out", "gpudoctor fds"]
 
 

@@ -7,6 +7,7 @@ import typer
 
 from gpudoctor.cli.options.common import Json
 from gpudoctor.cli.options.html import Html, write_html
+from gpudoctor.cli.options.pods import Container, Context, K8s, Namespace, pod_query
 from gpudoctor.cli.options.speed import Speedscope, show_speed, write_speed_files
 from gpudoctor.collect.files.attempts import read_inputs
 from gpudoctor.collect.files.find import STDIN
@@ -24,6 +25,7 @@ EXAMPLES = [
     "gpudoctor explain slurm-4242.out",
     "gpudoctor explain logs/ recorder-dumps/ dmesg.txt",
     "gpudoctor explain --slurm-job 4242",
+    "gpudoctor explain --k8s trainer --namespace ml",
     "kubectl logs trainer-0 | gpudoctor explain -",
 ]
 
@@ -36,6 +38,10 @@ def command(
     slurm_job: Annotated[
         str | None, typer.Option(metavar="ID", help="Find this job's logs, and read them too.")
     ] = None,
+    k8s: K8s = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    container: Container = None,
     json: Json = False,
     html: Html = None,
     speedscope: Speedscope = None,
@@ -50,10 +56,16 @@ def command(
         from gpudoctor.collect.files.slurm_logs import find_logs
 
         paths = [*find_logs(slurm_job), *(paths or ())]
-    if not paths and (sys.stdin is None or sys.stdin.isatty()):
+    pods = pod_query(k8s, namespace, context, container)
+    if not (paths or pods) and (sys.stdin is None or sys.stdin.isatty()):
         raise UserError("there is nothing to read", "name the job's logs or dumps, or pipe them in")
     with status_line(delay=0.5) as progress:
-        attempts = read_inputs(paths or [STDIN], progress)
+        if pods:
+            from gpudoctor.collect.files.pod_logs import read_pods
+
+            attempts = read_pods(pods, paths or (), progress)
+        else:
+            attempts = read_inputs(paths or [STDIN], progress)
     jobs = [attempt.evidence for attempt in attempts]
     if speedscope and not any(job.profiled for job in jobs):
         raise UserError("there are no stack samples here", "give a file from `gpudoctor why-slow --save`")

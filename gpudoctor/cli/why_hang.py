@@ -33,6 +33,7 @@ EXAMPLES = [
     "gpudoctor why-hang 4242 --watch --hang-after 300",
     "gpudoctor why-hang --slurm-job 4242",
     "gpudoctor why-hang --hosts 'n[01-16]'",
+    "gpudoctor why-hang --k8s trainer --namespace ml",
 ]
 
 _CALLS_READ = 200  # Of each group, on this node: enough to time the steps and to show a straggler.

@@ -52,6 +52,7 @@ class GpuSample(Struct, gc=False):
 
 class Node(Struct, kw_only=True, omit_defaults=True):
     host: str
+    runs_on: str | None = None  # Where the host is a Kubernetes pod: its node.
     addresses: list[str] = []  # RAS names nodes by address.
     answered: bool = True
     gpu_samples: list[GpuSample] = []

@@ -20,6 +20,7 @@ class Link(Struct, kw_only=True):
     ranks: list[int] = []
     pid: int | None = None
     host: str | None = None
+    node: str | None = None  # Where the host is a Kubernetes pod: its node.
     code: str | None = None
     file: str | None = None
     line: int | None = None

@@ -137,4 +137,6 @@ def _process(link: Link, with_host: bool) -> str:
         return ""
     parts = [f"pid {link.pid}" if link.pid else "", f"on {link.host}" if link.host and with_host else ""]
     text = " ".join(filter(None, parts))
+    if link.node:
+        text = f"{parts[0]} in pod {link.host} on node {link.node}".strip()
     return f"e.g. {text}" if text and len(link.ranks) > 1 else text

@@ -19,4 +19,4 @@ analysis = Analysis(
     ],
     excludes=["torch", "numpy", "tkinter", "readline", "setuptools", "sqlite3"],
 )
-EXE(PYZ(analysis.pure), analysis.scripts, analysis.binaries, analysis.datas, name="gpudoctor", strip=False)
+EXE(PYZ(analysis.pure), analysis.scripts, analysis.binaries, analysis.datas, name="gpudoctor", strip=True)

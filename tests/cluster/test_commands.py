@@ -102,12 +102,12 @@ def test_orphans_are_found_and_reaped_on_their_own_nodes(tmp_path):
 @sandboxed
 def test_a_node_ends_nothing_that_it_cannot_prove_itself(tmp_path):
     from gpudoctor.act.reap.on_fleet import FleetReaping
-    from gpudoctor.collect.cluster.fleet import find_fleet
+    from gpudoctor.collect.cluster.fleet import Reaching, find_fleet
     from gpudoctor.model.holders import Selection
 
     nodes = Nodes(tmp_path, "n1")
     _, worker = start("gpu(); ready(fork('pt_data_worker'))", prefix=nodes.on("n1"))
-    fleet = find_fleet(None, "n1", None, shlex.join(nodes.on("n1")), GPUDOCTOR, patience=60)
+    fleet = find_fleet(None, "n1", None, shlex.join(nodes.on("n1")), Reaching(GPUDOCTOR, patience=60))
     orphan_on(nodes, "n1")
     reaping = FleetReaping(fleet, Selection(), None)
     [target] = reaping._plans.by_host["n1"].targets

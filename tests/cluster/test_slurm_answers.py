@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpudoctor.collect.cluster.fleet import find_fleet
+from gpudoctor.collect.cluster.fleet import Reaching, find_fleet
 from gpudoctor.collect.files.slurm_logs import find_logs
 from gpudoctor.diagnose.processes.slurm_jobs import job_of, jobs_of_step_daemons
 from gpudoctor.model.cluster import SlurmJob
@@ -60,7 +60,7 @@ def test_a_job_without_one_set_of_nodes_is_explained(slurm, rows, words):
 @pytest.mark.parametrize(("owner", "route"), [(os.getuid(), "srun"), (os.getuid() + 1, "ssh")])
 def test_another_users_job_is_reached_by_ssh(slurm, owner, route):
     slurm("squeue", f"40|40|RUNNING|{owner}|n[1-2]\n")
-    assert find_fleet("40", None, None, None, None).by_hand("n1", "true").startswith(route)
+    assert find_fleet("40", None, None, None, Reaching()).by_hand("n1", "true").startswith(route)
 
 
 def test_patterns_that_the_controller_leaves_are_filled_in(slurm, tmp_path):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpudoctor.cli.options.pods import Container, Context, K8s, Namespace, pod_query
 from gpudoctor.model.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,6 +23,16 @@ def _fleet_from(
         str | None, typer.Option(metavar="HOSTS", help="Look at these nodes, through ssh: 'n[01-16],m3'.")
     ] = None,
     hostfile: Annotated[Path | None, typer.Option(metavar="FILE", help="The same, one host a line.")] = None,
+    k8s: K8s = None,
+    namespace: Namespace = None,
+    context: Context = None,
+    container: Container = None,
+    debug_container: Annotated[
+        str | None,
+        typer.Option(
+            metavar="IMAGE", help="With --k8s: add a container that may ptrace. This changes the pods."
+        ),
+    ] = None,
     template: Annotated[
         str | None,
         typer.Option(
@@ -49,15 +60,27 @@ def _fleet_from(
         int | None, typer.Option(metavar="N", min=1, help="Connections to set up at a time.  [default: 64]")
     ] = None,
 ) -> "Fleet | None":
-    if {slurm_job, hosts, hostfile, template, remote_command, send, node_timeout, fan_out} == {None}:
+    pods = pod_query(k8s, namespace, context, container)
+    names_nodes = {slurm_job, hosts, hostfile, template} != {None}
+    if pods and names_nodes:
+        raise UserError(
+            "--k8s finds the pods and the way in by itself", "leave out --slurm-job, --hosts and --exec"
+        )
+    if debug_container and not pods:
+        raise UserError("--debug-container is for Kubernetes", "name the job with --k8s")
+    if not (pods or names_nodes) and {remote_command, send, node_timeout, fan_out} == {None}:
         return None
     if node_timeout is not None and not 0 < node_timeout <= 3600:
         raise UserError(f"--node-timeout cannot be {node_timeout:g}", "give seconds, up to 3600")
-    from gpudoctor.collect.cluster.fleet import FAN_OUT, NODE_TIMEOUT, find_fleet
+    from gpudoctor.collect.cluster.fleet import FAN_OUT, NODE_TIMEOUT, Reaching, find_fleet
+    from gpudoctor.collect.cluster.pods import fleet_of_pods
     from gpudoctor.render.status_line import status_line
 
-    limits = node_timeout or NODE_TIMEOUT, fan_out or FAN_OUT
-    fleet = find_fleet(slurm_job, hosts, hostfile, template, remote_command, *limits, send=send)
+    reaching = Reaching(remote_command, send, node_timeout or NODE_TIMEOUT, fan_out or FAN_OUT)
+    if pods:
+        fleet = fleet_of_pods(pods, debug_container, reaching)
+    else:
+        fleet = find_fleet(slurm_job, hosts, hostfile, template, reaching)
     fleet.status_line = status_line
     return fleet
 

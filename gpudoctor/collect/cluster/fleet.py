@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 from gpudoctor.model.cluster import Answer, Answers, Reply, SlurmJob, Task
 from gpudoctor.model.commands import as_typed, split_command, words_of
@@ -39,6 +40,21 @@ _MANY_NODE_COMMANDS = ("why-hang", "stacks", "fds", "reap", "check")
 Draw = Callable[[str, float | None], None]  # Shows a label and the share done.
 
 
+class Reaching(NamedTuple):
+    """The options that hold however the nodes are named."""
+
+    remote_command: str | None = None
+    send: str | None = None  # Empty: the bundle that is running.
+    patience: float = NODE_TIMEOUT
+    width: int = FAN_OUT
+
+    @property
+    def options(self) -> list[str]:
+        if self.send is not None:
+            return [f"--send={self.send}" if self.send else "--send"]
+        return ["--remote-command", self.remote_command] if self.remote_command else []
+
+
 class Fleet:
     def __init__(
         self,
@@ -47,13 +63,15 @@ class Fleet:
         job: SlurmJob | None = None,
         options: Sequence[str] = (),
         gpu_gaps: Sequence[Gap] = (),
+        host_option: str = "--hosts",
     ) -> None:
         """`options` are those that say on a command line how these nodes are reached."""
         self.slurm_job = job.id if job else None
         self.slurm_components = sorted(set(job.components.values())) if job else []
         self.gpu_gaps = list(gpu_gaps)  # Why a node's answer may leave out some of its GPUs.
         self.status_line: Callable[[], AbstractContextManager[Draw | None]] = nullcontext
-        self._reach, self._options = reach, options
+        self.runs_on: dict[str, str] = {}  # Where the hosts are pods: the node of each.
+        self._reach, self._options, self._host_option = reach, options, host_option
         # What worked last time, to spare the failures before it.
         self._ways = dict.fromkeys(hosts, RouteChoice())
 
@@ -91,7 +109,7 @@ class Fleet:
         way = self._ways[host]
         match words_of(command):
             case ["gpudoctor", name, *arguments] if name in _MANY_NODE_COMMANDS:
-                return as_typed(["gpudoctor", name, *arguments, *self._options, "--hosts", host])
+                return as_typed(["gpudoctor", name, *arguments, *self._options, self._host_option, host])
             case ["gpudoctor", *arguments]:
                 command = f"{self._reach.commands[way.command]} {as_typed(arguments)}"
         return self._reach.routes[way.route].by_hand(host, command)
@@ -116,32 +134,36 @@ def find_fleet(
     hosts: str | None,
     hostfile: Path | None,
     template: str | None,
-    remote_command: str | None,
-    patience: float = NODE_TIMEOUT,
-    width: int = FAN_OUT,
-    send: str | None = None,
+    reaching: Reaching,
 ) -> Fleet:
-    """From the command line's options. An empty `send` stands for the bundle that is running."""
+    """From the command line's options."""
     names = list(dict.fromkeys([*expand_hosts(hosts or ""), *(_hosts_in(hostfile) if hostfile else ())]))
     if not names and (slurm_job is None or hosts is not None or hostfile):
-        raise UserError("no node is named", "give some with --slurm-job, --hosts or --hostfile")
-    if remote_command is not None:
-        split_command("--remote-command", remote_command)
+        raise UserError("no node is named", "give some with --slurm-job, --hosts, --hostfile or --k8s")
     job = None if slurm_job is None else running_job(slurm_job)
     if job and (strangers := set(names).difference(job.hosts)):
         raise UserError(f"{min(strangers)} is no node of Slurm job {slurm_job}", "leave out either option")
     names = names or (job.hosts if job else [])
-    routes, gaps = _usual_routes(job, patience) if template is None else ([_own_route(template, names)], [])
-    commands = [remote_command] if remote_command else usual_commands()
-    given = {"--slurm-job": slurm_job, "--exec": template, "--remote-command": remote_command}
+    routes, gaps = (
+        ([_own_route(template, names)], []) if template is not None else _usual_routes(job, reaching.patience)
+    )
+    given = {"--slurm-job": slurm_job, "--exec": template}
     options = [word for name, value in given.items() if value for word in (name, value)]
-    payload = None
-    if send is not None:
-        if remote_command:
+    access = remote_access(routes, reaching, usual_commands())
+    return Fleet(names, access, job, [*options, *reaching.options], gaps)
+
+
+def remote_access(routes: Sequence[Route], reaching: Reaching, usual: list[str]) -> RemoteAccess:
+    """`usual` are the commands that may be gpudoctor on a node, unless the user says otherwise."""
+    access = RemoteAccess(routes, usual, reaching.patience, reaching.width)
+    if reaching.remote_command is not None:
+        if reaching.send is not None:
             raise UserError("--send and --remote-command both say what to run on the nodes", "leave one out")
-        payload, commands = _bundle_to_send(send), ["gpudoctor"]
-        options.append(f"--send={send}" if send else "--send")
-    return Fleet(names, RemoteAccess(routes, commands, patience, width, payload), job, options, gaps)
+        split_command("--remote-command", reaching.remote_command)
+        return access._replace(commands=[reaching.remote_command])
+    if reaching.send is not None:
+        return access._replace(commands=["gpudoctor"], payload=_bundle_to_send(reaching.send))
+    return access
 
 
 def fleet_of(job: SlurmJob) -> Fleet:

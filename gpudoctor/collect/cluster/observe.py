@@ -99,6 +99,8 @@ def observe_fleet(fleet: Fleet, pid: int | None, look: Look, supervisor: str | N
         if 0 < task.window < views.spread:
             _own_up_to_spread(job, views.spread)
         job.gaps += leftover_gaps()
+        for node in job.nodes:
+            node.runs_on = fleet.runs_on.get(node.host)
     if not jobs and views.silent and fleet.slurm_job and has_ended(fleet.slurm_job):
         return FleetJobs([], [])  # Its nodes rightly turn us away.
     return FleetJobs(jobs, gaps_of(views, lambda view: view.gaps))

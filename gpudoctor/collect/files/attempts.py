@@ -33,7 +33,7 @@ class _Attempt(Struct):
 
 
 def read_inputs(
-    paths: Sequence[str | os.PathLike[str]], progress: ProgressCallback | None = None
+    paths: Sequence[str | os.PathLike[str]], progress: ProgressCallback | None = None, one_job: bool = False
 ) -> list[AttemptInput]:
     """What the files say of each attempt, oldest first. `-` is stdin. Raises UserError if nothing can be read."""
     sources, gaps = read_sources([os.fspath(path) for path in paths], progress)
@@ -48,7 +48,7 @@ def read_inputs(
         raise UserError(f"cannot read {first.what}{others}: {first.why}", first.fix)
     # Attempts that have folders of their own follow each other in time, and are still one job.
     has_attempts = any(_ATTEMPT_FOLDER.search(source.name) for source in sources)
-    jobs = [(None, sources)] if has_attempts else split_into_jobs(sources)
+    jobs = [(None, sources)] if has_attempts or one_job else split_into_jobs(sources)
     attempts = [attempt for name, files in jobs for attempt in _attempts_of_job(name, files)]
     gaps = _folded(gaps + [gap for source in sources for gap in source.gaps])
     for evidence, _ in attempts:

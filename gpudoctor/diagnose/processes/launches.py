@@ -33,7 +33,9 @@ _UNTOLD = Identity(None, None, None, None)
 
 def launched_jobs(tree: ProcessTree) -> list[Job]:
     """Every job whose ranks have their numbers in their environments."""
-    return [_launched_job(ranks, tree) for ranks in _group_by_launch(_launched_ranks(tree), tree)]
+    claimants = _launched_ranks(tree)
+    ranks = [one for one in claimants if not _has_its_containers_rank(one, claimants)]
+    return [_launched_job(launch, tree) for launch in _group_by_launch(ranks, tree)]
 
 
 def torchrun_folder(process: Process) -> str:
@@ -71,6 +73,20 @@ def _launched_ranks(tree: ProcessTree) -> list[Process]:
     trainers = (_trainer_at_or_below(process, tree) for process in firsts)
     ranks = (one for one in trainers if one and not is_left_over(one, tree.table.get(one.parent)))
     return list({rank.pid: rank for rank in ranks}.values())
+
+
+def _has_its_containers_rank(process: Process, claimants: list[Process]) -> bool:
+    """Whether its number counts pods. An operator sets RANK on a whole container, and torchrun numbers anew."""
+    if process.communicates or torchrun_folder(process):
+        return False
+    master = [_variable(process, name) for name in (torch.MASTER_ADDRESS, torch.MASTER_PORT)]
+    neighbours = (
+        one for one in claimants if torchrun_folder(one) and one.pid_namespace == process.pid_namespace
+    )
+    return any(
+        master == [_variable(one, torch.MASTER_ADDRESS), _variable(one, torch.MASTER_PORT)]
+        for one in neighbours
+    )
 
 
 def _is_first_of_its_identity(process: Process, tree: ProcessTree) -> bool:

@@ -65,6 +65,7 @@ def judge(evidence: Evidence, log: LogFacts | None = None) -> Report:
     report.gaps += evidence.gaps
     report.job, report.world_size = evidence.job, blame.rank_table.world_size
     report.ranks_seen, report.overview = ranks_seen, evidence.overview
+    _name_pods_nodes(report, evidence)
     report.last_output = last_output(evidence)
     report.lasting = _is_lasting(report, evidence, blame, failures)
     report.rank_groups = _rank_groups(report, blame)
@@ -128,6 +129,8 @@ def _report_without_suspect(
     finding = Finding(
         code="unexplained", severity="warning", summary=ruling.reason, remedy="Nothing looks wrong."
     )
+    ranks_seen = _count_ranks_seen(evidence, blame, failures)
+    finding.evidence.append(f"saw {ranks_seen:,} of {blame.rank_table.world_size or ranks_seen:,} ranks")
     suggest_a_better_look(finding, evidence, blame, failures)
     report = Report(verdict=ruling.verdict, headline=ruling.reason, chain=chain, findings=[finding])
     report.state = ruling.state
@@ -215,6 +218,12 @@ def _add_clocks(report: Report, evidence: Evidence, blame: Blame) -> None:
     left = [timeout - age for timeout, age in ages if age is not None]
     if live and left:
         report.watchdog_seconds = max(0.0, min(left))
+
+
+def _name_pods_nodes(report: Report, evidence: Evidence) -> None:
+    runs_on = {node.host: node.runs_on for node in evidence.nodes}
+    for link in report.chain:
+        link.node = runs_on.get(link.host or "")
 
 
 def _correct_the_launcher(report: Report, failures: Failures) -> None:

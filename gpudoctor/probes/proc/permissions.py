@@ -31,6 +31,8 @@ def ptrace_fix(proc: ProcFs) -> str:
     scope = yama_scope(proc)
     if scope == 3:
         return f"kernel.yama.ptrace_scope=3 forbids it until a reboot; lower it then, {hook}"
+    if "KUBERNETES_SERVICE_HOST" in os.environ and not has_ptrace_capability(proc):
+        return f"this pod forbids ptrace; add --debug-container IMAGE, which changes the pod, {hook}"
     if os.geteuid() == 0 and not has_ptrace_capability(proc):
         return f"give the container SYS_PTRACE (docker run --cap-add SYS_PTRACE), run from the host, {hook}"
     if os.geteuid() == 0:

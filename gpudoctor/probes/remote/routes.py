@@ -138,6 +138,24 @@ class Exec(Route):
         return f"{shlex.join(self.argv([host], ''))} {_as_arguments(command)}"
 
 
+class Kubectl(Route):
+    """`kubectl exec` into one container of each pod."""
+
+    name = "kubectl"
+    takes_many = False
+    environment: dict[str, str] | None = None
+
+    def __init__(self, kubectl: Sequence[str], containers: Mapping[str, str]) -> None:
+        self._kubectl, self._containers = kubectl, containers
+
+    def argv(self, hosts: Sequence[str], command: str) -> list[str]:
+        container = f"--container={self._containers[hosts[0]]}"
+        return [*self._kubectl, "exec", "-i", hosts[0], container, "--", *shlex.split(command)]
+
+    def by_hand(self, host: str, command: str) -> str:
+        return f"{shlex.join(self.argv([host], ''))} {_as_arguments(command)}"
+
+
 def usual_commands() -> list[str]:
     """Our own path, which a shared file system makes right, and then whatever the node has on its PATH."""
     if bundle := own_bundle():
