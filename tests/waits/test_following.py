@@ -104,3 +104,13 @@ def test_ranks_that_all_wait_in_a_library_that_we_do_not_know_get_their_line_and
 def test_a_lone_process_in_a_collective_has_unseen_peers_unless_its_launcher_says_otherwise(job_key, verdict):
     evidence = Evidence(window=2.0, world_size=1, job_key=job_key, members=[rank(0, BARRIER, ours())])
     assert judge(evidence).verdict == verdict
+
+
+def test_the_ports_that_jax_processes_open_for_each_other_do_not_make_a_server():
+    gather = Frame("process_allgather", f"{PACKAGES}/jax/experimental/multihost_utils.py", 1)
+    stacks = [gather, gather, Frame("Queue.get", "/usr/lib/python3.12/queue.py", 1)]
+    members = [
+        Member(rank=number, pid=100 + number, listens=True, threads=[thread(top, ours())])
+        for number, top in enumerate(stacks)
+    ]
+    assert outcome(members)[:3] == ("hung", "lock-wait", [2])

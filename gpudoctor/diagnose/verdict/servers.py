@@ -191,7 +191,9 @@ def _is_server(evidence: Evidence, blame: Blame) -> bool:
     if any(map(_trains, evidence.members)):
         return False
     alone = len(blame.local_chains) == 1
-    return any(accepts_requests(member) or (alone and _has_own_port(member)) for member in evidence.members)
+    if alone and any(map(_has_own_port, evidence.members)):
+        return True
+    return any(accepts_requests(one, has_peers=one.role == "rank" and not alone) for one in evidence.members)
 
 
 def _has_own_port(member: Member) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.diagnose.waits.frames import is_helper, read_stack
+from gpudoctor.diagnose.waits.tasks import awaits_tasks, is_worker
 from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of
 from gpudoctor.model.evidence import Member
 
@@ -11,15 +12,17 @@ _QUEUE_READS = ("get", "recv")
 _NEVER_AN_INBOX = (codes.FILE_IO, codes.FILE_LOCK, codes.STDOUT_BLOCKED, codes.STOPPED)
 
 
-def accepts_requests(member: Member) -> bool:
-    """Whether it has a port open, and a thread that waits for what comes in."""
+def accepts_requests(member: Member, has_peers: bool = False) -> bool:
+    """Whether it has a port open, and a thread that waits for what comes in from outside the job."""
     if not member.listens or member.outsider:
         return False
-    waits = _thread_waits(member)
+    waits = [wait for wait in _thread_waits(member) if not (wait.thread.main and is_worker(wait))]
     if any(wait.idle or _is_accepting(wait) for wait in waits):
         return True
     # A process group listens too. Without one, the port may be served by threads that Python does not know.
-    return not member.communicates and any(wait.thread.main and awaits_a_message(wait) for wait in waits)
+    if member.communicates or has_peers:
+        return False
+    return any(wait.thread.main and awaits_a_message(wait) and not awaits_tasks(wait) for wait in waits)
 
 
 def awaits_a_message(wait: Wait) -> bool:
