@@ -4,5 +4,5 @@ from gpudoctor.frameworks.registry.entry import FinishLine, Framework
 
 FRAMEWORK = Framework(
     weak_launch_variables=("LWS_LEADER_ADDRESS",),  # Each group of a LeaderWorkerSet is a job of its own.
-    finish_lines=(FinishLine("reason: completed, exit code: 0"),),
+    finish_lines=(FinishLine("pod status: succeeded"),),
 )

@@ -130,9 +130,10 @@ def _status_lines(log: _Log, all_succeeded: bool) -> Iterator[str]:
             for reason, message in reasons
             if reason
         )
-    # One pod that completes says nothing about the job.
-    if end and (end.exit_code or all_succeeded):
+    if end and end.exit_code:
         yield f"{prefix}Container status: Reason: {end.reason}, Exit Code: {end.exit_code}"
+    elif end and all_succeeded:  # One pod that completes says nothing about the job.
+        yield f"{prefix}Pod status: Succeeded"
 
 
 def _is_disruption(condition: Condition) -> bool:
