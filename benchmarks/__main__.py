@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-BENCHMARKS = ("startup", "fds", "why_hang", "explain", "scale", "supervise", "accuracy", "reap_safety")
+BENCHMARKS = (
+    "startup",
+    "fds",
+    "why_hang",
+    "why_slow",
+    "explain",
+    "scale",
+    "supervise",
+    "accuracy",
+    "reap_safety",
+)
 
 failed = [
     name for name in BENCHMARKS if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode

@@ -208,7 +208,12 @@ class RunningJob:
     def _ask(self, trial: Trial, keep: Path | None) -> None:
         command = [GPUDOCTOR, "why-slow", str(self.pid), "--json", "--window", str(WINDOW)]
         command += ["--save", str(keep)] if keep else []
-        environment = os.environ | self._gpu_variables(trial)
+        # An installed gpudoctor has its bytecode, which a checkout may lack.
+        bytecode = {
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(self.folder.parent / "bytecode"),
+        }
+        environment = os.environ | bytecode | self._gpu_variables(trial)
         began = time.monotonic()
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
             trial.report = json.load(child.stdout)
@@ -268,6 +273,18 @@ def summarise(faulty: Sequence[Trial], healthy: Sequence[Trial], alone: Sequence
         costs = [trial.cpu_seconds for trial in [*faulty, *healthy] if trial.shape.ranks == ranks]
         share = 100 * statistics.median(costs) / WINDOW / ranks
         show(f"Of one core for each of {ranks} ranks, start-up included", share, "%", at_most=2)
+    every = [*faulty, *healthy]
+    if len({trial.shape.ranks for trial in every}) > 1:
+        each, fixed = statistics.linear_regression(
+            [one.shape.ranks for one in every], [one.cpu_seconds for one in every]
+        )
+        show(
+            "Of one core for each further rank",
+            100 * each / WINDOW,
+            "%",
+            at_most=2,
+            detail=f"and {fixed:.2f} s once",
+        )
 
 
 def main() -> None:

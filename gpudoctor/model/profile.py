@@ -56,6 +56,7 @@ class Profile(Struct, kw_only=True, omit_defaults=True):
         None  # When Python's collector ran. None: it was not seen.
     )
     scheduling: Scheduling | None = None
+    worker: "Profile | None" = None  # Of one of a rank's DataLoader workers, for as long as that lived.
 
 
 class Neighbour(Struct, kw_only=True, omit_defaults=True):

@@ -1,7 +1,7 @@
 """A profile's samples in the file format of speedscope, which other flame-graph viewers read too."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from gpudoctor.model.evidence import Evidence, Member
@@ -13,10 +13,10 @@ def speedscope_file(jobs: Sequence[Evidence]) -> bytes:
     """One profile for each rank and each sampled worker, in the order of time."""
     frames: dict[Frame, int] = {}
     profiles = [
-        _profile(f"{job.job}: " * (len(jobs) > 1) + _name(member), member.profile.trace, frames)
+        _profile(f"{job.job}: {name}" if len(jobs) > 1 else name, trace, frames)
         for job in jobs
-        for member in sorted(job.members, key=lambda one: (one.role != "rank", one.rank or 0))
-        if member.profile and member.profile.trace and member.profile.trace.changes
+        for member in sorted(job.members, key=lambda one: one.rank or 0)
+        for name, trace in _traces(member)
     ]
     document = {
         "$schema": "https://www.speedscope.app/file-format-schema.json",
@@ -30,9 +30,11 @@ def speedscope_file(jobs: Sequence[Evidence]) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
 
-def _name(member: Member) -> str:
-    rank = "rank" if member.rank is None else f"rank {member.rank}"
-    return f"{rank if member.role == 'rank' else f'worker of {rank}'} (pid {member.pid} on {member.host})"
+def _traces(member: Member) -> Iterator[tuple[str, StackTrace]]:
+    name = f"rank{'' if member.rank is None else f' {member.rank}'} (pid {member.pid} on {member.host})"
+    for prefix, profile in (("", member.profile), ("a worker of ", member.profile and member.profile.worker)):
+        if profile and profile.trace and profile.trace.changes:
+            yield prefix + name, profile.trace
 
 
 def _profile(name: str, trace: StackTrace, frames: dict[Frame, int]) -> dict[str, object]:

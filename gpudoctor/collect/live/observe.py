@@ -92,9 +92,11 @@ def _profile(
         for sampler, profiler in zip(samplers, profilers, strict=True):
             sampler.collectives.history = profiler.calls_to_read()
             sampler.end()
-            sampler.again()
-            # A dump of each worker would cost more than all the rest, and only a hang needs those.
-            if not any(map(has_advanced, sampler.collectives.tracks())):
+            # More dumps would cost more than all the samples, and only a job that may be hung needs them.
+            if any(map(has_advanced, sampler.collectives.tracks())):
+                sampler.dump_first_rank()
+            else:
+                sampler.again()
                 _adopt_newcomers(sampler)
                 sampler.add_other_stacks()
             jobs.append(_evidence(sampler, GpuTraffic([sampler]), look))

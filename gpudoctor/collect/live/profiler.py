@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from gpudoctor.collect.live.sampler import Sampler
 from gpudoctor.diagnose.waits.frames import is_helper, read_stack
-from gpudoctor.frameworks.registry.stacks import is_training, thread_is
+from gpudoctor.frameworks.registry.stacks import is_dataloader_loop, is_training, thread_is
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import Driver
@@ -25,10 +25,11 @@ from gpudoctor.probes.proc.scheduling import read_cpu_seconds, read_scheduling
 from gpudoctor.readers.stacks.pyspy_trace import TracedThread
 
 # py-spy reads every frame and the state of every thread for each sample, so the rate follows from their numbers.
-_CPU_SHARE_A_RANK = 0.009
-_SECONDS_A_SAMPLE, _SECONDS_A_FRAME, _SECONDS_A_THREAD = 100e-6, 10e-6, 8e-6
+_CPU_SHARE_A_RANK = 0.007
+_CPU_SHARE_WITHOUT_GROUPS = 0.012  # With no collectives to time, every figure rests on the samples.
+_SECONDS_A_SAMPLE, _SECONDS_A_FRAME, _SECONDS_A_THREAD = 150e-6, 10e-6, 8e-6
 _LOWEST_RATE, _HIGHEST_RATE = 10, 60
-_WORKER_RATE = 8
+_WORKER_RATE = 5
 _MOST_CALLS = 2000  # All that a recorder holds by default.
 _MORE_CALLS, _EARLIER_CALLS = 1.3, 40  # For those made since the window, and for a job with slow steps.
 _GPU_READINGS = (0.2, 0.6)  # How far into the window. NVML can take seconds to start.
@@ -47,6 +48,8 @@ class Profiler:
         self._failures: dict[str, list[int]] = defaultdict(list)
         self._schedulings = {pid: read_scheduling(self._proc, pid) for pid in sampler.job.ranks}
         self._cpu_seconds = read_cpu_seconds(self._proc)
+        places = sampler.job.places
+        self._workers = {places[pid].rank: pid for pid in places if self._is_worker(pid)}  # One of each rank.
         self.polled: dict[int, Polled] = {}
         self.drivers: list[Driver] = []
         self.gaps: list[Gap] = []
@@ -55,8 +58,7 @@ class Profiler:
         sampler = self._sampler
         # A process that py-spy could not dump has its gap already.
         rates = {pid: self._rate(pid) for pid in sampler.job.ranks if sampler.stacks.get(pid)}
-        workers = {place.rank: pid for pid, place in sampler.job.places.items() if self._is_worker(pid)}
-        for pid, rate in (rates | dict.fromkeys(workers.values(), _WORKER_RATE)).items():
+        for pid, rate in (rates | dict.fromkeys(self._workers.values(), _WORKER_RATE)).items():
             try:
                 self._recordings[pid] = Recording(self._proc.live_task(sampler.table[pid]), rate)
             except NoStacks as error:
@@ -78,8 +80,8 @@ class Profiler:
             recording.close()
 
     def targets(self) -> dict[int, Target]:
-        """What to poll, by the pid of each rank."""
-        found = {}
+        """What to poll, by the pid of each rank and sampled worker."""
+        found = {pid: Target(pid, {}, is_rank=False) for pid in self._workers.values()}
         for pid in self._sampler.job.ranks:
             dumps = self._sampler.stacks.get(pid)
             trains = [one for one in (dumps[-1] if dumps else ()) if _trains(one)]
@@ -102,10 +104,13 @@ class Profiler:
         traces = self._traces()
         self._add_sources(traces)
         for member in evidence.members:
-            pid = member.pid or 0
-            if pid in traces or pid in self._schedulings:
-                member.profile = self.polled[pid].profile if pid in self.polled else Profile()
-                member.profile.trace, member.profile.scheduling = traces.get(pid), self._schedulings.get(pid)
+            if member.pid in self._schedulings:
+                member.profile = self._profile(member.pid, traces)
+                worker = self._profile(
+                    self._workers.get(self._sampler.job.places[member.pid].rank, 0), traces
+                )
+                if worker.trace and any(map(is_dataloader_loop, worker.trace.frames)):
+                    member.profile.worker = worker
         self._add_polled_calls()
         node = evidence.nodes[0]
         node.cpu_count = os.cpu_count()
@@ -117,6 +122,11 @@ class Profiler:
             if lost := [pid for pid in pids if self._sampler.lives(pid)]:
                 fix = "look again, or upgrade py-spy"
                 evidence.gaps.append(Gap(f"the samples of pid {listing(lost, 4)}", why, fix, kind="samples"))
+
+    def _profile(self, pid: int, traces: dict[int, StackTrace]) -> Profile:
+        profile = self.polled[pid].profile if pid in self.polled else Profile()
+        profile.trace, profile.scheduling = traces.get(pid), self._schedulings.get(pid)
+        return profile
 
     def _add_polled_calls(self) -> None:
         """Where the recorder is off, the moments at which a group's count rose stand in for its history."""
@@ -132,7 +142,8 @@ class Profiler:
         frames = sum(len(thread.frames) for thread in self._sampler.stacks[pid][-1])
         threads = self._sampler.table[pid].thread_count
         cost = _SECONDS_A_SAMPLE + frames * _SECONDS_A_FRAME + threads * _SECONDS_A_THREAD
-        return max(_LOWEST_RATE, min(_HIGHEST_RATE, round(_CPU_SHARE_A_RANK / cost)))
+        share = _CPU_SHARE_A_RANK if self._sampler.collectives.has_group(pid) else _CPU_SHARE_WITHOUT_GROUPS
+        return max(_LOWEST_RATE, min(_HIGHEST_RATE, round(share / cost)))
 
     def _is_worker(self, pid: int) -> bool:
         """Before 2.5 torch does not name its workers, so any forked Python of a rank may be one."""

@@ -77,6 +77,10 @@ class Sampler:
         self._count()
         self._dump([pid for pid in self.stacks if self._may_have_moved(pid)])
 
+    def dump_first_rank(self) -> None:
+        """One more stack of one rank, which shows how far its step counter has come."""
+        self._dump(self.job.ranks[:1])
+
     def end(self) -> None:
         self._read_collectives()
         self._read_output()

@@ -32,7 +32,7 @@ def contention(survey: Survey) -> float:
 
 def is_crowded(survey: Survey) -> bool:
     """Whether the ranks spend several times as long in the queue for a CPU as on one."""
-    usages = [timeline.whole() for timeline in survey.timelines.values()]
+    usages = [timeline.whole for timeline in survey.timelines.values()]
     return sum(usage.queued for usage in usages) > _CROWDED * sum(usage.ran for usage in usages)
 
 
@@ -59,7 +59,7 @@ def describe_starvation(loss: Loss, survey: Survey) -> None:
 
 
 def _queued_share(timeline: Timeline) -> float:
-    return timeline.whole().queued / max(timeline.end - timeline.start, 0.001)
+    return timeline.whole.queued / timeline.seconds
 
 
 def _scheduling(timeline: Timeline) -> Scheduling:

@@ -56,9 +56,7 @@ def _caveats(loss: Loss, survey: Survey) -> list[str]:
             "the nodes' clocks agree"
         )
     timelines = [one for rank, one in survey.timelines.items() if rank in loss.culprits or not loss.culprits]
-    on_gpu = (
-        one.whole().seconds_in("gpu") / (one.end - one.start) for one in timelines if one.end > one.start
-    )
+    on_gpu = (one.whole.seconds_in("gpu") / (one.end - one.start) for one in timelines if one.end > one.start)
     if max(on_gpu, default=0.0) >= _MUCH_GPU_TIME:
         caveats.append("this is the CPU's side: if the GPU has work queued meanwhile, the loss is smaller")
     return caveats

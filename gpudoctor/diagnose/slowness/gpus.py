@@ -67,7 +67,7 @@ def add_gpu_losses(losses: list[Loss], survey: Survey) -> None:
     timeline = survey.timelines.get(slowest[0].rank) if slowest else None
     if timeline is None:
         return
-    on_gpu = timeline.whole().seconds_in("gpu", "backward", "collective") / (timeline.end - timeline.start)
+    on_gpu = timeline.whole.seconds_in("gpu", "backward", "collective") / timeline.seconds
     share = (1 - slowest[0].speed) * on_gpu
     loss = Loss(
         cause=codes.GPU_THROTTLED,

@@ -78,7 +78,7 @@ def survey_history(evidence: Evidence) -> Survey:
 def survey_profile(evidence: Evidence) -> Survey:
     """What happened while the job was being sampled."""
     history, clocks = _on_one_clock(evidence)
-    timelines = timelines_of(evidence, "rank", clocks.offsets)
+    timelines = timelines_of(evidence, clocks.offsets)
     if not timelines:
         return survey_history(evidence)
     counted = counted_pace(evidence)

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -54,7 +55,9 @@ class Timeline:
         self.stacks = [own_frames([trace.frames[index] for index in stack]) for stack in trace.stacks]
         self.sources = {trace.frames[index]: text for index, text in trace.sources.items()}
         self._places = [self._place(list(frames)) for frames in self.stacks]
-        self._offset = clock_offset
+        self.collections = [
+            (start - clock_offset, end - clock_offset) for start, end in profile.collections or ()
+        ]
         # A change shows in the first sample after it, which on average comes one interval late.
         lag = clock_offset + 1 / trace.rate
         self._times = [at - lag for at, _ in trace.changes] + [trace.end - lag]
@@ -68,8 +71,8 @@ class Timeline:
         self._spins = member.uses_gpu and sum(self._counted(self.start, self.end)) >= _SPINNING * waited
 
     @property
-    def collections(self) -> list[Span]:
-        return [(start - self._offset, end - self._offset) for start, end in self.profile.collections or ()]
+    def seconds(self) -> float:
+        return max(self.end - self.start, 0.001)
 
     @property
     def change_count(self) -> int:
@@ -102,6 +105,7 @@ class Timeline:
             usage.ran, usage.queued = ran * (1 - spun), usage.queued * (1 - spun)
         return usage
 
+    @cached_property
     def whole(self) -> Usage:
         return self.usage(self.start, self.end)
 
@@ -144,14 +148,25 @@ class Timeline:
         return Place(_state_of(wait), lines)
 
 
-def timelines_of(evidence: Evidence, role: str, clock_offsets: Mapping[int, float]) -> dict[int, Timeline]:
-    """By rank, for the profiled processes that have this role."""
+def timelines_of(evidence: Evidence, clock_offsets: Mapping[int, float]) -> dict[int, Timeline]:
+    """By rank, for those whose stacks were sampled."""
     timelines = {}
-    for position, member in enumerate(one for one in evidence.members if one.role == role):
+    for position, member in enumerate(one for one in evidence.members if one.role == "rank"):
         rank = position if member.rank is None else member.rank
         if member.profile and (trace := member.profile.trace) and trace.changes:
             timelines[rank] = Timeline(member, member.profile, trace, clock_offsets.get(rank, 0.0))
     return timelines
+
+
+def worker_timelines(ranks: Mapping[int, Timeline]) -> dict[int, Timeline]:
+    """By rank, for the one of its DataLoader workers that was sampled."""
+    worker = Member(role="dataloader-worker")
+    profiles = ((rank, timeline.profile.worker) for rank, timeline in ranks.items())
+    return {
+        rank: Timeline(worker, profile, profile.trace, 0.0)
+        for rank, profile in profiles
+        if profile and profile.trace and profile.trace.changes
+    }
 
 
 def _state_of(wait: Wait) -> State:

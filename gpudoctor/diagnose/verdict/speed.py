@@ -217,7 +217,7 @@ def _loss_behind_unknown_waits(survey: Survey) -> SlowReport | None:
     """Where no rank was seen to wait, one that differs from its peers is a suspect. The recorder can convict it."""
     total = sum(survey.seconds)
     waited = (sum(one.waits[rank] for one in survey.rounds) / total for rank in survey.rounds[0].waits)
-    sampled = (one.whole().seconds_in(*WAITING) / total for one in survey.timelines.values())
+    sampled = (one.whole.seconds_in(*WAITING) / total for one in survey.timelines.values())
     if max(waited if survey.recorded else sampled) >= _SOME_WAITING and always_last(survey) is None:
         return None
     if survey.recorded and any(one.waits[rank] for one in survey.rounds[:-1] for rank in one.waits):

@@ -28,6 +28,7 @@ GroupKey = tuple[str, str | None]  # Its name and backend.
 class Target(NamedTuple):
     tid: int  # Of the thread that does the rank's work.
     counters: Mapping[GroupKey, int]  # Where each process group counts its collectives.
+    is_rank: bool = True  # Of a worker, only the scheduler's counters are read.
 
 
 class Polled(NamedTuple):
@@ -47,6 +48,8 @@ class _Rank:
         with contextlib.suppress(OSError):
             self._schedstat = os.open(proc.path(pid, "task", target.tid, "schedstat"), os.O_RDONLY)
             files.callback(os.close, self._schedstat)
+        if not target.is_rank:
+            return
         with contextlib.suppress(OSError):
             self._memory = files.enter_context(Memory(proc, pid))
             self._counters = target.counters

@@ -1,0 +1,1 @@
+from tests.why_hang.conftest import start  # noqa: F401
