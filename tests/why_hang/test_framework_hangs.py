@@ -32,9 +32,14 @@ JAX = """
     jax.distributed.initialize("127.0.0.1:29611", num_processes=3, process_id=int(sys.argv[2]))
     """
 RAY = """
-    os.environ["RAY_raylet_start_wait_time_s"] = "300"  # For a loaded machine.
     import ray
-    ray.init(num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir="/dev/shm/ray")
+    for tries_left in reversed(range(4)):  # On a loaded machine, Ray gives up on its own agent after 15 s.
+        try:
+            ray.init(num_cpus=2, object_store_memory=10**8, include_dashboard=False,
+                     _node_ip_address="127.0.0.1", _temp_dir="/dev/shm/ray")
+            break
+        except Exception:
+            if not tries_left: raise
     folder = os.getcwd()
     """
 
