@@ -101,7 +101,7 @@ def read_ring(memory: Memory, recorder: Recorder, history: int) -> Ring:
     ring = Block(memory, head.number(vector_at), data)
     layout = calibrate(ring._replace(data=data[:LONGEST_ENTRY]))
     slots = _worth_decoding(_slots(ring, layout), history)
-    return Ring([_entry(ring, layout, slot) for slot in slots], members)
+    return Ring(_entries(ring, layout, slots), members)
 
 
 def _registered(memory: Memory, registry: int, known: set[int]) -> list[int]:
@@ -202,6 +202,23 @@ def _worth_decoding(slots: list[_Slot], history: int) -> list[_Slot]:
         wanted.update(islice(unfinished, MOST_OPEN_CALLS))
         kept += [slot for slot in own if slot.numbers in wanted]
     return sorted(kept)
+
+
+def _entries(ring: Block, layout: Layout, slots: list[_Slot]) -> list[Entry]:
+    """Decode the newest first, and stop at one that the rank has overwritten since the ring was copied.
+
+    Its long names and its types lay on the heap, and are gone. So are those of every older entry.
+    """
+    entries: list[Entry] = []
+    for slot in reversed(slots):
+        try:
+            entries.append(_entry(ring, layout, slot))
+        except UnknownLayout:
+            id_now = read_block(ring.memory, ring.address + slot.offset, WORD).number(0)
+            if not entries or id_now == slot.id:
+                raise
+            break
+    return entries[::-1]
 
 
 def _entry(ring: Block, layout: Layout, slot: _Slot) -> Entry:
