@@ -18,6 +18,7 @@ ANSWERS = {
     "swapped": ("hung", "collective-mismatch", [1]),
     "swapped_on_gloo": ("hung", "collective-mismatch", [1]),
     "late_after_batches": ("hung", "sleep", [1]),
+    "late_for_batches": ("hung", "sleep", [1]),
     "mismatch": ("hung", "collective-mismatch", [1]),
 }
 

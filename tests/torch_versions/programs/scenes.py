@@ -121,6 +121,13 @@ class Scenes:
         swap_in_batches()
         self.late()
 
+    def late_for_batches(self):
+        """Rank 0's batches stay open, and their numbers are not those of collectives."""
+        if RANK == 1:
+            self.stay()
+        swap_in_batches()
+        self.wait_in()
+
     def transitive(self):
         """Rank 0 waits for rank 1, which waits for rank 2 in another group."""
         if RANK == 2:
