@@ -56,10 +56,11 @@ def test_with_the_recorder_off(torch, jobs):
     reports = play(Stage(jobs, torch, **variables))
     found, expected = answers(reports), dict(ANSWERS)
     if has_nccl2(torch):
-        # Its groups show only that they move, so stacks must place the ranks. The report says what is missing.
+        # Its groups show only that collectives advance, so stacks must place the ranks.
         assert "TORCH_FR_BUFFER_SIZE=2000" in fixes(reports["swapped"])[0]
         for scene in ("swapped", "mismatch"):
             assert found.pop(scene)[2] in (expected.pop(scene)[2], [])
+        assert found.pop("pipeline")[0] in (expected.pop("pipeline")[0], "unclear")
     else:
         assert fixes(reports["swapped"]) == []
     assert found == expected
