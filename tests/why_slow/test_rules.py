@@ -174,6 +174,32 @@ def test_an_unknown_library_gives_the_right_suspect_and_no_verdict():
     assert answer(report_on(step_of)) == ("slow", "slow-rank", [1])
 
 
+def test_a_rank_that_alone_waits_for_its_gpu_is_only_a_suspect():
+    def step_of(rank, step):
+        return [Work(FORWARD, 0.05), Work(IN_SYNC, 0.1 * (rank == 0)), Call(stack=IN_UNKNOWN_LIBRARY)]
+
+    evidence = simulate(step_of)
+    for member in evidence.members:
+        member.uses_gpu = True
+    assert answer(judge_speed(evidence).report) == ("unclear", "slow-rank", [0])
+
+
+def test_a_rank_whose_peers_run_steps_ahead_is_still_found():
+    def step_of(rank, step):
+        if step == 0:
+            return [Work(AUGMENT, 1.0 * (rank == 1)), Work(FORWARD, 0.0), Call(blocks=False)]
+        # The others are held up in a launch, once their GPUs' queues are full.
+        return [
+            Work(AUGMENT if rank == 1 else IN_UNKNOWN_LIBRARY, 0.1),
+            Work(FORWARD, 0.1),
+            Call(blocks=False),
+        ]
+
+    report = report_on(step_of)
+    assert (*answer(report), first_line(report)) == ("slow", "slow-rank", [1], "augment")
+    assert report.lost_share == pytest.approx(0.5, abs=0.12)
+
+
 def test_too_few_steps_are_unclear_and_ask_for_a_longer_look():
     report = report_on(lambda rank, step: [Work(AUGMENT, 3.5 if rank else 1.0), Call()], 2)
     assert (report.verdict, report.lost_share) == ("unclear", None)

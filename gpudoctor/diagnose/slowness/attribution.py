@@ -150,6 +150,11 @@ def describe_late_ranks(loss: Loss, survey: Survey) -> None:
     loss.hot_spots = spots_of_late_ranks(survey, loss.share)
     if loss.hot_spots:
         loss.circumstances.add("line-found")
+    elif _waits_for_its_gpu(loss, survey):
+        loss.doubt = (
+            "the late rank waits for its GPU meanwhile, which may be slow, or may only be asked for a value "
+            "that the other ranks do not wait for"
+        )
     else:
         loss.inferred.append(
             "no line of Python accounts for it: the time goes in backward, in C or on the GPU"
@@ -161,3 +166,8 @@ def describe_late_ranks(loss: Loss, survey: Survey) -> None:
             "take{s} {extra} a step longer than {its} peers", extra=seconds_text(loss.share * survey.pace[0])
         )
         loss.seen.append(f"{rank_list(loss.culprits)} {takes.of(len(loss.culprits))}")
+
+
+def _waits_for_its_gpu(loss: Loss, survey: Survey) -> bool:
+    own, _ = _late_and_rest(survey, lambda usage: usage.seconds_in("gpu"))
+    return sum(own) >= _EXPLAINS * loss.share * sum(survey.seconds)

@@ -1,13 +1,12 @@
 """Put a loss into words, with the remedy that fits it."""
 
+from gpudoctor.causes import slow_codes as codes
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.causes.remedy import UNNAMED
 from gpudoctor.diagnose.slowness.loss import Loss
 from gpudoctor.diagnose.slowness.survey import Survey
 from gpudoctor.model.findings import Finding, Severity
 from gpudoctor.model.wording import count, percent, rank_list
-
-_MUCH_GPU_TIME = 0.05
 
 
 def summary_of(loss: Loss, survey: Survey) -> str:
@@ -55,8 +54,7 @@ def _caveats(loss: Loss, survey: Survey) -> list[str]:
             f"the others keep pace with {rank_list(trusted)}, so the lateness is real, but its size holds only if "
             "the nodes' clocks agree"
         )
-    timelines = [one for rank, one in survey.timelines.items() if rank in loss.culprits or not loss.culprits]
-    on_gpu = (one.whole.seconds_in("gpu") / (one.end - one.start) for one in timelines if one.end > one.start)
-    if max(on_gpu, default=0.0) >= _MUCH_GPU_TIME:
-        caveats.append("this is the CPU's side: if the GPU has work queued meanwhile, the loss is smaller")
+    on_gpus = any(one.member.uses_gpu for one in survey.timelines.values())
+    if (on_gpus or not survey.timelines) and loss.cause != codes.GPU_THROTTLED:
+        caveats.append("this is the CPU's side: if a GPU has work queued meanwhile, the loss is smaller")
     return caveats

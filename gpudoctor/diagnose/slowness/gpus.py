@@ -59,7 +59,7 @@ def add_gpu_losses(losses: list[Loss], survey: Survey) -> None:
     for loss in losses:
         own = [gpu for gpu in gpus if gpu.rank in loss.culprits]
         if own and loss.cause == codes.SLOW_RANK and loss.share >= WORTH_REPORTING:
-            loss.cause = codes.GPU_THROTTLED
+            loss.cause, loss.doubt = codes.GPU_THROTTLED, None
             _describe(loss, own)
             return
     # Every rank then waits for its own GPU, on the same line, and nothing on the CPU's side tells them apart.

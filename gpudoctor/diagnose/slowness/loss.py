@@ -16,6 +16,7 @@ class Loss(Struct, kw_only=True):
     hot_spots: list[HotSpot] = []
     seen: list[str] = []
     inferred: list[str] = []
+    doubt: str | None = None  # Why the time may not be lost after all.
     circumstances: set[Circumstance] = set()  # They choose the remedy.
     names: dict[str, str] = {}  # What the remedy's text may name.
 

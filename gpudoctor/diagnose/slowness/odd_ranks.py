@@ -3,7 +3,10 @@
 from collections import Counter, defaultdict
 from statistics import median
 
+from msgspec.structs import replace
+
 from gpudoctor.causes import slow_codes as codes
+from gpudoctor.diagnose.slowness.attribution import describe_late_ranks
 from gpudoctor.diagnose.slowness.estimates import estimate, is_surely_positive
 from gpudoctor.diagnose.slowness.imbalance import Imbalance
 from gpudoctor.diagnose.slowness.loss import WORTH_REPORTING, Loss
@@ -14,34 +17,44 @@ from gpudoctor.model.stacks import Frame
 
 _STANDARD_ERRORS = 5.0  # Every line of every rank gets its chance.
 _NEARLY_ALWAYS = 0.9
+_SOME_WAITING = 0.02
 
 
-def always_last(survey: Survey) -> int | None:
-    """The rank that the recorder shows to be last at nearly every step."""
-    for rank, times in Counter(one.last for one in survey.steps).most_common(1):
-        if times >= _NEARLY_ALWAYS * len(survey.steps):
+def odd_rank_loss(survey: Survey) -> Loss | None:
+    """What is lost if the odd rank is late. That is in doubt, unless the recorder shows it to trail far behind."""
+    trailing = _trailing_rank(survey)
+    if len(survey.timelines) < 2 or (trailing is None and _waits_are_known(survey)):
+        return None
+    by_round = [_seconds_by_line(one) for one in survey.rounds]
+    usual = [{line: median(seconds.values()) for line, seconds in one.items()} for one in by_round]
+    ranks = list(survey.timelines) if trailing is None else [trailing]
+    extra = {rank: _extra_seconds(rank, by_round, usual) for rank in ranks}
+    odd = max(extra, key=lambda rank: sum(extra[rank]))
+    is_pair = len(survey.timelines) == 2  # Each is then as odd as the other, and their median is halfway.
+    lost = [seconds * (2 if is_pair else 1) for seconds in extra[odd]]
+    loss = Loss(cause=codes.SLOW_RANK, estimate=estimate(lost, survey.seconds))
+    if loss.share < WORTH_REPORTING:
+        return None
+    if trailing is not None or not is_pair:
+        loss.culprits = [odd]
+        describe_late_ranks(loss, replace(survey, imbalance=Imbalance([odd], [odd] * len(lost), lost)))
+    if trailing is None:
+        loss.doubt = "the ranks spend their time in different places, but none was seen to wait for another"
+    return loss
+
+
+def _trailing_rank(survey: Survey) -> int | None:
+    """The rank that is always more than a step behind. On a GPU its peers' CPUs need not wait in any call."""
+    behind = Counter(one.last for one in survey.steps if one.spread > one.seconds)
+    for rank, times in behind.most_common(1):
+        if times >= _NEARLY_ALWAYS * len(survey.steps) and rank in survey.timelines:
             return rank
     return None
 
 
-def odd_rank_loss(survey: Survey) -> Loss | None:
-    """The loss if the odd rank is late and its peers wait for it. It has no culprit where two are equally odd."""
-    if len(survey.timelines) < 2 or not survey.rounds:
-        return None
-    last = always_last(survey)
-    by_round = [_seconds_by_line(one) for one in survey.rounds]
-    usual = [{line: median(seconds.values()) for line, seconds in one.items()} for one in by_round]
-    ranks = [last] if last is not None and last in survey.timelines else list(survey.timelines)
-    extra = {rank: _extra_seconds(rank, by_round, usual) for rank in ranks}
-    if len(survey.timelines) == 2:  # Their median is halfway between them.
-        extra = {rank: [2 * one for one in seconds] for rank, seconds in extra.items()}
-    odd = max(extra, key=lambda rank: sum(extra[rank]))
-    found = estimate(extra[odd], survey.seconds)
-    if found.share < WORTH_REPORTING:
-        return None
-    survey.imbalance = Imbalance([odd], [odd] * len(survey.rounds), extra[odd])
-    is_known = odd == last or len(survey.timelines) > 2
-    return Loss(cause=codes.SLOW_RANK, estimate=found, culprits=[odd] if is_known else [])
+def _waits_are_known(survey: Survey) -> bool:
+    sampled = (one.whole.seconds_in(*WAITING) / one.seconds for one in survey.timelines.values())
+    return survey.recorded or max(sampled) >= _SOME_WAITING
 
 
 def _seconds_by_line(one: Round) -> dict[Frame, dict[int, float]]:

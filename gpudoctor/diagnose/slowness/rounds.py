@@ -29,6 +29,7 @@ class Round(Struct, kw_only=True):
     waits: dict[int, float]  # By rank.
     longest_waits: dict[int, float] = {}  # In any one collective. The recorder's only.
     last: int | None = None  # The last to arrive, where that is known.
+    spread: float = 0.0  # The most by which it trailed the first, whether or not anybody waited.
     usages: dict[int, Usage] = {}
 
     @property
@@ -47,7 +48,6 @@ def recorded_rounds(history: History, ends: Sequence[float]) -> list[Round]:
         Round(start=start, end=end, waits=dict.fromkeys(ranks, 0.0), longest_waits=dict.fromkeys(ranks, 0.0))
         for start, end in pairwise(ends)
     ]
-    widest = [0.0] * len(rounds)
     for collective in history.collectives:
         release = collective.release
         index = bisect_left(ends, release) - 1
@@ -60,8 +60,8 @@ def recorded_rounds(history: History, ends: Sequence[float]) -> list[Round]:
                 waited = release - max(at, one.start)
                 one.waits[rank] += waited
                 one.longest_waits[rank] = max(one.longest_waits[rank], waited)
-            if release - at > widest[index]:
-                widest[index] = release - at
+            if release - at > one.spread:
+                one.spread = release - at
                 one.last = max(collective.arrivals, key=collective.arrivals.__getitem__)
     for one in rounds:
         if any(one.waits.values()):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from gpudoctor.causes import slow_codes as codes
 from gpudoctor.causes.findings import make_finding
-from gpudoctor.diagnose.slowness.attribution import describe_late_ranks, find_losses
+from gpudoctor.diagnose.slowness.attribution import find_losses
 from gpudoctor.diagnose.slowness.findings import coverage_of, finding_of, summary_of
 from gpudoctor.diagnose.slowness.gpus import slow_gpus
 from gpudoctor.diagnose.slowness.history import straggler_in, target_of
 from gpudoctor.diagnose.slowness.loss import WORTH_REPORTING, Loss
-from gpudoctor.diagnose.slowness.odd_ranks import always_last, odd_rank_loss
+from gpudoctor.diagnose.slowness.odd_ranks import odd_rank_loss
 from gpudoctor.diagnose.slowness.survey import (
     FEWEST_STEPS,
     Survey,
@@ -20,7 +20,6 @@ from gpudoctor.diagnose.slowness.survey import (
     survey_profile,
 )
 from gpudoctor.diagnose.slowness.tables import detail_of, rank_shares
-from gpudoctor.diagnose.slowness.timelines import WAITING
 from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.findings import Finding, Gap
@@ -36,7 +35,6 @@ _FEWEST_CHANGES = 20  # A stack that changes so often belongs to a loop whose st
 _ONE_EPISODE = 1.5
 _LONG_SILENCE = 0.4  # Of the window.
 _STEPS_OF_SILENCE = 3
-_SOME_WAITING = 0.02
 _NO_CAUSE = "unexplained"
 _OUT_OF_SIGHT = (
     "A slow kernel or a congested fabric cannot be seen from outside. If the job is slower than it should be, "
@@ -158,15 +156,11 @@ def _too_little(survey: Survey, why: str, standstill: Report) -> SlowReport:
 def _lossy(survey: Survey, losses: Sequence[Loss]) -> SlowReport:
     worst = losses[0]
     found = worst.estimate
-    happened_once = found.episodes < _ONE_EPISODE and len(survey.rounds) > 1
-    is_sure = not happened_once and (found.margin < found.share or len(survey.rounds) >= _STEPS_WANTED // 2)
+    too_few = _too_few_episodes(worst, survey)
+    is_sure = not (too_few or worst.doubt)
     finding = finding_of(worst, survey, "error" if is_sure else "warning")
-    if not is_sure:
-        finding.inferred.append(
-            "it happened once while we looked, so how often it does is unknown"
-            if happened_once
-            else "the steps seen are too few, and too unlike, to be sure"
-        )
+    finding.inferred += filter(None, [worst.doubt, too_few])
+    if too_few:
         finding.remedy = f"Look for longer. If it lasts: {finding.remedy[0].lower()}{finding.remedy[1:]}"
         finding.commands += [_longer_look(survey)] if survey.evidence.window else []
     losses = [worst, *(loss for loss in losses if loss.cause != worst.cause)]
@@ -183,12 +177,20 @@ def _lossy(survey: Survey, losses: Sequence[Loss]) -> SlowReport:
     )
 
 
+def _too_few_episodes(loss: Loss, survey: Survey) -> str | None:
+    if loss.estimate.episodes < _ONE_EPISODE and len(survey.rounds) > 1:
+        return "it happened once while we looked, so how often it does is unknown"
+    if loss.estimate.margin - survey.doubt >= loss.share and len(survey.rounds) < _STEPS_WANTED // 2:
+        return "the steps seen are too few, and too unlike, to be sure"
+    return None
+
+
 def _without_a_loss(survey: Survey, losses: Sequence[Loss], standstill: Report) -> SlowReport:
     """`fine`, unless a loss could be hiding in what was not seen."""
     if not survey.timelines:
         return _unclear("no rank holds the others up, but input and pauses do not show without stacks")
-    if hidden := _loss_behind_unknown_waits(survey):
-        return hidden
+    if loss := odd_rank_loss(survey):
+        return _lossy(survey, [loss])
     if not survey.recorded and (loss := straggler_in(earlier := survey_history(survey.evidence))):
         if loss.culprits and not is_pipeline(survey):
             return _lossy(earlier, [loss])
@@ -211,38 +213,6 @@ def _without_a_loss(survey: Survey, losses: Sequence[Loss], standstill: Report) 
         lost_share_margin=round(worst.margin, 3),
         findings=[finding],
     )
-
-
-def _loss_behind_unknown_waits(survey: Survey) -> SlowReport | None:
-    """Where no rank was seen to wait, one that differs from its peers is a suspect. The recorder can convict it."""
-    total = sum(survey.seconds)
-    waited = (sum(one.waits[rank] for one in survey.rounds) / total for rank in survey.rounds[0].waits)
-    sampled = (one.whole.seconds_in(*WAITING) / total for one in survey.timelines.values())
-    if max(waited if survey.recorded else sampled) >= _SOME_WAITING and always_last(survey) is None:
-        return None
-    if survey.recorded and any(one.waits[rank] for one in survey.rounds[:-1] for rank in one.waits):
-        return None  # The recorder has measured the waits, and they are short.
-    if (loss := odd_rank_loss(survey)) is None:
-        return None
-    describe_late_ranks(loss, survey)
-    report = _lossy(survey, [loss])
-    if loss.culprits != [always_last(survey)]:
-        finding = report.findings[0]
-        who = rank_list(loss.culprits) if loss.culprits else "one rank"
-        report.headline = finding.summary = (
-            f"{who} spends {percent(loss.share)} of its time elsewhere than its peers"
-        )
-        report.verdict, finding.severity, report.lost_share, report.lost_share_margin = (
-            "unclear",
-            "warning",
-            None,
-            None,
-        )
-        finding.evidence.clear()
-        finding.inferred.append(
-            "no wait of the others was recognised, so whether they wait for it is unknown"
-        )
-    return report
 
 
 def _clock_or_straggler(survey: Survey) -> SlowReport | None:
