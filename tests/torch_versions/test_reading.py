@@ -11,8 +11,8 @@ from gpudoctor.probes.job.collectives.torch_build import describe_build, torch_l
 from gpudoctor.probes.proc.process_memory import Memory
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.readers.collectives.recorder_entries import Entry
-from tests.torch_versions.launch import release
-from tests.torch_versions.stage import Stage
+from tests.torch_versions.launch import has_nccl2, release
+from tests.torch_versions.stage import Stage, read_rank
 
 pytestmark = pytest.mark.compat
 
@@ -52,3 +52,14 @@ def test_every_entry_and_group_equals_the_dump(torch, jobs):
         assert rings["gpu"].entries[-1].retired == (rank == 1)
         groups = dumps["gpu"]["pg_config"]
         assert rings["gpu"].members == {name: json.loads(group["ranks"]) for name, group in groups.items()}
+
+
+def test_an_open_batch_of_transfers_is_not_taken_for_a_collective(torch, jobs):
+    if has_nccl2(torch):
+        pytest.skip("nccl2's groups do not list their open calls")
+    stage = Stage(jobs, torch, TORCH_FR_BUFFER_SIZE="0", TORCH_NCCL_TRACE_BUFFER_SIZE="0")
+    stage.begin("late_for_batches")
+    stage.wait_for_places()
+    tracks = read_rank(stage.ready_ranks()[0], 0).tracks
+    calls = [call for track in tracks if track.backend == "nccl" for call in track.calls]
+    assert {call.op for call in calls if not call.done} == {"send", "all_reduce"}
