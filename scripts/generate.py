@@ -7,7 +7,7 @@ import jinja2
 
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.demo.scenarios import ALL_SCENARIOS
-from gpudoctor.render.causes import causes_page
+from scripts.causes_page import causes_page
 from scripts.interface import Command, commands
 from scripts.schemas import SCHEMAS, schema_name, schema_text
 

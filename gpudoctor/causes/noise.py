@@ -18,6 +18,11 @@ def _harmless(literal: str, why: str, pattern: str = "") -> LineSign:
     return LineSign(literal, pattern, "noise", remedy=why)
 
 
+def _everyday(literal: str) -> LineSign:
+    """A warning that most healthy jobs print. With no reason given, a report does not mention it."""
+    return LineSign(literal, weight="noise")
+
+
 CAUSES = (
     Cause(
         code="ended-from-outside",
@@ -82,7 +87,7 @@ CAUSES = (
                 "NCCL looked for an optional plugin or transport",
                 r"cannot open shared|Could not find|No device found|Failed to open libibverbs",
             ),
-            _harmless("destroy_process_group() was not called", "a reminder at exit"),
+            _everyday("destroy_process_group() was not called"),
             _harmless("has NOT been destroyed before we destruct", "a reminder at exit"),
             _harmless(
                 "main process destroyed cuda before watchdog", "the watchdog noticed the process exiting"
@@ -115,7 +120,7 @@ CAUSES = (
                     "NUMA auto balancing enabled",
                 )
             ),
-            _harmless("hostname of the client socket cannot be retrieved", "a reverse DNS lookup failed"),
+            _everyday("hostname of the client socket cannot be retrieved"),
             _harmless("Address family not supported", "the node has no IPv6, so IPv4 is used"),
             _harmless("Unable to register cu", "two libraries register the same XLA plugin", "factory"),
             _harmless("Could not find TensorRT", "TensorRT is optional"),
@@ -126,12 +131,9 @@ CAUSES = (
             ),
             _harmless("leaked semaphore objects", "clean-up after processes that ended abruptly"),
             _harmless("leaked shared_memory objects", "clean-up after processes that ended abruptly"),
-            _harmless("current process just got forked", "tokenizers turned its threads off"),
-            _harmless("barrier(): using the device under current context", "a hint to pass device_id"),
-            _harmless(
-                "to perform barrier as devices used by this process are currently unknown",
-                "a hint to pass device_id",
-            ),
+            _everyday("current process just got forked"),
+            _everyday("barrier(): using the device under current context"),
+            _everyday("to perform barrier as devices used by this process are currently unknown"),
             _harmless(
                 "Producer process has been terminated before all shared CUDA tensors", "a reminder at exit"
             ),

@@ -12,6 +12,8 @@ from gpudoctor.model.process import Process, Role
 # never ended, even by name: a system daemon, or a worker whose rank would crash without it.
 Standing = Literal["orphan", "doubtful", "live", "protected"]
 
+OUTSIDE_CONTAINER = Gap("processes outside this container", "it has its own PID namespace", "run on the host")
+
 
 class Hold(Struct, kw_only=True):
     """One process's use of one file."""

@@ -1,6 +1,6 @@
 """Numbers and lists as people read them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime, timedelta
 
 
@@ -48,6 +48,11 @@ def listing(items: Iterable[object], most: int = 6) -> str:
     if len(words) > most:
         words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def each_pid(pids: Collection[int], most: int = 6) -> str:
+    """`pid 5` or `each of pids 5 and 6`, so that the sentence can go on in the singular."""
+    return f"{'pid' if len(pids) == 1 else 'each of pids'} {listing(pids, most)}"
 
 
 def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""The catalogue, in the terminal and as the page docs/causes.md."""
+"""The catalogue in the terminal."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ _RESTART: dict[Restart | None, str] = {
 
 
 def print_causes(screen: Screen, causes: Iterable[Cause]) -> None:
-    for heading, members in _by_kind(causes).items():
+    for heading, members in by_kind(causes).items():
         screen.print(Text(heading, "bold"))
         for cause in members:
             screen.hanging(Text(f"  {cause.code:23} ", "cyan"), Text(cause.title))
@@ -29,34 +29,18 @@ def print_causes(screen: Screen, causes: Iterable[Cause]) -> None:
 def print_cause(screen: Screen, cause: Cause) -> None:
     screen.hanging(Text(f"{cause.code}  ", "bold cyan"), Text(cause.title, "bold"))
     screen.print()
-    screen.hanging(Text("  "), Text(f"{cause.explanation} {_RESTART[cause.restart]}"))
+    screen.hanging(Text("  "), Text(describe_cause(cause)))
     screen.print()
     for remedy in cause.all_remedies:
         screen.hanging(Text("  - "), Text(remedy))
 
 
-def causes_page(causes: Iterable[Cause]) -> str:
-    parts = [
-        "# Causes",
-        "`make generated` writes this page from the catalogue. `gpudoctor causes CODE` prints an entry.",
-    ]
-    for heading, members in _by_kind(causes).items():
-        parts.append(f"## {heading}")
-        for cause in members:
-            about = f"**{cause.title}.** {cause.explanation} {_RESTART[cause.restart]}".strip()
-            parts += [
-                f"### `{cause.code}`",
-                _escaped(about),
-                "\n".join(f"- {_escaped(one)}" for one in cause.all_remedies),
-            ]
-    return "\n\n".join(parts) + "\n"
+def describe_cause(cause: Cause) -> str:
+    """Its explanation, and whether a restart helps."""
+    return f"{cause.explanation} {_RESTART[cause.restart]}".strip()
 
 
-def _escaped(prose: str) -> str:
-    return prose.replace("__", r"\_\_").replace("<", "&lt;")
-
-
-def _by_kind(causes: Iterable[Cause]) -> dict[str, list[Cause]]:
+def by_kind(causes: Iterable[Cause]) -> dict[str, list[Cause]]:
     groups: dict[str, list[Cause]] = {heading: [] for heading in (*_KINDS.values(), _SITES)}
     for cause in causes:
         groups[_SITES if cause.code in SITE_CAUSES else _KINDS[cause.kind]].append(cause)

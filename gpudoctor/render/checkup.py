@@ -1,11 +1,12 @@
 """`check` on a terminal, and for Prometheus."""
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import get_args
 
 from rich.text import Text
 
-from gpudoctor.model.checkup import Checkup, Measure, Status
+from gpudoctor.model.checkup import Check, Checkup, Measure, Status
 from gpudoctor.render.terminal import Screen, harmless, plain
 
 _MARKS: dict[Status, tuple[str, str]] = {
@@ -32,14 +33,25 @@ _HELP = {
 def print_checkup(screen: Screen, result: Checkup) -> None:
     name_width = max(len(check.name) for check in result.checks) + 2
     mark_width = max(len(_MARKS[check.status][0]) for check in result.checks) + 2
-    for check in result.checks:
+    for check, summary in zip(result.checks, _summaries(result.checks), strict=True):
         mark, style = _MARKS[check.status]
         head = Text.assemble(plain(f"{check.name:{name_width}}", "bold"), (f"{mark:{mark_width}}", style))
-        screen.hanging(head, plain(check.summary))
+        screen.hanging(head, plain(summary))
         if check.command:
             screen.print(Text(" " * head.cell_len), plain(check.command, "cyan"), sep="", soft_wrap=True)
     told = {gap for check in result.checks for gap in check.gaps}
     screen.gaps(gap for gap in result.gaps if gap not in told)
+
+
+def _summaries(checks: Sequence[Check]) -> Iterator[str]:
+    """The words of each line. An obstacle that stopped several checks is spelt out once."""
+    first_with: dict[str, str] = {}
+    for check in checks:
+        first = first_with.setdefault(check.summary, check.name)
+        if check.status == "unknown" and first != check.name:
+            yield f"for the same reason as `{first}`"
+        else:
+            yield check.summary
 
 
 def prometheus_text(result: Checkup) -> str:

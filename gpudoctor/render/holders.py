@@ -1,13 +1,16 @@
 """`fds` on a terminal: each GPU, and under it its holders as a tree."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from gpudoctor.model.holders import GpuUse, Holder, Holders
+from gpudoctor.model.findings import Gap
+from gpudoctor.model.gpus import NO_NVML
+from gpudoctor.model.holders import OUTSIDE_CONTAINER, GpuUse, Holder, Holders
 from gpudoctor.model.process import Role
 from gpudoctor.model.wording import count, duration, ranges, size
 from gpudoctor.render.terminal import Screen, harmless, plain, unicode_ok
@@ -21,6 +24,9 @@ _ROLES: dict[Role, str] = {
 }
 _HEADINGS = ("PID", "USER", "ROLE", "DEVICES", "MEMORY", "AGE", "JOB")
 _STYLES = {"orphan": "red", "doubtful": "yellow"}
+_USUAL_GAPS = {NO_NVML: "GPU memory (no NVML)", OUTSIDE_CONTAINER: OUTSIDE_CONTAINER.what}
+_WEAK_ACCESS = {"mapping": "mapped only", "path": "O_PATH only", None: "listed by NVML"}
+_WIDEST_DEVICES = 24
 _LEAST_COMMAND = 24
 _DEEPEST = 6
 
@@ -33,7 +39,7 @@ def print_holders(screen: Screen, result: Holders, *, filtered: bool = False) ->
     by_gpu: dict[int | None, list[Holder]] = defaultdict(list)
     shown = [gpu.index for gpu in result.gpus]
     for holder in result.holders:
-        by_gpu[shown[0] if len(shown) == 1 else holder.gpu if holder.gpu in shown else None].append(holder)
+        by_gpu[_listed_under(holder, shown)].append(holder)
     trees = {gpu: list(_tree(holders)) for gpu, holders in by_gpu.items()}
     table = _Table(screen, [row for tree in trees.values() for row in tree])
     for gpu in result.gpus:
@@ -56,7 +62,21 @@ def print_holders(screen: Screen, result: Holders, *, filtered: bool = False) ->
     screen.findings(result.findings)
     if result.gaps:
         screen.print()
-        screen.gaps(result.gaps)
+        print_gaps(screen, result.gaps, answered=any(holder.orphan for holder in result.holders))
+
+
+def print_gaps(screen: Screen, gaps: Sequence[Gap], answered: bool) -> None:
+    """Print what was not seen. Once there is an answer, what is the same at every call takes one line."""
+    usual = [gap for gap in gaps if answered and gap in _USUAL_GAPS]
+    screen.gaps(gap for gap in gaps if gap not in usual)
+    if usual:
+        screen.labelled("Not seen", ["; ".join(_USUAL_GAPS[gap] for gap in usual)], "dim")
+
+
+def _listed_under(holder: Holder, shown: Sequence[int]) -> int | None:
+    if len(shown) == 1:
+        return shown[0]
+    return holder.gpu if holder.gpu in shown else None
 
 
 def no_holder(filtered: bool) -> str:
@@ -153,14 +173,25 @@ def _cells(branch: str, holder: Holder) -> dict[str, str]:
 
 
 def _devices(holder: Holder) -> str:
-    """`0-7,ctl,uvm fd`: the nodes without their common prefix, and how they are held."""
-    names = [device.removeprefix("/dev/").removeprefix("nvidia").lstrip("-") for device in holder.devices]
-    numbers = ranges(int(name) for name in names if name.isdecimal()).replace(" ", "")
-    others = dict.fromkeys(
-        "caps" if name.startswith("caps") else name for name in names if not name.isdecimal()
-    )
-    how = {"fd": "fd", "mapping": "mapping only", "path": "O_PATH only", None: "(from NVML)"}[holder.access]
-    return f"{_cut(','.join(filter(None, [numbers, *sorted(others)])), 24)} {how}".strip()
+    """Such as `nvidia0, nvidiactl` or `nvidia[0-7] and 3 more`, and how they are held if not by a descriptor."""
+    names = _device_names(holder.devices)
+    text = ", ".join(names)
+    if len(names) > 1 and cell_len(text) > _WIDEST_DEVICES:
+        text = f"{names[0]} and {len(names) - 1} more"
+    text = _cut(text, _WIDEST_DEVICES)
+    if holder.access == "fd":
+        return text
+    return f"{text} ({_WEAK_ACCESS[holder.access]})".strip()
+
+
+def _device_names(devices: Sequence[str]) -> list[str]:
+    """Their names below /dev, with the numbered GPUs first and as one."""
+    names = [device.removeprefix("/dev/") for device in devices]
+    gpus = [name for name in names if re.fullmatch(r"nvidia[0-9]+", name)]
+    if len(gpus) > 1:
+        numbers = ranges(int(name.removeprefix("nvidia")) for name in gpus).replace(" ", "")
+        return [f"nvidia[{numbers}]", *(name for name in names if name not in gpus)]
+    return names
 
 
 def _command(holder: Holder) -> str:

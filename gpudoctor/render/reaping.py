@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from gpudoctor.model.hosts import host_list
 from gpudoctor.model.reaping import Reaping, Spared
-from gpudoctor.model.wording import count, listing, size
-from gpudoctor.render.holders import NO_GPU
+from gpudoctor.model.wording import count, each_pid, size
+from gpudoctor.render.holders import NO_GPU, print_gaps
 from gpudoctor.render.terminal import Screen
 
 _OUTCOMES = {
@@ -33,12 +33,12 @@ def print_plan(screen: Screen, plan: Reaping) -> None:
         why = f"you named it; {target.reason}" if target.named else target.reason
         groups[target.host, target.name, target.user, why].append(target.pid)
     lines = (
-        f"{_pids(host, pids)} ({name}, user {user}): {reason}"
+        f"{_on(host)}{each_pid(pids, len(pids))} ({name}, user {user}): {reason}"
         for (host, name, user, reason), pids in groups.items()
     )
     screen.labelled("End", lines)
     _print_spared(screen, plan.spared)
-    screen.gaps(plan.gaps)
+    print_gaps(screen, plan.gaps, answered=bool(plan.targets))
 
 
 def print_outcome(screen: Screen, plan: Reaping, result: Reaping) -> None:
@@ -52,7 +52,8 @@ def print_outcome(screen: Screen, plan: Reaping, result: Reaping) -> None:
     for target in result.targets:
         groups[target.host, target.outcome].append(target.pid)
     screen.labelled(
-        "Result", (f"{_pids(host, pids)} {_OUTCOMES[how]}" for (host, how), pids in groups.items())
+        "Result",
+        (f"{_on(host)}{each_pid(pids, len(pids))} {_OUTCOMES[how]}" for (host, how), pids in groups.items()),
     )
     _print_spared(screen, [spared for spared in result.spared if spared not in plan.spared])
     screen.findings(result.findings)
@@ -70,11 +71,13 @@ def _print_spared(screen: Screen, spared: list[Spared]) -> None:
         groups[one.host, one.name, one.reason, one.command].append(one.pid)
     for number, ((host, name, reason, command), pids) in enumerate(groups.items()):
         named = f" ({name})" if name else ""
-        line = f"{_pids(host, pids)}{named}: {reason}" + (". To end it:" if command else "")
+        line = f"{_on(host)}{each_pid(pids, len(pids))}{named}: {reason}" + (
+            ". To end it:" if command else ""
+        )
         screen.labelled("" if number else "Spared", [line])
         if command:
             screen.command(command)
 
 
-def _pids(host: str | None, pids: list[int]) -> str:
-    return f"{f'{host}: ' if host else ''}pid {listing(pids, most=len(pids))}"
+def _on(host: str | None) -> str:
+    return f"{host}: " if host else ""

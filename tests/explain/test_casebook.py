@@ -52,6 +52,12 @@ def test_noise_is_listed_as_harmless(report_on):
     assert "job.log:1:" in finding.evidence[0]
 
 
+def test_a_warning_that_most_jobs_print_is_not_mentioned(report_on):
+    warning = "[W1225 15:50:38.5 socket.cpp:207] [c10d] The hostname of the client socket cannot be retrieved. err=-3"
+    report = report_on(f"{warning}\nstep 1 loss 2.0\nstep 2 loss 1.9\n{warning}\n")
+    assert (report.verdict, report.findings) == ("healthy", [])
+
+
 def test_an_error_that_the_job_got_over_is_quoted(report_on):
     [finding] = report_on("CUDA out of memory; retrying\nstep 1 loss 2.0\nstep 2 loss 1.9\n").findings
     assert finding.summary == 'harmless: line 1 ("CUDA out of memory; retrying": the job went on afterwards)'

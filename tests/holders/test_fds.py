@@ -158,3 +158,9 @@ def test_a_filter_does_not_make_a_held_gpu_look_free():
     for narrowing in (["--user", NOBODY], ["/dev/nvidia-uvm"]):
         shown = gpudoctor("fds", *narrowing).stdout
         assert "no holder matches" in shown and "no holder seen" not in shown
+
+
+@sandboxed
+def test_devices_go_by_their_names():
+    start("gpu(); gpu('/dev/nvidiactl'); ready()")
+    assert "  nvidia0, nvidiactl  " in gpudoctor("fds").stdout

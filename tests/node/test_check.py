@@ -149,3 +149,10 @@ def test_the_documented_probe_fails_only_on_a_hang(tmp_path):
     os.mkfifo(tmp_path / "shard")
     start(f"ready(); open('{tmp_path}/shard')", env={"RANK": "0", "WORLD_SIZE": "1"})
     assert subprocess.run(probe, env=env).returncode == 1
+
+
+@sandboxed
+def test_an_obstacle_to_several_checks_is_spelt_out_once():
+    shown = " ".join(gpudoctor("check", status=None).stdout.split())
+    assert shown.count("libnvidia-ml.so.1") == 1
+    assert "driver could not look for the same reason as `memory`" in shown

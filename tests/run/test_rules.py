@@ -8,7 +8,7 @@ from gpudoctor.diagnose.supervision.restarts import advanced, decide
 from gpudoctor.model.report import Report
 from gpudoctor.model.supervision import AttemptEnd, AttemptProgress, Plan
 from gpudoctor.readers.logs.progress import read_position, read_rank_statuses
-from gpudoctor.render.causes import causes_page
+from gpudoctor.render.causes import describe_cause
 
 
 def report(verdict, **fields):
@@ -70,7 +70,7 @@ def test_what_gets_a_second_try(cause, status, action):
 
 
 def test_the_catalogue_never_calls_a_restart_useless_that_run_makes():
-    useless = [cause for cause in CATALOGUE.values() if "restart will not help" in causes_page([cause])]
+    useless = [cause for cause in CATALOGUE.values() if "restart will not help" in describe_cause(cause)]
     assert {action_after(cause.code) for cause in useless} == {"stop"}
 
 

@@ -1,4 +1,4 @@
-"""Surveys rebuilt from /proc and NVML as they were recorded on an H100 or H200 with driver 580."""
+"""Surveys rebuilt from /proc and NVML as they were recorded on an H100 and an H200, with driver 580."""
 
 import json
 

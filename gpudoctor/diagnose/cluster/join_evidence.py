@@ -39,12 +39,14 @@ class _Job:
         return not self.numbers_clash and len(self.ranks) == self.world_size
 
     def fits(self, other: "_Job") -> bool:
+        """Whether both could be shares of one job: on different nodes, and with different ranks of one world."""
         if not self.parts.keys().isdisjoint(other.parts.keys()):
             return False
         if self.unsure and other.unsure:
             return True
-        same_size = self.world_size == other.world_size or not (self.first.numbered and other.first.numbered)
-        return same_size and self.ranks.isdisjoint(other.ranks)
+        if self.first.numbered and other.first.numbered and self.world_size != other.world_size:
+            return False
+        return self.ranks.isdisjoint(other.ranks)
 
     def absorb(self, other: "_Job") -> None:
         self.numbers_clash |= other.numbers_clash or not self.ranks.isdisjoint(other.ranks)
@@ -54,7 +56,7 @@ class _Job:
 
 
 def join_jobs(views: Answers[NodeView]) -> list[Evidence]:
-    """The largest job first. The views' evidence is reused, not copied."""
+    """The evidence of each job, the largest first. The views' evidence is reused, not copied."""
     jobs = [_Job(host, part) for host, view in views.by_host.items() for part in view.parts]
     jobs = _joined(jobs, lambda job: job.first.evidence.job_key if job.first.numbered else None)
     names = _host_names(views)
@@ -65,7 +67,10 @@ def join_jobs(views: Answers[NodeView]) -> list[Evidence]:
 
 
 def _joined(jobs: Iterable[_Job], key_of: Callable[[_Job], Hashable]) -> list[_Job]:
-    """Equal keys are not enough: unrelated jobs share port 29500, and a dead attempt leaves ranks behind."""
+    """Merge the shares that have one key and fit together.
+
+    Equal keys are not enough: unrelated jobs share port 29500, and a dead attempt leaves ranks behind.
+    """
     kept = []
     open_jobs: dict[Hashable, list[_Job]] = defaultdict(list)
     for job in sorted(jobs, key=lambda job: -len(job.ranks)):
@@ -127,25 +132,28 @@ def _evidence(job: _Job, views: Answers[NodeView]) -> Evidence:
         taken_at=first.taken_at,
         window=min(part.window or 0.0 for part in parts),
         profiled=all(part.profiled for part in parts),
-        world_size=job.world_size,
+        world_size=None if job.numbers_clash else job.world_size,
         ras=max((part.ras for part in parts), key=_ranks_heard),
         gaps=silent_gaps(views) + fold_gaps((host, gap) for host in hosts for gap in job.parts[host].gaps),
     )
     for host, part in zip(hosts, parts, strict=True):
         for member in part.members:
             member.host = host
+            if job.numbers_clash:  # The engine then goes by pid and host, or by the numbers that RAS gives.
+                member.rank = None
         node = part.nodes[0] if part.nodes else Node(host=host)
         joined.nodes.append(replace(node, host=host, addresses=views.by_host[host].addresses))
         joined.output += (replace(output, name=f"{host}:{output.name}") for output in part.output)
         joined.unasked_ras = joined.unasked_ras or part.unasked_ras
         joined.members += part.members
-        joined.tracks += part.tracks
-        joined.gone_ranks += part.gone_ranks
         joined.groups.update(part.groups)
-    if job.numbers_clash:
-        _forget_numbers(joined)
+        if not job.numbers_clash:
+            joined.tracks += part.tracks
+            joined.gone_ranks += part.gone_ranks
     if joined.ras:
         joined.unasked_ras = None
+    elif job.numbers_clash:
+        joined.gaps.append(_UNNUMBERED)
     if not job.whole:
         joined.nodes += (Node(host=host, answered=False) for host in views.silent)
         joined.gaps += _empty_nodes(views)
@@ -153,21 +161,12 @@ def _evidence(job: _Job, views: Answers[NodeView]) -> Evidence:
 
 
 def _ranks_heard(replies: list[RasReply]) -> int:
-    """Counts compare only between two replies of one node, so take the pair that knows most."""
+    """How many ranks a node's last reply knows. Counts compare only within one node, so one is chosen by this."""
     return sum(len(one.ranks) for reply in replies[-1:] for one in reply.communicators)
 
 
-def _forget_numbers(evidence: Evidence) -> None:
-    """The engine then names ranks by pid and host, or by the numbers that RAS gives them."""
-    for member in evidence.members:
-        member.rank = None
-    evidence.tracks, evidence.gone_ranks, evidence.world_size = [], [], None
-    if not evidence.ras:
-        evidence.gaps.append(_UNNUMBERED)
-
-
 def _empty_nodes(views: Answers[NodeView]) -> list[Gap]:
-    """The missing ranks may have exited there, or be hidden from us."""
+    """A gap for the nodes without a job. The missing ranks may have exited there, or be hidden from us."""
     nothing = Gap(
         "", "no training process runs there", "if the job had ranks there, see its log for their end"
     )

@@ -17,7 +17,18 @@ from gpudoctor.diagnose.processes.slurm_jobs import job_of
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import NO_NVML, Driver, total_memory
-from gpudoctor.model.holders import Context, GpuUse, Hold, Holder, Holders, PossibleHolder, Selection, Survey
+from gpudoctor.model.holders import (
+    OUTSIDE_CONTAINER,
+    Context,
+    GpuUse,
+    Hold,
+    Holder,
+    Holders,
+    PossibleHolder,
+    Selection,
+    Standing,
+    Survey,
+)
 from gpudoctor.model.job import Placement
 from gpudoctor.model.process import Process
 from gpudoctor.model.wording import listing
@@ -83,12 +94,7 @@ def describe_holders(survey: Survey, driver: Driver) -> dict[int, Holder]:
 def _holder(process: Process, place: Placement, contexts: list[Context], survey: Survey) -> Holder:
     holds = survey.holds.get(process.pid, [])
     standing, reason = judge_holder(process, survey)
-    role, rank = own_role(process, survey), place.rank
-    if role in WORKERS:
-        if standing == "orphan" or place.role == "rank":  # Only its own variables can say whose it was.
-            rank = who.rank if (who := identity(process)) else None
-    elif standing != "doubtful" or _works_like_a_rank(process, contexts):
-        role = place.role
+    place = _true_place(process, place, standing, contexts, survey)
     in_container = _CONTAINER_CGROUP.search(process.cgroup or "")
     return Holder(
         pid=process.pid,
@@ -98,8 +104,8 @@ def _holder(process: Process, place: Placement, contexts: list[Context], survey:
         command=shlex.join(process.command) or f"[{process.name}]",
         uid=process.uid,
         user=None if process.uid is None else survey.users.get(process.uid, str(process.uid)),
-        role=role,
-        rank=rank,
+        role=place.role,
+        rank=place.rank,
         orphan=standing == "orphan",
         standing=standing,
         reason=reason,
@@ -112,6 +118,21 @@ def _holder(process: Process, place: Placement, contexts: list[Context], survey:
         memory=total_memory(context.memory for context in contexts) if contexts else None,
         contexts=contexts,
     )
+
+
+def _true_place(
+    process: Process, place: Placement, standing: Standing, contexts: list[Context], survey: Survey
+) -> Placement:
+    """Its place in its job, unless it is a worker or a leftover that only looks like a rank."""
+    role = own_role(process, survey)
+    if role in WORKERS:
+        if standing != "orphan" and place.role != "rank":
+            return Placement(role, place.rank)
+        who = identity(process)  # Only its own variables can say whose it was.
+        return Placement(role, who.rank if who else None)
+    if standing == "doubtful" and not _works_like_a_rank(process, contexts):
+        return Placement(role, place.rank)
+    return place
 
 
 def _works_like_a_rank(process: Process, contexts: list[Context]) -> bool:
@@ -187,13 +208,11 @@ def _selected_gpus(gpus: list[GpuUse], selection: Selection) -> list[GpuUse]:
     known = [gpu.index for gpu in gpus]
     if known and (missing := sorted(set(selection.gpus) - set(known))):
         raise UserError(f"there is no GPU {listing(missing)} here", f"choose among {listing(known, most=16)}")
-    by_number = selection.devices and all(map(_NUMBERED.fullmatch, selection.devices))
-    return [
-        gpu
-        for gpu in gpus
-        if (not selection.gpus or gpu.index in selection.gpus)
-        and (not by_number or gpu.device in selection.devices)
-    ]
+    if selection.gpus:
+        gpus = [gpu for gpu in gpus if gpu.index in selection.gpus]
+    if selection.devices and all(map(_NUMBERED.fullmatch, selection.devices)):
+        gpus = [gpu for gpu in gpus if gpu.device in selection.devices]
+    return gpus
 
 
 def _selected(holder: Holder, gpus: list[GpuUse], selection: Selection) -> bool:
@@ -222,9 +241,8 @@ def _is_blind(survey: Survey, driver: Driver) -> bool:
 
 
 def _gaps(result: Holders, survey: Survey, driver: Driver) -> list[Gap]:
-    gaps = ([NO_NVML] if driver.state == "absent" and result.gpus else driver.gaps) + survey.gaps
+    gaps = [NO_NVML] if driver.state == "absent" and result.gpus else list(driver.gaps)
+    gaps += survey.gaps
     if survey.contained:
-        gaps.append(
-            Gap("processes outside this container", "it has its own PID namespace", "run on the host")
-        )
+        gaps.append(OUTSIDE_CONTAINER)
     return gaps

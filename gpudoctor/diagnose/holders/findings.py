@@ -18,7 +18,7 @@ from gpudoctor.model.commands import as_typed
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.gpus import Driver
 from gpudoctor.model.holders import GpuUse, Holder, Holders, Leak, Selection, Survey
-from gpudoctor.model.wording import count, listing, size
+from gpudoctor.model.wording import Phrase, count, each_pid, listing, size
 
 _MOST_EVIDENCE = 4
 _UNINSPECTED_EVEN_AS_ROOT = 1  # So few do not suggest that we lack rights.
@@ -168,18 +168,17 @@ def _by_reason(holders: list[Holder]) -> list[tuple[str, list[int]]]:
 
 
 def _reasons(holders: list[Holder]) -> list[str]:
-    return [f"pid {listing(pids)}: {reason}" for reason, pids in _by_reason(holders)]
+    return [f"{each_pid(pids)}: {reason}" for reason, pids in _by_reason(holders)]
 
 
 def _orphans(orphans: list[Holder], selection: Selection) -> Finding:
     pinning = any(holder.access == "fd" for holder in orphans)
-    verb = ("hold" if pinning else "refer") + ("s" if len(orphans) == 1 else "")
-    what = "a GPU open" if pinning else "to a GPU, without pinning its memory"
+    doing = Phrase("hold{s} a GPU open" if pinning else "refer{s} to a GPU, without pinning its memory")
     pids = listing(holder.pid for holder in orphans)
     return make_finding(
         "orphan-holder",
         "error" if pinning else "warning",
-        f"{count(len(orphans), 'orphaned worker')} ({pids}) still {verb} {what}",
+        f"{count(len(orphans), 'orphaned worker')} ({pids}) still {doing.of(len(orphans))}",
         evidence=_reasons(orphans),
         commands=[_reap_within(selection)],
     )

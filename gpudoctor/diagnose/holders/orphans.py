@@ -28,6 +28,7 @@ class Judgement(NamedTuple):
 
 
 def own_role(process: Process, survey: Survey) -> Role:
+    """Its role by its stacks, name or command, whatever its place in a job."""
     return survey.stack_roles.get(process.pid) or role_of(process)
 
 
@@ -37,6 +38,7 @@ def is_part(process: Process) -> bool:
 
 
 def judge_holder(process: Process, survey: Survey) -> Judgement:
+    """Whether `reap` may end it, and why."""
     role = own_role(process, survey)
     if role == "system-daemon":
         return Judgement("protected", "it is a system daemon or a part of the desktop")
@@ -59,57 +61,79 @@ def judge_holder(process: Process, survey: Survey) -> Judgement:
 
 
 def creator_fate(process: Process, survey: Survey) -> Fate:
-    """Helpers do not count as creators: a fork server outlives the trainer that it serves."""
+    """Whether the process that created it is gone.
+
+    Helpers do not count as creators: a fork server outlives the trainer that it serves.
+    """
     for _ in survey.table:  # Bounded, since reused pids can make a loop of parents.
         parent = survey.table.get(process.parent)
         if parent is None:
-            if process.parent in survey.hidden_pids and _session_was_left(process, survey):
-                return Fate(
-                    True, f"its session's leader, pid {process.session}, is dead; another user adopted it"
-                )
-            return Fate(None, "its parent cannot be seen from here")
+            return _fate_under_unseen_parent(process, survey)
         fate = _parent_fate(process, parent, survey)
-        if fate.gone is not False or not (own_role(parent, survey) in WORKERS or _is_fork_server(parent)):
+        if fate.gone is not False or not _is_helper(parent, survey):
             return fate
         process = parent
     return Fate(None, "its parents form a loop")
+
+
+def _fate_under_unseen_parent(process: Process, survey: Survey) -> Fate:
+    if process.parent in survey.hidden_pids and _session_was_left(process, survey):
+        return Fate(True, f"its session's leader, pid {process.session}, is dead; another user adopted it")
+    return Fate(None, "its parent cannot be seen from here")
+
+
+def _is_helper(process: Process, survey: Survey) -> bool:
+    return own_role(process, survey) in WORKERS or _is_fork_server(process)
 
 
 def _judge_worker(process: Process, kind: str, survey: Survey) -> Judgement:
     fate = creator_fate(process, survey)
     parent = survey.table.get(process.parent)
     if fate.gone is False:
-        return Judgement("protected", f"it is a {kind} of a live process: {fate.evidence}")
+        return Judgement("protected", f"it is a {kind} of a live process ({fate.evidence})")
     if sharer := survey.shares_with.get(process.pid):
         return Judgement("protected", f"it is a {kind} that shares its open devices with live pid {sharer}")
     if fate.gone is None:
         standing: Standing = "doubtful" if parent and not parent.python else "protected"
-        return Judgement(standing, f"it is a {kind} whose creator may be alive: {fate.evidence}")
+        return Judgement(standing, f"it is a {kind} whose creator may be alive ({fate.evidence})")
     if _from_fork_server(process) and not (parent and _from_fork_server(parent)):
         return Judgement("doubtful", f"it is a {kind} that lost its fork server, but perhaps not its rank")
-    return Judgement("orphan", f"it is a {kind} whose creator is gone: {fate.evidence}")
+    return Judgement("orphan", f"it is a {kind} whose creator is gone ({fate.evidence})")
 
 
 def _judge_part(process: Process, survey: Survey) -> Judgement:
+    """Judge a part of a program that is no known worker. It is never a proven orphan."""
     fate = creator_fate(process, survey)
-    parent = survey.table.get(process.parent)
     if is_engine(process) and fate.gone is not False:
         lost = "has lost" if fate.gone else "may have lost"
         return Judgement(
             "doubtful", f"it is an inference engine that {lost} its parent, but may serve another front end"
         )
     if fate.gone:
-        unread = process.python and process.pid not in survey.stack_roles
-        known = (
-            "its stack could not be read to tell a worker from" if unread else "it is no worker, and may be"
-        )
-        return Judgement(
-            "doubtful", f"its creator is gone, but {known} a job, a daemon or a checkpoint writer"
-        )
-    if not (parent and parent.pid in survey.holds and parent.start_ticks <= process.start_ticks):
-        return Judgement(
-            "live", "the process that started it is alive" if fate.gone is False else fate.evidence
-        )
+        return Judgement("doubtful", _why_unproven(process, survey))
+    if parent := _holding_parent(process, survey):
+        return _judge_child_of_holder(process, parent, survey)
+    if fate.gone is None:
+        return Judgement("live", fate.evidence)
+    return Judgement("live", "the process that started it is alive")
+
+
+def _why_unproven(process: Process, survey: Survey) -> str:
+    others = "a job, a daemon or a checkpoint writer"
+    if process.python and process.pid not in survey.stack_roles:
+        return f"its creator is gone, but its stack could not be read to tell a worker from {others}"
+    return f"its creator is gone, but it is no worker, and may be {others}"
+
+
+def _holding_parent(process: Process, survey: Survey) -> Process | None:
+    """Its parent, if that holds a device too, and is no newcomer with a reused pid."""
+    parent = survey.table.get(process.parent)
+    if parent is None or parent.start_ticks > process.start_ticks:
+        return None
+    return parent if parent.pid in survey.holds else None
+
+
+def _judge_child_of_holder(process: Process, parent: Process, survey: Survey) -> Judgement:
     maybe_worker = process.has_framework and process.pid not in survey.stack_roles and not is_engine(process)
     if is_part(parent) and creator_fate(parent, survey).gone and not maybe_worker:
         return Judgement("doubtful", f"its parent, pid {parent.pid}, has lost its own creator")
@@ -120,29 +144,43 @@ def _judge_part(process: Process, survey: Survey) -> Judgement:
 
 def _parent_fate(child: Process, parent: Process, survey: Survey) -> Fate:
     """Whether the parent is the process that created the child, or one that adopted it."""
-    adopted = Fate(True, f"pid {parent.pid} only adopted it")
+    adopted = Fate(True, f"pid {parent.pid} has adopted it")
     created = Fate(False, f"pid {parent.pid} created it")
     # Address randomisation gives each program its own stack address, which forks inherit.
     stacks_known = child.forked and child.stack_start and parent.stack_start
     if stacks_known and child.stack_start != parent.stack_start:
         return adopted
-    # multiprocessing keeps a pipe open between each child and its creator.
-    ours, theirs = survey.pipes.get(child.pid), survey.pipes.get(parent.pid)
-    connected = bool(ours and theirs and ours & theirs)
+    connected = _share_a_pipe(child, parent, survey)
     # A child is born into its creator's session, which the creator can leave only to lead its own.
     if child.session != parent.session and _session_was_left(child, survey):
         if not (connected and parent.session == parent.pid):
             return Fate(True, f"its session's leader, pid {child.session}, is dead; {adopted.evidence}")
     # An adopter that is a forked ancestor has the same stack address, but not torch's queues.
-    if stacks_known and not (_uses_queues(child, survey) and ours and theirs is not None):
+    pipes_decide = connected is not None and _uses_queues(child, survey)
+    if stacks_known and not pipes_decide:
         return created
     if not child.forked and (named := _named_parent(child)):
         return created if named in (parent.pid, parent.inner_pid) else adopted
-    if ours and theirs is not None:
+    if connected is not None:
         return created if connected else adopted
-    if not parent.python and parent.command and (parent.pid == 1 or parent.uid != child.uid) and child.python:
+    if child.python and _is_a_reaper(parent, child):
         return adopted
     return Fate(None, f"nothing shows whether pid {parent.pid} created it or adopted it")
+
+
+def _share_a_pipe(child: Process, parent: Process, survey: Survey) -> bool | None:
+    """Whether they do, as multiprocessing's children do with their creators. None if that cannot be told."""
+    ours, theirs = survey.pipes.get(child.pid), survey.pipes.get(parent.pid)
+    if not ours or theirs is None:
+        return None
+    return bool(ours & theirs)
+
+
+def _is_a_reaper(parent: Process, child: Process) -> bool:
+    """Whether it is the first process or another user's, and known not to be a Python."""
+    if parent.python or not parent.command:
+        return False
+    return parent.pid == 1 or parent.uid != child.uid
 
 
 def _session_was_left(process: Process, survey: Survey) -> bool:

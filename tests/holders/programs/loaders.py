@@ -32,10 +32,7 @@ class Stuck(torch.utils.data.Dataset):
 
 
 if __name__ == "__main__":
-    if torch.cuda.is_available():
-        weights = torch.ones(1 << 28, device="cuda")
-    else:
-        os.open("/dev/nvidia0", os.O_RDWR)
+    os.open("/dev/nvidia0", os.O_RDWR)
     data = Stuck(sys.argv[1], "--unnamed" in sys.argv)
     loader = torch.utils.data.DataLoader(
         data, num_workers=1, multiprocessing_context=data.method, worker_init_fn=data.prepare
