@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 
-import psutil
 from msgspec.structs import replace
 
 from gpudoctor.collect.node.slurm_jobs import find_jobs_by_sluid
@@ -37,6 +36,7 @@ from gpudoctor.model.process import Process
 from gpudoctor.model.site_causes import SiteCause
 from gpudoctor.model.wording import listing
 from gpudoctor.probes.deadline import on_progress
+from gpudoctor.probes.proc.addresses import own_addresses
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.remote.wire import PROTOCOL, Damaged, marked, reply_lines, unpack
 
@@ -117,7 +117,7 @@ def _perform(task: Task, host: str) -> object:
 def _observe(task: Observe, host: str) -> NodeView:
     from gpudoctor.collect.cluster.old_release import downgrade
     from gpudoctor.collect.live.observe import Look, observe_targets
-    from gpudoctor.collect.live.targets import add_relatives, find_targets
+    from gpudoctor.collect.live.targets import find_targets
 
     proc = ProcFs()
     targets = find_targets(proc, task.pid)
@@ -132,12 +132,7 @@ def _observe(task: Observe, host: str) -> NodeView:
     targets = targets._replace(jobs=wanted, gaps=targets.gaps + doubts)
     if task.supervisor:
         supervised = [one for one in targets.table.values() if _belongs(task, one, jobs_by_sluid)]
-        if supervised and not wanted:
-            wanted.append(
-                Job(places={}, numbered_by_launcher=False)
-            )  # It has no rank here, but may be at work.
-        add_relatives(wanted, supervised)
-        wanted[:] = [job for job in wanted if job.places]
+        targets = targets._replace(jobs=_with_relatives(wanted, supervised))
     look = Look(
         window=task.window,
         stacks=task.stacks,
@@ -145,7 +140,7 @@ def _observe(task: Observe, host: str) -> NodeView:
         ras=host in task.ask_ras_on,
         profile=task.profile,
     )
-    view = NodeView(hostname=socket.gethostname(), addresses=_addresses(), gaps=targets.gaps)
+    view = NodeView(hostname=socket.gethostname(), addresses=own_addresses(), gaps=targets.gaps)
     for job, evidence in zip(targets.jobs, observe_targets(proc, targets, look), strict=True):
         evidence.slurm_job = task.slurm_job or evidence.slurm_job
         variables = targets.table[(job.ranks or list(job.places))[0]].environment or {}
@@ -162,8 +157,21 @@ def _observe(task: Observe, host: str) -> NodeView:
     return view
 
 
+def _with_relatives(jobs: list[Job], supervised: list[Process]) -> list[Job]:
+    """The jobs, with every supervised process in one of them. An attempt with no rank here may still be at work."""
+    from gpudoctor.collect.live.targets import add_relatives
+
+    if supervised and not jobs:
+        jobs = [Job(places={}, numbered_by_launcher=False)]
+    add_relatives(jobs, supervised)
+    return [job for job in jobs if job.places]
+
+
 def _sweep(task: Sweep) -> Swept:
-    """Slurm ends a step's processes, but without cgroups it loses those whose parent has died."""
+    """End what an attempt has left on this node.
+
+    Slurm ends a step's processes, but without cgroups it loses those whose parent has died.
+    """
     from gpudoctor.act.reap.on_node import carry_out, plan_reaping
     from gpudoctor.act.reap.safe_kill import end_processes
     from gpudoctor.model.holders import Selection
@@ -226,8 +234,3 @@ def _machine() -> str:
     proc = ProcFs()
     boot = (proc.read("sys", "kernel", "random", "boot_id") or b"").decode().strip()
     return boot and f"{boot}/{proc.link('self', 'ns', 'pid')}/{socket.gethostname().encode().hex()}"
-
-
-def _addresses() -> list[str]:
-    everywhere = (one for card in psutil.net_if_addrs().values() for one in card)
-    return [one.address for one in everywhere if one.family in (socket.AF_INET, socket.AF_INET6)]

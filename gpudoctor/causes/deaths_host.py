@@ -141,6 +141,30 @@ CAUSES = (
         ),
     ),
     Cause(
+        code="storage-error",
+        kind="death",
+        title="The storage failed under the job",
+        doing="could not reach a file",
+        explanation="A file system, usually a shared one, failed a read or a write. A stale handle means that "
+        "the server was restarted, or that another node replaced or deleted a file that was in use.",
+        remedies=(
+            "Check the mount that holds the file, and this node's kernel log; remount it if it still fails.",
+            "Do not replace files that a job is reading, and keep Triton's and Inductor's caches on local disk.",
+        ),
+        restart="yes",
+        lines=(
+            *signs("cause", "Stale file handle", "Stale NFS file handle", pattern=r"Error\b|Exception\b"),
+            # Without a file's name, these come from a terminal or a socket just as well.
+            *signs(
+                "cause",
+                "Input/output error: '",
+                "Transport endpoint is not connected: '",
+                "transport endpoint shutdown: '",
+                pattern=r"\[Errno \d+\] [^']+'(?!/dev/|/proc/|/sys/)",
+            ),
+        ),
+    ),
+    Cause(
         code="dataloader-timeout",
         kind="death",
         title="A DataLoader timed out",

@@ -78,7 +78,7 @@ def command(
     """Say whether a job is hung, who is to blame, and why.
 
     Nothing is paused, signalled or sent a request unless a flag asks for it.
-    Exit status: 0 progressing, 1 hung, 3 unclear.
+    Exit status: 0 progressing or no job, 1 hung, 3 unclear.
     """
     notifier = notify_command(notify)
     if notifier and not keep_watching:

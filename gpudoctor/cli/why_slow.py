@@ -45,7 +45,7 @@ def command(
 ) -> None:
     """Say who is costing a running job its time, where, and how much.
 
-    Nothing is paused, signalled or sent a request. Exit status: 0 fine, 1 slow or hung, 3 unclear.
+    Nothing is paused, signalled or sent a request. Exit status: 0 fine or no job, 1 slow or hung, 3 unclear.
     """
     if not window > 0:  # NaN passes the option's own bounds.
         raise typer.BadParameter("give a number of seconds", param_hint="--window")

@@ -9,7 +9,7 @@ from gpudoctor.model.job import Overview
 from gpudoctor.model.logs import Stage
 from gpudoctor.model.output import LastOutput
 
-JobState = Literal["starting", "idle", "dead"]
+JobState = Literal["starting", "idle", "dead", "absent"]
 RankState = Literal["culprit", "victim", "moving", "other", "unseen"]
 Verdict = Literal["hung", "failed", "unclear", "progressing", "healthy"]
 
@@ -77,7 +77,7 @@ class Report(Result, kw_only=True):
     suspended: bool = False  # Every rank is stopped, as by Ctrl-Z or `scontrol suspend`.
     at_terminal: bool = False  # A prompt waits on a terminal, where somebody may yet answer.
     phase: str | None = None  # The checkpoint or compile that a progressing job is inside.
-    state: JobState | None = None  # Of a live job that is neither at work nor hung.
+    state: JobState | None = None  # Of a live job that is neither at work nor hung, or is not there.
     job: str | None = None
     overview: Overview | None = None
     last_output: LastOutput | None = None

@@ -7,6 +7,7 @@ from rich.text import Text
 from gpudoctor.model.output import LastOutput
 from gpudoctor.model.report import Link, Report
 from gpudoctor.model.wording import duration, seconds_text
+from gpudoctor.render.file_names import short_file_name
 from gpudoctor.render.job_table import print_job_table
 from gpudoctor.render.terminal import Screen, plain, unicode_ok
 
@@ -79,6 +80,8 @@ def verdict_word(report: Report) -> str:
     """The verdict as people read it. A standstill is called hung only once it is known to last."""
     if report.verdict == "hung" and not report.lasting:
         return "stalled"
+    if report.state == "absent":
+        return "no job"
     if report.stopped:
         return "stopped"
     if report.verdict == "healthy" and report.stage in ("working", "idle"):
@@ -87,7 +90,7 @@ def verdict_word(report: Report) -> str:
 
 
 def verdict_style(report: Report) -> str:
-    if verdict_word(report) in ("stopped", "no failure"):
+    if verdict_word(report) in ("stopped", "no failure", "no job"):
         return "bold"
     return VERDICT_STYLES.get(report.verdict, "bold green")
 
@@ -101,7 +104,7 @@ def place_of(link: Link) -> str:
     if link.file is None:
         return ""
     line = f":{link.line}" if link.line else ""
-    return f"{os.path.basename(link.file)}{line} {link.function or ''}".strip()
+    return f"{short_file_name(link.file)}{line} {link.function or ''}".strip()
 
 
 def _print_chain(screen: Screen, report: Report) -> None:

@@ -1,6 +1,5 @@
 """A job's speed on one screen: the loss, each rank's shares, the lines behind it, and the next step."""
 
-import os
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from rich.text import Text
 
 from gpudoctor.model.slowness import HotSpot, RankShares, SlowReport
 from gpudoctor.model.wording import percent, ranges, rank_list, seconds_text
+from gpudoctor.render.file_names import short_file_name
 from gpudoctor.render.report import print_report
 from gpudoctor.render.terminal import Screen, plain
 
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 def print_slow_report(screen: Screen, report: SlowReport) -> None:
-    if report.verdict == "hung":
+    if report.verdict == "hung" or report.state == "absent":
         print_report(screen, replace(report, other_jobs=[]))
     else:
         _print_job(screen, report)
@@ -56,7 +56,7 @@ def step_text(report: SlowReport) -> str | None:
 
 
 def spot_place(spot: HotSpot) -> str:
-    return f"{os.path.basename(spot.file)}{f':{spot.line}' if spot.line else ''} {spot.function}"
+    return f"{short_file_name(spot.file)}{f':{spot.line}' if spot.line else ''} {spot.function}"
 
 
 def spot_owner(spot: HotSpot) -> str:

@@ -164,3 +164,13 @@ def test_a_filter_does_not_make_a_held_gpu_look_free():
 def test_devices_go_by_their_names():
     start("gpu(); gpu('/dev/nvidiactl'); ready()")
     assert "  nvidia0, nvidiactl  " in gpudoctor("fds").stdout
+
+
+@sandboxed
+def test_the_usual_gaps_take_one_line_once_there_are_orphans():
+    assert "libnvidia-ml.so.1" in gpudoctor("fds").stdout
+    _, (first, second) = orphans()
+    for command in (["fds"], ["reap", "--dry-run"]):
+        shown = gpudoctor(*command).stdout
+        assert shown.count("Not seen") == 1 and "GPU memory (no NVML)" in shown
+        assert f"each of pids {first} and {second}" in shown

@@ -60,6 +60,7 @@ def action_after(cause, status=1):
         ("collective-mismatch", 134, "restart"),
         ("file-lock", 1, "restart"),
         ("cuda-oom", 1, "restart"),
+        ("storage-error", 1, "restart"),
         ("disk-full", 1, "stop"),
         ("time-limit", 143, "stop"),
         (None, 127, "stop"),

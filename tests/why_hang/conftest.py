@@ -37,6 +37,7 @@ def python(tmp_path_factory):
         "accelerate",
         "datasets",
         "deepspeed",
+        "ipykernel",
         "jax",
         "joblib",
         "ray",

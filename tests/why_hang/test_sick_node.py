@@ -183,8 +183,9 @@ def test_a_full_disk_keeps_the_old_evidence_and_the_verdict(start, tmp_path):
 
 @sandboxed
 def test_a_node_without_jobs():
-    done = gpudoctor("why-hang")
-    assert (done.returncode, "no training job" in done.stdout) == (0, True)
+    for command in ("why-hang", "why-slow"):
+        done = gpudoctor(command)
+        assert (done.returncode, done.stdout.startswith("NO JOB  no training job")) == (0, True)
 
 
 @sandboxed

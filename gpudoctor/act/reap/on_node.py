@@ -15,6 +15,7 @@ from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import Finding
 from gpudoctor.model.gpus import Driver
 from gpudoctor.model.holders import Holder, Selection, Survey
+from gpudoctor.model.process import Process
 from gpudoctor.model.reaping import Reaping, Spared, Target
 from gpudoctor.model.wording import listing, size
 from gpudoctor.probes.deadline import leftover_gaps
@@ -66,7 +67,7 @@ def carry_out(plan: Reaping, grace: float) -> Reaping:
     log([f"pid {target.pid} was not ended: {target.outcome}" for target in left])
     if before is not None:
         result.freed_memory = _await_memory(before, 0 if left else plan.expected_memory or 0)
-    result.findings = [*map(_survivor, left), *([] if left else _shortfall(result))]
+    result.findings = [_survivor(target) for target in left] or _shortfall(result)
     result.gaps = list(dict.fromkeys(plan.gaps + leftover_gaps()))
     return result
 
@@ -86,18 +87,20 @@ def _named_in_vain(plan: Reaping, survey: Survey, selection: Selection) -> list[
         raise UserError(
             f"there is no process {listing(processes)}", "see `gpudoctor fds` for the present holders"
         )
-    spared = []
-    for pid, process in processes.items():
-        if process is None or process.dead:
-            reason = "it has already ended"
-        elif pid in survey.stuck_in_exit:
-            reason = "it is stuck in exit, where no signal can help"
-        else:
-            reason = (
-                "it is outside --gpu, --user or --job" if pid in survey.holds else "it holds no GPU device"
-            )
-        spared.append(Spared(pid=pid, name=process.name if process else None, reason=reason))
-    return spared
+    return [
+        Spared(pid=pid, name=process.name if process else None, reason=_why_left_alone(process, survey))
+        for pid, process in processes.items()
+    ]
+
+
+def _why_left_alone(process: Process | None, survey: Survey) -> str:
+    if process is None or process.dead:
+        return "it has already ended"
+    if process.pid in survey.stuck_in_exit:
+        return "it is stuck in exit, where no signal can help"
+    if process.pid in survey.holds:
+        return "it is outside --gpu, --user or --job"
+    return "it holds no GPU device"
 
 
 def _memory_in_use() -> dict[int, int] | None:

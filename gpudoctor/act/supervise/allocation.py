@@ -12,6 +12,7 @@ from gpudoctor.collect.cluster.observe import observe_fleet
 from gpudoctor.collect.live.observe import Look
 from gpudoctor.diagnose.cluster.join_results import fold_gaps
 from gpudoctor.diagnose.verdict.judge import judge
+from gpudoctor.frameworks import slurm
 from gpudoctor.injob.children import Children
 from gpudoctor.injob.signals import Signals
 from gpudoctor.model.cluster import Answers, ReadGpus, Sweep, Swept
@@ -39,14 +40,14 @@ class Allocation(ThisNode):
         super().__init__(children, signals)
 
     def look(self, job: int, how: Look) -> list[Evidence]:
-        """Slurm allows a job only so many steps, so we spend one only if this node cannot vouch for it."""
+        """Look at this node, and at the others only if it cannot vouch for the job.
+
+        Each look at the others costs a step, and Slurm allows a job only so many.
+        """
         here: list[Evidence] = []
         with contextlib.suppress(UserError):  # No rank runs here.
             here = super().look(job, how)
-        reports = [judge(evidence) for evidence in here]
-        if reports and all(report.verdict == "progressing" for report in reports):
-            return here
-        if reports and all(one.ranks_seen == one.world_size for one in reports) and not _runs_srun(job):
+        if _vouches(here, job):
             return here
         jobs, gaps = observe_fleet(self._fleet, None, how, self._sweep.supervisor)
         if not any(member.role == "rank" for job in jobs for member in job.members):
@@ -87,8 +88,19 @@ class Allocation(ThisNode):
         return self._fleet.ask(self._sweep, Swept, _SECONDS_TO_SWEEP)
 
 
+def _vouches(here: list[Evidence], job: int) -> bool:
+    """Whether what this node shows is enough: the job is moving, or all of it is here."""
+    reports = [judge(evidence) for evidence in here]
+    if not reports:
+        return False
+    if all(report.verdict == "progressing" for report in reports):
+        return True
+    return all(report.ranks_seen == report.world_size for report in reports) and not _runs_srun(job)
+
+
 def _runs_srun(job: int) -> bool:
+    """Whether it is srun or has started one. If that cannot be told, it may have."""
     with contextlib.suppress(psutil.Error):
         top = psutil.Process(job)
-        return any(process.name() == "srun" for process in (top, *top.children(recursive=True)))
+        return any(process.name() == slurm.CLIENT for process in (top, *top.children(recursive=True)))
     return True

@@ -1,8 +1,9 @@
 """Follow each wait to its end: the resource, whoever holds it, and the user's source line."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpudoctor.causes.wait_codes import IPC_WAIT
@@ -10,6 +11,7 @@ from gpudoctor.collect.live.outsiders import watch_outsiders
 from gpudoctor.collect.live.sampler import Sampler
 from gpudoctor.diagnose.waits.frames import is_helper, read_stack
 from gpudoctor.diagnose.waits.thread_wait import wait_of
+from gpudoctor.frameworks.interactive import CELL_FILE
 from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.findings import Gap
@@ -110,12 +112,14 @@ def _add_file_facts(proc: ProcFs, blocked: Sequence[Blocked]) -> list[Gap]:
     ]
 
     def read() -> _FileFacts:
+        read_cells = _cell_reader(proc, blocked, places)
         become_owner(proc, blocked[0][0])
         ages = {}
         for lock in locks:
             with contextlib.suppress(OSError):
                 ages[lock.name] = file_age(lock.name)
-        lines = source_lines({own[0] for own in places if own})
+        innermost = {own[0] for own in places if own}
+        lines = source_lines(innermost) | read_cells(innermost)
         # A test of the rank matters only where the ranks have gone different ways.
         paths = {tuple(own) for own, (_, thread) in zip(places, blocked, strict=True) if own and thread.main}
         tests = rank_tests({place for path in paths for place in path}) if len(paths) > 1 else {}
@@ -133,6 +137,20 @@ def _add_file_facts(proc: ProcFs, blocked: Sequence[Blocked]) -> list[Gap]:
         thread.source = facts.lines.get(own[0]) if own else None
         thread.rank_test = next(filter(None, map(facts.rank_tests.get, own)), None)
     return []
+
+
+def _cell_reader(
+    proc: ProcFs, blocked: Sequence[Blocked], places: Sequence[list[Place]]
+) -> Callable[[set[Place]], dict[Place, str]]:
+    """What reads the lines of a notebook's cells. Get it before `become_owner`, which hides /proc and modules."""
+    for (pid, _), own in zip(blocked, places, strict=True):
+        if own and CELL_FILE.search(own[0][0]):
+            with contextlib.suppress(ImportError):  # Some Pythons are built without SQLite.
+                from gpudoctor.probes.job.notebook_cells import cell_lines, find_history
+
+                if history := find_history(proc, pid):
+                    return functools.partial(cell_lines, history)
+    return lambda _: {}
 
 
 def _users_places(thread: Thread, stalled: tuple[str, ...]) -> list[Place]:

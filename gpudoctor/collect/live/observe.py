@@ -16,7 +16,14 @@ from gpudoctor.collect.live.ports import add_ports
 from gpudoctor.collect.live.sampler import Sampler, StackSource
 from gpudoctor.collect.live.targets import Targets, find_targets
 from gpudoctor.diagnose.processes.rankless import rankless_jobs
-from gpudoctor.diagnose.processes.roles import is_engine, is_left_over, role_of, slurm_job, was_adopted
+from gpudoctor.diagnose.processes.roles import (
+    is_engine,
+    is_left_over,
+    python_program,
+    role_of,
+    slurm_job,
+    was_adopted,
+)
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
 from gpudoctor.diagnose.waits.blame import find_blame
@@ -24,6 +31,7 @@ from gpudoctor.diagnose.waits.collective_rates import has_advanced
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.diagnose.waits.spawned_ranks import number_spawned_ranks
 from gpudoctor.diagnose.waits.thread_wait import main_thread, wait_of
+from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.frameworks.registry.stacks import is_dataloader_loop
 from gpudoctor.model.collectives import CALLS_IN_HISTORY
 from gpudoctor.model.evidence import Evidence, Member, Node
@@ -32,12 +40,14 @@ from gpudoctor.model.job import Placement
 from gpudoctor.model.process import Process
 from gpudoctor.model.stacks import Thread
 from gpudoctor.probes.deadline import leftover_gaps
+from gpudoctor.probes.proc.addresses import own_addresses
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.proc.threads import CallTarget, inner_thread_ids, read_threads
 
 DEFAULT_WINDOW = 2.0
 DEFAULT_PROFILE_WINDOW = 10.0
 _SAMPLES = 4  # After the first.
+_MODULE_LABELS = dict(gather(lambda one: one.module_labels.items()))
 
 
 class Look(Struct, frozen=True, kw_only=True):
@@ -188,7 +198,7 @@ def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
     host = socket.gethostname()
     for member in members:
         member.host = host
-    node = Node(host=host, addresses=_addresses() if sampler.ras else [])
+    node = Node(host=host, addresses=own_addresses() if sampler.ras else [])
     node.unread = [pid for pid in job.places if pid not in kernel and sampler.lives(pid)]
     if any(member.uses_gpu and wait_of(member).mechanism == GPU_SYNC_WAIT for member in members):
         node.gpu_samples = traffic.samples_for(job)
@@ -242,13 +252,6 @@ def _member(sampler: Sampler, pid: int, threads: Sequence[tuple[Thread, CallTarg
     return member
 
 
-def _addresses() -> list[str]:
-    import psutil  # Only NCCL jobs need it, and it is slow to load.
-
-    everywhere = (one for card in psutil.net_if_addrs().values() for one in card)
-    return [one.address for one in everywhere if one.family in (socket.AF_INET, socket.AF_INET6)]
-
-
 def _program_of(first: Process, sampler: Sampler) -> str:
     """Its script or module. A spawned rank's command names neither, so those of the job above it count too."""
     above = (one for one in ProcessTree(sampler.table).ancestors(first) if one.pid in sampler.job.places)
@@ -257,4 +260,7 @@ def _program_of(first: Process, sampler: Sampler) -> str:
     if script := next(scripts, None):
         return script.rpartition("/")[2]
     top = line[-1] if is_engine(first) else first
-    return next((word for flag, word in pairwise(top.command[:3]) if flag == "-m"), top.name)
+    module = python_program(top)
+    if ("-m", module) not in pairwise(top.command):
+        return top.name
+    return _MODULE_LABELS.get(module, module)

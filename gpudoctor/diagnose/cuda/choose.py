@@ -92,9 +92,12 @@ def _installers(version: str | None) -> list[Command]:
 
 
 def _bad_variables(survey: CudaSurvey, chosen: Toolkit | None) -> Iterator[Finding]:
+    """A finding for each variable, such as CUDA_HOME, that leads to no usable toolkit."""
     for lead in survey.leads:
         toolkit = survey.toolkit_at(lead.root)
-        if lead.source not in VARIABLES or not lead.seen or (toolkit and toolkit.usable):
+        if lead.source not in VARIABLES or not lead.seen:
+            continue
+        if toolkit and toolkit.usable:
             continue
         if toolkit:
             fault = _lacks(toolkit)
@@ -120,6 +123,7 @@ def _build_findings(survey: CudaSurvey, toolkit: Toolkit, tool_picks: list[Pick]
 
 
 def _disagreement(survey: CudaSurvey, chosen: Toolkit, tool_picks: list[Pick]) -> Iterator[Finding]:
+    """A finding if some build tool would not use the chosen toolkit."""
     roots = {"gpudoctor": chosen.root} | {pick.tool: pick.root for pick in tool_picks if pick.root}
     # This is also CMake's choice in a project that enables the CUDA language, unless CUDACXX is set.
     if on_path := next((lead.root for lead in survey.leads if lead.source == "PATH"), None):

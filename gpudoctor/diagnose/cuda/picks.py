@@ -5,8 +5,12 @@ from posixpath import dirname
 from gpudoctor.model.toolkit import Candidate, CudaSurvey, Pick, Source, version_key
 from gpudoctor.model.wording import listing
 
+_FOUND_NONE = "none of the places where it looks has one"
+_FIRST_CUPY_TO_FOLLOW_NVRTC = (14,)
+
 
 def picks(survey: CudaSurvey) -> list[Pick]:
+    """The toolkit that torch, CMake and CuPy would each take."""
     cupy = _cupy(survey)
     cupy.matters = bool(survey.python and survey.python.cupy)
     return [_torch(survey), _cmake(survey), cupy]
@@ -16,7 +20,7 @@ def _torch(survey: CudaSurvey) -> Pick:
     """`torch.utils.cpp_extension._find_cuda_home`, which checks no variable and resolves no link."""
     leads = _leads(survey, "CUDA_HOME", "CUDA_PATH", "PATH") + _existing(survey, "default")
     if not leads:
-        return Pick(tool="torch", problem="none of the places where it looks has one")
+        return Pick(tool="torch", problem=_FOUND_NONE)
     lead = leads[0]
     needs = {
         "a working bin/nvcc": lead.has_nvcc and not lead.stranded,
@@ -34,7 +38,7 @@ def _cmake(survey: CudaSurvey) -> Pick:
     """FindCUDAToolkit: it ignores CUDA_HOME, and asks the nvcc that it finds for the root."""
     leads = _cmake_leads(survey)
     if not leads:
-        return Pick(tool="CMake", problem="none of the places where it looks has one")
+        return Pick(tool="CMake", problem=_FOUND_NONE)
     lead = leads[0]
     problem = _absent(lead) or _cmake_problem(survey, lead)
     return Pick(tool="CMake", path=lead.root or lead.path, via=lead.source, root=lead.root, problem=problem)
@@ -72,23 +76,25 @@ def _cmake_problem(survey: CudaSurvey, lead: Candidate) -> str | None:
 
 
 def _cupy(survey: CudaSurvey) -> Pick:
-    """CuPy 14 takes the toolkit of the NVRTC that it loads; earlier ones search much as torch does."""
-    installed = survey.python.cupy if survey.python else None
-    if installed and version_key(installed) < (14,):
-        leads = _existing(survey, "CUDA_PATH", "PATH")
-    else:
-        with_nvrtc = {toolkit.root for toolkit in survey.toolkits if toolkit.nvrtc}
-        searched = _leads(survey, "wheel", "conda", "loader", "CUDA_PATH", "CUDA_HOME")
-        leads = [lead for lead in searched if lead.root in with_nvrtc]
-    leads += _existing(survey, "default")
+    leads = _cupy_leads(survey) + _existing(survey, "default")
     if not leads:
-        return Pick(tool="CuPy", problem="none of the places where it looks has one")
+        return Pick(tool="CuPy", problem=_FOUND_NONE)
     lead = leads[0]
     toolkit = survey.toolkit_at(lead.root)
     # CuPy compiles with NVRTC, not nvcc, and the loader may supply that from anywhere.
     has_nvrtc = (toolkit and toolkit.nvrtc) or _leads(survey, "loader") or not lead.seen
     problem = None if has_nvrtc else f"{_home(lead)} lacks libnvrtc"
     return Pick(tool="CuPy", path=_home(lead), via=lead.source, root=lead.root, problem=problem)
+
+
+def _cupy_leads(survey: CudaSurvey) -> list[Candidate]:
+    """CuPy 14 takes the toolkit of the NVRTC that it loads; earlier ones search much as torch does."""
+    installed = survey.python.cupy if survey.python else None
+    if installed and version_key(installed) < _FIRST_CUPY_TO_FOLLOW_NVRTC:
+        return _existing(survey, "CUDA_PATH", "PATH")
+    with_nvrtc = {toolkit.root for toolkit in survey.toolkits if toolkit.nvrtc}
+    searched = _leads(survey, "wheel", "conda", "loader", "CUDA_PATH", "CUDA_HOME")
+    return [lead for lead in searched if lead.root in with_nvrtc]
 
 
 def _leads(survey: CudaSurvey, *sources: Source) -> list[Candidate]:

@@ -53,7 +53,7 @@ def role_of(process: Process) -> Role:
     """Any role but `rank`, which depends on the process's relatives: see `jobs.placements`."""
     if role := _ROLE_BY_NAME.get(process.name):
         return role
-    program = _python_program(process)
+    program = python_program(process)
     for worker in _WORKERS:
         if any(part in program for part in worker.programs):
             return worker.role
@@ -173,7 +173,7 @@ def _identity_from(names: RankVariables, variables: Mapping[str, str]) -> Identi
     return found
 
 
-def _python_program(process: Process) -> str:
+def python_program(process: Process) -> str:
     """The script or module that an interpreter was asked to run."""
     if not process.python:
         return ""

@@ -6,7 +6,7 @@ from gpudoctor.model.report import Report
 
 def report_no_job(why: str, gaps: list[Gap]) -> Report:
     """`gaps` say why there may be a job after all."""
-    return Report(verdict="unclear", headline=why, gaps=gaps)
+    return Report(verdict="unclear", state=None if gaps else "absent", headline=why, gaps=gaps)
 
 
 def report_success(how: str) -> Report:

@@ -92,6 +92,7 @@ class Framework(Struct, frozen=True, kw_only=True):
     # Processes. The kernel cuts a name to 15 bytes. A title is a regular expression for a command's start.
     launcher_names: tuple[str, ...] = ()
     launcher_modules: tuple[str, ...] = ()  # Regular expressions for what follows `python -m`.
+    module_labels: dict[str, str] = {}  # What to call a job that runs `python -m` with one of these.
     rank_titles: tuple[RankTitle, ...] = ()
     engine_titles: tuple[str, ...] = ()  # Parts of an inference server.
     part_titles: tuple[str, ...] = ()  # Other processes that a program has split off.

@@ -45,7 +45,7 @@ def source_lines(places: Iterable[Place]) -> dict[Place, str]:
     for path, number in places:
         with contextlib.suppress(OSError, IndexError, ValueError):
             line = _read_source(path).splitlines()[number - 1]
-            lines[path, number] = _quotable(decode(line.strip()[: _LONGEST_LINE * 4]))
+            lines[path, number] = quotable(decode(line.strip()[: _LONGEST_LINE * 4]))
     return lines
 
 
@@ -55,7 +55,7 @@ def rank_tests(places: Iterable[Place]) -> dict[Place, str]:
     for path, number in places:
         with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):
             if test := rank_test_around(_parse(path), number):
-                tests[path, number] = _quotable(test)
+                tests[path, number] = quotable(test)
     return tests
 
 
@@ -72,7 +72,7 @@ def _parse(path: str) -> ast.Module:
     return ast.parse(decode(_read_source(path)))
 
 
-def _quotable(code: str) -> str:
+def quotable(code: str) -> str:
     return mask_text(code)[:_LONGEST_LINE]
 
 
