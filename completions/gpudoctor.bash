@@ -163,8 +163,8 @@ _gpudoctor() {
         stdout-blocked ipc-wait stopped busy-loop sleep engine-stalled gpu-hardware cuda-oom
         cuda-context-corrupt watchdog-stuck driver-shutdown fork-after-cuda device-busy duplicate-gpu
         arch-mismatch abi-mismatch driver-mismatch cuda-root-missing bad-device shm-exhausted host-oom
-        disk-full dataloader-timeout dataloader-worker-died time-limit preempted sigkill native-crash
-        user-exception port-in-use network-error rendezvous-failed collective-timeout peer-died
+        disk-full storage-error dataloader-timeout dataloader-worker-died time-limit preempted sigkill
+        native-crash user-exception port-in-use network-error rendezvous-failed collective-timeout peer-died
         ended-from-outside harmless-noise slow-rank uneven-work input-bound gc-pauses cpu-starved
         slow-checkpoint gpu-throttled orphan-holder leaked-memory unaccounted-memory doubtful-holder
         unkillable-holder stray-context ranks-share-gpu driver-unavailable fabric-unavailable xid

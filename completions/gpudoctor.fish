@@ -64,6 +64,7 @@ function __gpudoctor_causes
     printf '%s\t%s\n' shm-exhausted 'Shared memory ran out'
     printf '%s\t%s\n' host-oom 'The host ran out of memory'
     printf '%s\t%s\n' disk-full 'A disk or quota is full'
+    printf '%s\t%s\n' storage-error 'The storage failed under the job'
     printf '%s\t%s\n' dataloader-timeout 'A DataLoader timed out'
     printf '%s\t%s\n' dataloader-worker-died 'A DataLoader worker died'
     printf '%s\t%s\n' time-limit 'The job reached its time limit'

@@ -17,7 +17,7 @@ from gpudoctor.readers.text import signs, streams
 from tests.support.logs import answer_of, explain
 
 SOURCE = Path(gpudoctor.__file__).parent
-PLAIN_WORDS = {"stopped"}  # Also a word in logs, and a state of a process.
+PLAIN_WORDS = {"stopped", "sleep"}  # Also a state of a process, and a command.
 
 
 def entry(kind, **fields):
