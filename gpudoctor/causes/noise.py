@@ -189,6 +189,7 @@ UNEXPLAINED = (
         "Error waiting on exit barrier",
         "W&B process to finish... (failed",
     ),
+    LineSign("Aborting process on rank", " due to error", "echo"),
     LineSign("CalledProcessError", weight="echo", inside=r"accelerate/commands/|distributed/launch\.py"),
     LineSign("DataLoader worker (pid", "signal: (?:Terminated|Hangup|Interrupt)", "echo"),
     LineSign(
