@@ -49,7 +49,7 @@ CAUSES = (
 NEED_A_CPU = ("gc-pauses", "cpu-starved")
 IDLE_PLAN = {"fault": None, "stages": dict.fromkeys(STAGES, 0.2), "compute": 0.0}
 WINDOW = 10
-BASELINE_SECONDS, SETTLING_SECONDS = 2.0, 1.0
+BASELINE_SECONDS, SETTLING_SECONDS = 4.0, 1.0
 CLOSE_ENOUGH = 0.05
 TOP_CLOCK, TOO_HOT = 1980, 0x20
 

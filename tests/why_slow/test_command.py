@@ -228,6 +228,7 @@ def test_a_hot_gpu_is_read_from_nvml(start, tmp_path):
         threading.Thread(target=driver_thread, daemon=True).start()
         loss = Loss()
         for step in range(10**6):
+            time.sleep(0.05)
             loss.item(0.2)
     """
     pid = start(program)

@@ -152,6 +152,11 @@ def test_two_slow_ranks_are_both_named():
     assert answer(report) == ("slow", "slow-rank", [1, 6])
 
 
+def test_ranks_that_take_turns_are_not_named_though_a_third_is_never_late():
+    report = report_on(lambda rank, step: [Work(FORWARD, 0.3 if rank == unlucky(step, 2) else 0.1), Call()])
+    assert answer(report) == ("slow", "uneven-work", [])
+
+
 def test_a_rank_that_is_slow_inside_backward_is_found_without_a_line():
     report = report_on(
         lambda rank, step: [
@@ -319,3 +324,11 @@ def test_a_gpu_is_judged_against_the_jobs_others():
     assert "reseated" in report.findings[0].remedy
     report = with_gpus(gpu_bound, capped, narrow, capped)
     assert (report.verdict, report.findings[1].code) == ("fine", "gpu-throttled")
+
+
+def test_a_rank_that_is_late_now_and_then_is_named_amid_noise():
+    def step_of(rank, step):
+        return [Work(IN_SAVE, 0.4 * (rank == 2 and step % 6 == 0)), *healthy(rank, step)]
+
+    for seed in SEEDS:
+        assert answer(report_on(step_of, seed=seed, jitter=0.15)) == ("slow", "slow-checkpoint", [2])

@@ -11,7 +11,10 @@ _SMALLEST_LAG = 0.04  # Of the time. A rank that waits less than its peers by th
 _OF_THE_WORST_LAG = 0.4
 _STANDARD_ERRORS = 3.5
 _NEARLY_ALL = 0.9
-_MOST = 0.6
+_OUTLIER = 3.0
+_CHANCE = 0.07
+_MOST = 0.5
+_TOGETHER = 0.3  # Of the worst culprit's lateness.
 _TYPICAL = 0.45  # Just under the median, which falls between two ranks' work when one of two is late.
 
 
@@ -35,9 +38,9 @@ def recorded_imbalance(rounds: Sequence[Round]) -> Imbalance:
     # The last of the other ranks would still have to be waited for.
     leads = [min(_of_peers(one, culprits)) - min(one.waits[rank] for rank in culprits) for one in rounds]
     fixed = Imbalance(culprits, _late_among(rounds, culprits), [max(0.0, lead) for lead in leads])
-    borne = sum(fixed.lost) / (sum(map(abs, leads)) or 1.0)
-    persists = borne >= _NEARLY_ALL or is_surely_positive(leads, _STANDARD_ERRORS)
-    return fixed if persists and sum(fixed.lost) >= _MOST * sum(lost) else uneven
+    persists = _persists(leads, len(culprits) / len(rounds[0].waits))
+    is_most_of_it = sum(fixed.lost) >= _MOST * sum(lost)
+    return fixed if persists and is_most_of_it and _are_late_together(rounds, fixed) else uneven
 
 
 def fixed_imbalance(rounds: Sequence[Round]) -> Imbalance | None:
@@ -62,6 +65,29 @@ def shifting_imbalance(rounds: Sequence[Round], resolution: float) -> Imbalance:
 
 def no_imbalance(rounds: Sequence[Round]) -> Imbalance:
     return Imbalance([], [min(one.waits) for one in rounds], [0.0] * len(rounds))
+
+
+def _persists(leads: Sequence[float], culprits_share: float) -> bool:
+    """Whether the culprits are late too regularly for chance. A lead is negative where another rank was later."""
+    sizes = [abs(lead) for lead in leads]
+    if sum(max(0.0, lead) for lead in leads) >= _NEARLY_ALL * sum(sizes):
+        return True
+    # Late at every step: one hiccup of another rank must not hide that.
+    limit = _OUTLIER * median_high(sizes)
+    if is_surely_positive([max(-limit, min(limit, lead)) for lead in leads], _STANDARD_ERRORS):
+        return True
+    # Late now and then, as with a checkpoint: the long waits must all be for them.
+    long = [lead for lead in leads if abs(lead) * _OUTLIER >= max(sizes)]
+    return min(long) > 0 and culprits_share ** (len(long) - 1) <= _CHANCE
+
+
+def _are_late_together(rounds: Sequence[Round], fixed: Imbalance) -> bool:
+    """Whether the culprits are late in the same rounds. Ranks that take turns have uneven work."""
+    culprits = fixed.culprits
+    leads = (
+        min(_of_peers(one, culprits)) - median_high(one.waits[rank] for rank in culprits) for one in rounds
+    )
+    return sum(max(0.0, lead) for lead in leads) >= _TOGETHER * sum(fixed.lost)
 
 
 def _suspects(rounds: Sequence[Round]) -> list[int]:

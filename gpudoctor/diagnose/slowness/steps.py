@@ -19,6 +19,7 @@ from gpudoctor.model.stacks import Thread
 
 _FEWEST_REPEATS = 3
 _LONGEST_PERIOD = 400  # Calls of one kind in a step.
+_FEW_CALLS = 8
 _GAPS_COMPARED = 600
 _STEADY = 0.3  # Gaps that differ by less than this share of their mean have no pattern to find.
 _CLEARLY_BETTER = 0.4
@@ -39,12 +40,18 @@ class Pace(NamedTuple):
     source: str  # Completes "by ...".
 
 
-def step_ends(collectives: Iterable[Collective], hint: Pace | None = None) -> list[float]:
-    """When each step's last collective was released. Empty where the calls do not repeat."""
+def step_ends(
+    collectives: Iterable[Collective], hint: Pace | None = None, pauses: Sequence[Span] = ()
+) -> list[float]:
+    """When each step's last collective was released. Empty where the calls do not repeat.
+
+    `pauses` come only every so many steps, so the rhythm is sought as if they had taken no time.
+    """
     collectives = list(collectives)
     rank = min((rank for one in collectives for rank in one.arrivals), default=0)
     own = sorted((one for one in collectives if rank in one.arrivals), key=lambda one: one.arrivals[rank])
-    times = list(accumulate((one.release for one in own), max))
+    releases = list(accumulate((one.release for one in own), max))
+    times = list(accumulate((at - _paused_before(at, pauses) for at in releases), max))
     positions: dict[Hashable, list[int]] = defaultdict(list)
     for position, collective in enumerate(own):
         positions[collective.kind].append(position)
@@ -56,9 +63,9 @@ def step_ends(collectives: Iterable[Collective], hint: Pace | None = None) -> li
     usual = median_low(_mean_gap(starts, times) for starts in choices)
     fitting = (starts for starts in choices if _are_alike(_mean_gap(starts, times), usual))
     starts = max(fitting, key=lambda starts: _pause_before(starts, times))
-    ends = [times[position - 1] for position in starts if position]
+    ends = [releases[position - 1] for position in starts if position]
     if len(times) - starts[-1] >= starts[-1] - starts[-2]:  # The last step is whole too.
-        ends.append(times[2 * starts[-1] - starts[-2] - 1])
+        ends.append(releases[2 * starts[-1] - starts[-2] - 1])
     return sorted(set(ends))
 
 
@@ -86,15 +93,25 @@ def _choices(kinds: Iterable[Sequence[int]], times: list[float], hint: Pace | No
             continue
         gaps = [times[after] - times[before] for before, after in pairwise(positions)]
         period = _period(gaps)
-        # Ten quick steps and a checkpoint have the rhythm of one step with ten calls. The hint tells.
-        if hint and any(_are_alike(usual(gaps), hint.step_seconds) for usual in (fmean, median)):
-            period = 1
+        if hint and (hinted := _period_by_hint(gaps, hint)) and (period == 1 or hinted < period):
+            period = hinted
         phases = (positions[phase::period] for phase in range(period))
         starts = max(phases, key=lambda starts: _pause_before(starts, times))
         spacings = Counter(after - before for before, after in pairwise(starts))
         if spacings and max(spacings.values()) >= _MOSTLY * spacings.total():
             choices.append(starts)
     return choices
+
+
+def _period_by_hint(gaps: list[float], hint: Pace) -> int | None:
+    """Ten quick steps and a checkpoint have the rhythm of one step with ten calls. Another source can tell."""
+    for period in range(1, min(_FEW_CALLS, len(gaps) // _FEWEST_REPEATS) + 1):
+        lengths = sorted(sum(gaps[start : start + period]) for start in range(len(gaps) - period + 1))
+        quick, mean = lengths[len(lengths) // 4], fmean(lengths)
+        # A counter gives the mean step, and the stacks give the usual one.
+        if _are_alike(quick, hint.step_seconds) or (_are_alike(mean, hint.step_seconds) and quick > mean / 4):
+            return period
+    return None
 
 
 def _period(gaps: list[float]) -> int:
@@ -111,6 +128,10 @@ def _period(gaps: list[float]) -> int:
     enough = _CLEARLY_BETTER * misfit(1)
     periods = range(2, min(_LONGEST_PERIOD, (len(gaps) + 1) // _FEWEST_REPEATS) + 1)
     return next((period for period in periods if misfit(period) <= enough), 1)
+
+
+def _paused_before(at: float, pauses: Sequence[Span]) -> float:
+    return sum(min(at, end) - start for start, end in pauses if start < at)
 
 
 def _mean_gap(positions: Sequence[int], times: list[float]) -> float:

@@ -85,7 +85,7 @@ def survey_profile(evidence: Evidence) -> Survey:
     pace = pace_without_collectives(counted, timelines.values())
     survey = Survey(evidence=evidence, clocks=clocks, pace=pace, timelines=timelines)
     window = max(one.start for one in timelines.values()), min(one.end for one in timelines.values())
-    ends = _step_ends_within(history, window, pace)
+    ends = _step_ends_within(history, window, pace, _checkpoints(timelines))
     if len(ends) > 1:
         steps = recorded_rounds(history, ends)
         add_usages(steps, timelines)
@@ -120,13 +120,19 @@ def _after_start_up(ends: list[float]) -> list[float]:
     return ends[max(odd, default=-1) + 1 :]
 
 
-def _step_ends_within(history: History, window: Span, hint: Pace | None) -> list[float]:
+def _step_ends_within(history: History, window: Span, hint: Pace | None, pauses: list[Span]) -> list[float]:
     """The rhythm is sought in the window, and only failing that in all the history: the job may have changed."""
     recent = [one for one in history.collectives if one.release >= window[0]]
-    ends = step_ends(recent, hint)
-    if len(ends) <= 2 * FEWEST_STEPS:
+    ends = step_ends(recent, hint, pauses)
+    if len(ends) <= 2 * FEWEST_STEPS and not (ends and pauses):
         ends = step_ends(history.collectives, hint)
     return [end for end in ends if window[0] <= end <= window[1]]
+
+
+def _checkpoints(timelines: dict[int, Timeline]) -> list[Span]:
+    """When the rank that spends longest on checkpoints was in one."""
+    writer = max(timelines.values(), key=lambda one: one.whole.seconds_in("checkpoint"))
+    return writer.stretches(lambda place: place.state == "checkpoint")
 
 
 def _use_recorder(survey: Survey, steps: list[Round]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 
 from gpudoctor.causes import slow_codes as codes
@@ -32,6 +33,7 @@ _BY_URGENCY = ("hung", "slow", "unclear", "fine")
 _STEPS_WANTED = 20
 _LONGEST_WINDOW = 600
 _FEWEST_CHANGES = 20  # A stack that changes so often belongs to a loop whose steps are too quick to see.
+_ONE_LINE_PERCENT = 95
 _ONE_EPISODE = 1.5
 _LONG_SILENCE = 0.4  # Of the window.
 _STEPS_OF_SILENCE = 3
@@ -45,14 +47,14 @@ _OUT_OF_SIGHT = (
 def judge_speed(evidence: Evidence) -> Judged:
     """The verdict on a job that was profiled."""
     standstill = judge(evidence)
-    if standstill.verdict == "hung":
+    survey = survey_profile(evidence)
+    if standstill.verdict == "hung" and not _moves_between_lines(survey):
         return Judged(as_slow_report(standstill), SlowDetail())
     if not evidence.profiled:
         gap = Gap(
             "where the ranks spend their time", "a node's gpudoctor is too old", "upgrade it on every node"
         )
         standstill.gaps.append(gap)
-    survey = survey_profile(evidence)
     losses = find_losses(survey)
     if doubt := _why_too_little_was_seen(survey, standstill):
         report = _too_little(survey, doubt, standstill)
@@ -105,6 +107,19 @@ def _completed(report: SlowReport, survey: Survey, standstill: Report) -> Judged
         seen = dict.fromkeys(gpu.seen for gpu in slow_gpus(evidence))
         report.findings += [make_finding(codes.GPU_THROTTLED, "warning", text) for text in seen]
     return Judged(report, detail_of(survey, report.culprit_ranks))
+
+
+def _moves_between_lines(survey: Survey) -> bool:
+    """Whether a job without collectives keeps changing lines. The two dumps that a hang is judged by can miss that."""
+    if survey.evidence.tracks:
+        return False
+    for timeline in survey.timelines.values():
+        lines = Counter[object]()
+        for place, seconds in timeline.whole.places.items():
+            lines[place.lines] += round(100 * seconds / timeline.seconds)
+        if timeline.change_count >= FEWEST_STEPS and max(lines.values(), default=0) <= _ONE_LINE_PERCENT:
+            return True
+    return False
 
 
 def _why_too_little_was_seen(survey: Survey, standstill: Report) -> str | None:
