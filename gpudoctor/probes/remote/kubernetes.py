@@ -1,6 +1,7 @@
 """Ask Kubernetes about a job's pods, through the user's own kubectl."""
 
 import re
+import tempfile
 import time
 import uuid
 
@@ -29,6 +30,8 @@ _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 _TRAINER_CONTAINERS = ("pytorch", "node")  # Kubeflow's names.
 _DEBUG_PREFIX = "gpudoctor-"
 _DEBUG_LIFETIME = "86400"
+# It would otherwise inherit the pod's user, and an added capability does nothing for any user but root.
+_AS_ROOT = {"securityContext": {"runAsUser": 0, "runAsNonRoot": False}}
 _SECONDS_TO_ANSWER = 30.0
 _SECONDS_TO_START_DEBUGGING = 120.0
 
@@ -76,7 +79,7 @@ def start_debug_containers(pods: list[Pod], query: PodQuery, image: str) -> dict
         if time.monotonic() > give_up:
             raise UserError(
                 f"the debug container did not start in {listing(starting)}",
-                f"see `kubectl describe pod {starting[0]}`; the image must have sh and sleep, and run as root",
+                f"see `kubectl describe pod {starting[0]}`; the image must have sh and sleep",
             )
         time.sleep(1)
     return names
@@ -127,8 +130,10 @@ def _our_debug_container(pod: Pod, query: PodQuery) -> str | None:
 def _add_debug_container(pod: Pod, query: PodQuery, image: str) -> str:
     name = _DEBUG_PREFIX + uuid.uuid4().hex[:6]
     options = [f"--container={name}", f"--target={container_of(pod, query)}", f"--image={image}"]
-    # The default profile differs between releases, and only `general` has SYS_PTRACE.
-    _ask(query, "debug", pod.name, *options, "--profile=general", "--", "sleep", _DEBUG_LIFETIME)
+    options.append("--profile=general")  # The default differs between releases, and may lack SYS_PTRACE.
+    with tempfile.NamedTemporaryFile(suffix=".json", buffering=0) as custom:
+        custom.write(msgspec.json.encode(_AS_ROOT))
+        _ask(query, "debug", pod.name, *options, f"--custom={custom.name}", "--", "sleep", _DEBUG_LIFETIME)
     return name
 
 
