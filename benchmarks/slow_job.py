@@ -115,7 +115,10 @@ def main():
                 plan["stages"][stage.__name__] * random.uniform(0.97, 1.03)
                 + extra(plan, stage.__name__, number)
             )
+        # The ranks compute in turn, as if each had a core of its own.
+        time.sleep(plan["compute"] * RANK)
         compute(plan["compute"])
+        time.sleep(plan["compute"] * (RANKS - 1 - RANK))
         collect(extra(plan, "collect", number))
         exchange(model, batch)
         log_metrics(plan["stages"]["log_metrics"] + extra(plan, "log_metrics", number))

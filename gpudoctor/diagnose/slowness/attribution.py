@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from gpudoctor.causes import slow_codes as codes
-from gpudoctor.diagnose.slowness.cpus import contention, describe_starvation
+from gpudoctor.diagnose.slowness.cpus import are_placed_apart, contention, describe_starvation
 from gpudoctor.diagnose.slowness.estimates import estimate
 from gpudoctor.diagnose.slowness.gpus import add_gpu_losses
 from gpudoctor.diagnose.slowness.hot_spots import spots_of_late_ranks
@@ -104,22 +104,29 @@ def _cause_of_waiting(survey: Survey) -> str | None:
 
 
 def _loss_to(thief: _Thief, survey: Survey, explains_the_wait: bool) -> Loss:
-    imbalance, seconds = survey.imbalance, survey.seconds
-    lost = [fmean(map(thief.measure, one.usages.values())) for one in survey.rounds]
-    culprits = []
     if explains_the_wait:
-        _, shared = _late_and_rest(survey, thief.measure)
-        waited = imbalance.lost if imbalance.culprits else _waits_for_the_last(survey)
-        if imbalance.culprits and sum(shared) < _EVERY_JOB_PAYS * sum(seconds):
-            shared = [0.0] * len(shared)
-        lost = [one + other for one, other in zip(waited, shared, strict=True)]
-        # Where the others lose as much themselves, the late rank is merely the unluckiest.
-        if estimate(waited, seconds).share >= min(WORTH_REPORTING, estimate(shared, seconds).share):
-            culprits = imbalance.culprits
-    loss = Loss(cause=thief.cause, estimate=estimate(lost, seconds), culprits=culprits)
+        lost, culprits = _with_the_wait(thief, survey)
+    else:
+        lost, culprits = [fmean(map(thief.measure, one.usages.values())) for one in survey.rounds], []
+    loss = Loss(cause=thief.cause, estimate=estimate(lost, survey.seconds), culprits=culprits)
     if loss.share >= WORTH_REPORTING:
         thief.describe(loss, survey)
     return loss
+
+
+def _with_the_wait(thief: _Thief, survey: Survey) -> tuple[list[float], list[int]]:
+    """The seconds lost in each round to a cause that also makes ranks late, and who is to blame."""
+    culprits, seconds = survey.imbalance.culprits, survey.seconds
+    _, shared = _late_and_rest(survey, thief.measure)
+    waited = survey.imbalance.lost if culprits else _waits_for_the_last(survey)
+    both = [one + other for one, other in zip(waited, shared, strict=True)]
+    peers_share = estimate(shared, seconds).share
+    # Where the others lose as much themselves, the late rank is merely the unluckiest.
+    if not culprits or estimate(waited, seconds).share < min(WORTH_REPORTING, peers_share):
+        return both, []
+    if thief.cause == codes.CPU_STARVED:  # The load that its peers share is another matter than its own.
+        return (waited, culprits) if are_placed_apart(survey, culprits) else (both, [])
+    return (waited if peers_share < _EVERY_JOB_PAYS else both), culprits
 
 
 def _waits_for_the_last(survey: Survey) -> list[float]:

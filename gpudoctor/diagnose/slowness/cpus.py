@@ -37,8 +37,6 @@ def is_crowded(survey: Survey) -> bool:
 
 
 def describe_starvation(loss: Loss, survey: Survey) -> None:
-    if loss.culprits and not _are_placed_apart(survey, loss.culprits):
-        loss.culprits = []
     if loss.culprits:
         loss.hot_spots = spots_of_late_ranks(survey, loss.share)
     ranks = [rank for rank in loss.culprits or survey.timelines if rank in survey.timelines]
@@ -66,7 +64,7 @@ def _scheduling(timeline: Timeline) -> Scheduling:
     return timeline.profile.scheduling or Scheduling()
 
 
-def _are_placed_apart(survey: Survey, culprits: Sequence[int]) -> bool:
+def are_placed_apart(survey: Survey, culprits: Sequence[int]) -> bool:
     """Whether the kernel treats them otherwise than their peers. Among equals, who queues longest is luck."""
 
     def terms(timeline: Timeline) -> object:
