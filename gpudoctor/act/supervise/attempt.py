@@ -73,7 +73,7 @@ class SupervisedAttempt:
                 yield report
         status = 1 if self._job.returncode is None else exit_status(self._job.returncode)
         may_restart = (ended_by_us or status != 0) and not self._stop_signal()
-        if (status == 128 + signal.SIGPIPE or b"Broken pipe" in output) and reader_has_gone():
+        if _lost_its_reader(status, output):
             obstacle = obstacle or "nothing reads the job's output any more"
         return AttemptEnd(
             status=status,
@@ -204,6 +204,12 @@ class SupervisedAttempt:
     def _sweep(self) -> None:
         if self._folder:
             remove_empty_crash_files(self._folder)
+
+
+def _lost_its_reader(status: int, output: bytes) -> bool:
+    """Whether the job met a broken pipe, and it was that of our own output."""
+    met_broken_pipe = status == 128 + signal.SIGPIPE or b"Broken pipe" in output
+    return met_broken_pipe and reader_has_gone()
 
 
 def _describe(end: EndRecord) -> str:

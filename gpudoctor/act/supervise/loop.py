@@ -66,16 +66,23 @@ def _alert_end(
 
 
 def _nodes_for(plan: Plan) -> type[ThisNode]:
-    """Under `srun gpudoctor run`, each node has a supervisor of its own, which must keep to that node."""
-    step = os.environ.get("SLURM_STEP_ID", "")
-    in_a_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
-    several_nodes = os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1" and not in_a_step
-    allocated = {"SLURM_JOB_ID", "SLURM_JOB_NODELIST"} <= os.environ.keys()
-    if allocated and (several_nodes or os.path.basename(plan.command[0]) == "srun"):
+    if _spans_allocation(plan):
         from gpudoctor.act.supervise.allocation import Allocation
 
         return Allocation
     return ThisNode
+
+
+def _spans_allocation(plan: Plan) -> bool:
+    """Whether the job's ranks may run on other nodes of a Slurm allocation."""
+    if not {"SLURM_JOB_ID", "SLURM_JOB_NODELIST"} <= os.environ.keys():
+        return False
+    if os.path.basename(plan.command[0]) == "srun":
+        return True
+    step = os.environ.get("SLURM_STEP_ID", "")
+    if step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP:
+        return False  # Under `srun gpudoctor run`, each node has a supervisor of its own.
+    return os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1"
 
 
 def _prepare_restart(supervisor: Supervisor, number: int, decision: Decision) -> Iterator[Notice]:

@@ -38,6 +38,10 @@ class _Job:
     def whole(self) -> bool:
         return not self.numbers_clash and len(self.ranks) == self.world_size
 
+    @property
+    def may_have_more(self) -> bool:
+        return self.unsure or not self.whole
+
     def fits(self, other: "_Job") -> bool:
         """Whether both could be shares of one job: on different nodes, and with different ranks of one world."""
         if not self.parts.keys().isdisjoint(other.parts.keys()):
@@ -74,12 +78,13 @@ def _joined(jobs: Iterable[_Job], key_of: Callable[[_Job], Hashable]) -> list[_J
     kept = []
     open_jobs: dict[Hashable, list[_Job]] = defaultdict(list)
     for job in sorted(jobs, key=lambda job: -len(job.ranks)):
-        key = None if job.whole and not job.unsure else key_of(job)
-        if other := next((other for other in open_jobs.get(key, ()) if other.fits(job)), None):
+        key = key_of(job) if job.may_have_more else None
+        if key is None:
+            kept.append(job)
+        elif other := next((other for other in open_jobs[key] if other.fits(job)), None):
             other.absorb(job)
-            continue
-        kept.append(job)
-        if key is not None:
+        else:
+            kept.append(job)
             open_jobs[key].append(job)
     return kept
 

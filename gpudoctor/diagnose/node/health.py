@@ -83,8 +83,15 @@ def awaits_fabric(gpu: Gpu) -> bool:
     return gpu.fabric == "waiting" and not gpu.clients
 
 
+def _failed_to_join(gpu: Gpu) -> bool:
+    """Whether it says so, or is still waiting although persistence mode has kept it running."""
+    if gpu.fabric == "failed":
+        return True
+    return awaits_fabric(gpu) and bool(gpu.persistent)
+
+
 def _fabric_problems(gpus: Sequence[Gpu]) -> list[Finding]:
-    outside = [gpu.index for gpu in gpus if gpu.fabric == "failed" or (awaits_fabric(gpu) and gpu.persistent)]
+    outside = [gpu.index for gpu in gpus if _failed_to_join(gpu)]
     if not outside:
         return []
     summary = f"GPU {listing(outside)} did not join the NVSwitch fabric"
@@ -93,7 +100,7 @@ def _fabric_problems(gpus: Sequence[Gpu]) -> list[Finding]:
 
 
 def _fabric_gaps(gpus: Sequence[Gpu]) -> list[Gap]:
-    """Without persistence mode our own look may have started the GPU, which then joins anew."""
+    """A gap for the GPUs that wait without persistence mode. Our own look may have just started them."""
     waiting = [gpu.index for gpu in gpus if awaits_fabric(gpu) and not gpu.persistent]
     if not waiting:
         return []
