@@ -20,6 +20,7 @@ _FROM_TEMPLATES = (
 )
 _TOPICS = {
     "[Runbook](runbook.md)": ("why-hang", "explain", "fds", "reap"),
+    "[Slow jobs](why-slow.md)": ("why-slow",),
     "[GPU memory](gpu-memory.md)": ("fds", "reap", "fuser", "contexts"),
     "[Checking a node](check.md)": ("check",),
     "[Clusters](clusters.md)": ("why-hang", "why-slow", "stacks", "explain", "fds", "reap", "check", "run"),
