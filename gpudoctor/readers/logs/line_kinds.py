@@ -182,6 +182,12 @@ def _finishes_the_job(text: str) -> bool:
     return not _PART_BEFORE.search(text, 0, found.start()) and not _PART_AFTER.match(text, found.end())
 
 
+def names_the_whole_job(finish: str) -> bool:
+    """Whether a finish can be believed in a log that showed no progress before it."""
+    lowered = finish.lower()
+    return "train" in lowered or any(line.words in lowered for line in _FINISH_LINES)
+
+
 def uses_gpu(text: str) -> bool:
     return bool(_USES_GPU.search(text, 0, 400))
 

@@ -19,7 +19,7 @@ from gpudoctor.readers.logs.event_set import MOST_KEPT, EventSet
 from gpudoctor.readers.logs.events import RawEvent, exit_event, stop_event
 from gpudoctor.readers.logs.excerpts import Excerpts
 from gpudoctor.readers.logs.exits import ExitReader, ProcessExit
-from gpudoctor.readers.logs.line_kinds import JobShapeHint, kind_of, shape_hint, uses_gpu
+from gpudoctor.readers.logs.line_kinds import JobShapeHint, kind_of, names_the_whole_job, shape_hint, uses_gpu
 from gpudoctor.readers.logs.own_notices import ReportReader, end_in_notice
 from gpudoctor.readers.logs.timeline import LogEnding, Timeline
 from gpudoctor.readers.logs.tracebacks import Traceback, TracebackReader
@@ -228,7 +228,7 @@ class _LogReader:
         if self._event_set.add_line(line) or is_exit or line.text.lstrip().startswith(("frame #", "@ ")):
             return
         kind = kind_of(line.text)
-        if kind == "finish" and not self._timeline.last_progress and "train" not in line.text.lower():
+        if kind == "finish" and not self._timeline.last_progress and not names_the_whole_job(line.text):
             kind = "closing"  # "Done" with loading, most likely.
         self._timeline.mark_line(line, kind)
         if kind != "ignored":
