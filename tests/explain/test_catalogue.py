@@ -17,7 +17,7 @@ from gpudoctor.readers.text import signs, streams
 from tests.support.logs import answer_of, explain
 
 SOURCE = Path(gpudoctor.__file__).parent
-PLAIN_WORDS = {"stopped", "sleep"}  # Also a state of a process, and a command.
+PLAIN_WORDS = {"stopped"}  # Also a state of a process.
 
 
 def entry(kind, **fields):

@@ -29,7 +29,7 @@ _LONGEST_LABEL = 63
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 _TRAINER_CONTAINERS = ("pytorch", "node")  # Kubeflow's names.
 _DEBUG_PREFIX = "gpudoctor-"
-_DEBUG_LIFETIME = "86400"
+_IDLE_FOR_A_DAY = ("sh", "-c", "exec sleep 86400")
 # It would otherwise inherit the pod's user, and an added capability does nothing for any user but root.
 _AS_ROOT = {"securityContext": {"runAsUser": 0, "runAsNonRoot": False}}
 _SECONDS_TO_ANSWER = 30.0
@@ -133,7 +133,7 @@ def _add_debug_container(pod: Pod, query: PodQuery, image: str) -> str:
     options.append("--profile=general")  # The default differs between releases, and may lack SYS_PTRACE.
     with tempfile.NamedTemporaryFile(suffix=".json", buffering=0) as custom:
         custom.write(msgspec.json.encode(_AS_ROOT))
-        _ask(query, "debug", pod.name, *options, f"--custom={custom.name}", "--", "sleep", _DEBUG_LIFETIME)
+        _ask(query, "debug", pod.name, *options, f"--custom={custom.name}", "--", *_IDLE_FOR_A_DAY)
     return name
 
 
