@@ -1,7 +1,7 @@
 """Score `why-slow` on jobs whose fault, rank and size are drawn at random, and on healthy ones.
 
 Six jobs are started once, and each trial switches one fault on in one of them. The true loss is
-1 - (the step just before, without the fault) / (the step while `why-slow` looks). Trials that only sleep run
+1 - (the step just before and after, without the fault) / (the step while `why-slow` looks). Trials that only sleep run
 side by side. Those that need a CPU run alone, and give the figures for time and cost.
 """
 
@@ -49,7 +49,7 @@ CAUSES = (
 NEED_A_CPU = ("gc-pauses", "cpu-starved")
 IDLE_PLAN = {"fault": None, "stages": dict.fromkeys(STAGES, 0.2), "compute": 0.0}
 WINDOW = 10
-BASELINE_SECONDS, SETTLING_SECONDS = 4.0, 1.0
+BASELINE_SECONDS, SETTLING_SECONDS = 2.0, 1.0
 CLOSE_ENOUGH = 0.05
 TOP_CLOCK, TOO_HOT = 1980, 0x20
 
@@ -156,7 +156,7 @@ class RunningJob:
     def __init__(self, shape: Shape, folder: Path, stack: contextlib.ExitStack) -> None:
         self.shape, self.folder, self.node = shape, folder, None
         folder.mkdir()
-        self.follow(IDLE_PLAN)
+        self.follow(IDLE_PLAN, settle=False)
         launcher = torchrun(shape.ranks) if shape.ranks > 1 else [sys.executable]
         if shape.pretend_torch:
             torch = pretend_torch(shape.pretend_torch)
@@ -165,10 +165,10 @@ class RunningJob:
         command = [*launcher, str(shutil.copy(PROGRAM, folder)), "nccl" if self.node else "gloo", shape.style]
         self.pid = stack.enter_context(job(command, folder, shape.ranks))
 
-    def follow(self, plan: dict) -> None:
+    def follow(self, plan: dict, settle: bool = True) -> None:
         (self.folder / "next.json").write_text(json.dumps(plan))
         (self.folder / "next.json").replace(self.folder / "plan.json")
-        time.sleep(SETTLING_SECONDS)
+        time.sleep(SETTLING_SECONDS * settle)
 
     def run(self, trial: Trial, keep: Path | None) -> None:
         cpus = os.sched_getaffinity(0)
@@ -180,20 +180,37 @@ class RunningJob:
                     for rank in range(self.shape.ranks)
                 }
             )
-        self.follow(trial.plan | {"fault": None})
-        if trial.cause:
-            began = time.time()
-            time.sleep(BASELINE_SECONDS)
-            ideal = self._step_since(began, 1)
+        before = self._step_without_fault(trial)
         with burning(trial.burners, crowded):
             self.follow(trial.plan)
             began = time.time()
             self._ask(trial, keep)
-            if trial.cause:
-                trial.truth = 1 - ideal / self._step_since(began, trial.plan["every"])
+            actual = self._step_since(began, trial.plan.get("every", 1))
+        if trial.cause:
+            trial.truth = 1 - (before + self._step_without_fault(trial)) / 2 / actual
         self._pin(dict.fromkeys(range(self.shape.ranks), cpus))
-        self.follow(IDLE_PLAN)
+        self.follow(IDLE_PLAN, settle=False)
         print(describe(trial), flush=True)
+
+    def _step_without_fault(self, trial: Trial) -> float:
+        if trial.cause is None:
+            return 0.0
+        self.follow(trial.plan | {"fault": None})
+        began = time.time()
+        time.sleep(BASELINE_SECONDS)
+        return self._step_since(began, 1)
+
+    def warm_up(self) -> None:
+        """Have the command compile its bytecode, which an installed gpudoctor has."""
+        command = [GPUDOCTOR, "why-slow", str(self.pid), "--window", "1"]
+        subprocess.run(command, env=self._environment(Trial(self.shape, None, {})), stdout=subprocess.DEVNULL)
+
+    def _environment(self, trial: Trial) -> dict[str, str]:
+        bytecode = {
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(self.folder.parent / "bytecode"),
+        }
+        return os.environ | bytecode | self._gpu_variables(trial)
 
     def _pin(self, cpus_by_rank: dict[int, set[int]]) -> None:
         for rank, cpus in cpus_by_rank.items():
@@ -208,12 +225,7 @@ class RunningJob:
     def _ask(self, trial: Trial, keep: Path | None) -> None:
         command = [GPUDOCTOR, "why-slow", str(self.pid), "--json", "--window", str(WINDOW)]
         command += ["--save", str(keep)] if keep else []
-        # An installed gpudoctor has its bytecode, which a checkout may lack.
-        bytecode = {
-            "PYTHONDONTWRITEBYTECODE": "",
-            "PYTHONPYCACHEPREFIX": str(self.folder.parent / "bytecode"),
-        }
-        environment = os.environ | bytecode | self._gpu_variables(trial)
+        environment = self._environment(trial)
         began = time.monotonic()
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as child:
             trial.report = json.load(child.stdout)
@@ -311,6 +323,7 @@ def main() -> None:
     print(f"seed {options.seed}, load {psutil.getloadavg()[0]:.1f} on {os.cpu_count()} cores", flush=True)
     with tempfile.TemporaryDirectory(prefix="slow-") as folder, contextlib.ExitStack() as stack:
         jobs = {shape: RunningJob(shape, Path(folder, shape.name), stack) for shape in shapes}
+        jobs[shapes[-1]].warm_up()
         run_side_by_side(jobs, [trial for trial in faulty if trial.cause not in NEED_A_CPU] + quiet, keep)
         for trial in alone:
             jobs[trial.shape].run(trial, keep.get(id(trial)))

@@ -15,7 +15,9 @@ _OUTLIER = 3.0
 _CHANCE = 0.07
 _MOST = 0.5
 _TOGETHER = 0.3  # Of the worst culprit's lateness.
-_TYPICAL = 0.45  # Just under the median, which falls between two ranks' work when one of two is late.
+# The place of a typical step among all ranks' steps, by length. With two ranks, the median would fall
+# between the late ones and the rest.
+_TYPICAL, _TYPICAL_OF_TWO = 0.45, 0.3
 
 
 class Imbalance(NamedTuple):
@@ -27,7 +29,8 @@ class Imbalance(NamedTuple):
 def recorded_imbalance(rounds: Sequence[Round]) -> Imbalance:
     """From exact waits."""
     work = sorted(one.seconds - waited for one in rounds for waited in one.waits.values())
-    typical = work[int(_TYPICAL * (len(work) - 1))]
+    place = _TYPICAL_OF_TWO if len(rounds[0].waits) == 2 else _TYPICAL
+    typical = work[int(place * (len(work) - 1))]
     lost = []
     for one in rounds:
         least, most = one.seconds - max(one.waits.values()), one.seconds - min(one.waits.values())

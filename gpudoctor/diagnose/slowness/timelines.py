@@ -12,6 +12,7 @@ from msgspec import Struct
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.causes.waits_peers import POINT_TO_POINT
+from gpudoctor.diagnose.waits.activity import BUSY_SHARE
 from gpudoctor.diagnose.waits.frames import own_frames, read_stack
 from gpudoctor.diagnose.waits.thread_wait import Wait, wait_of, waits_for_work
 from gpudoctor.frameworks.registry.stacks import is_users
@@ -68,7 +69,9 @@ class Timeline:
             seconds for place, seconds in self.places(self.start, self.end).items() if place.state in WAITING
         )
         # CUDA waits by spinning, unless it has been told to block.
-        self._spins = member.uses_gpu and sum(self._counted(self.start, self.end)) >= _SPINNING * waited
+        self._spins = member.uses_gpu and sum(self._counted(self.start, self.end)) >= max(
+            _SPINNING * waited, BUSY_SHARE * self.seconds
+        )
 
     @property
     def seconds(self) -> float:
