@@ -119,6 +119,7 @@ def _records(process, ranks):
     return "record" in words and any(str(rank.pid) in words for rank in ranks)
 
 
+@pytest.mark.compat  # Each starts torch several times, and the default tests have no time for that.
 @pytest.mark.parametrize("name", DETAILS)
 def test_scenario(name):
     if name == "cpu-starved" and len(os.sched_getaffinity(0)) < 2:
