@@ -115,6 +115,12 @@ CAUSES = (
                 outlives_restart=True,
             ),
             Remedy(
+                condition="its holder waits for the job",
+                when="holder-waits",
+                text="Waiting will not help: {pid} holds {path} and waits for this work in turn. Have it release "
+                "the lock before it waits.",
+            ),
+            Remedy(
                 condition="a process holds it",
                 when="held-lock",
                 text="Let {pid}, which holds {path}, finish, or end it.",
@@ -158,7 +164,20 @@ CAUSES = (
             Remedy(
                 condition="a forked process waits for a lock",
                 when="forked-lock",
-                text='Start workers with multiprocessing_context="spawn", or make the lock in the worker.',
+                text="Use an RLock if a caller on this stack already holds the lock. Otherwise make the lock in "
+                'the worker, or start workers with the "spawn" method.',
+            ),
+            Remedy(
+                condition="it is a semaphore",
+                path=r"(^|/)threading\.py$",
+                functions="acquire",
+                text="Every permit of this semaphore is taken. Find the path that takes one and does not release it.",
+            ),
+            Remedy(
+                condition="it is a condition or an event, and no other thread is left",
+                when="nobody-to-wake-it",
+                text="No thread is left to end this wait. Look for a thread's exception in the job's output, and "
+                "wait with a timeout that checks that the thread lives.",
             ),
             Remedy(
                 condition="a queue is empty and no other thread is left",

@@ -11,7 +11,7 @@ from gpudoctor.readers.stacks.rank_tests import rank_test_around
     ("source", "test"),
     [
         ("def f():\n if rank != 0:\n  return\n with x:\n  call()", "if not (rank != 0)"),
-        ("for x in y:\n if not is_main:\n  continue\n call()", "if not (not is_main)"),
+        ("for x in y:\n if not is_main:\n  continue\n call()", "if is_main"),
         ("@rank_zero_only\ndef f():\n call()", "@rank_zero_only"),
         ("def f():\n if rank == 0:\n  log()\n call()", None),
         ("def f():\n call()\n if rank:\n  return", None),

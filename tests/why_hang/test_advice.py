@@ -11,7 +11,7 @@ from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.output import Output, OutputLine, OutputSample
 from gpudoctor.model.stacks import CounterSample, Frame, Syscall, Thread
 from gpudoctor.render.report import verdict_word
-from tests.support.cli import gpudoctor, gpudoctor_json
+from tests.support.cli import gpudoctor, gpudoctor_json, wait_until
 
 PACKAGES = "/env/site-packages/"
 ALL_REDUCE = Frame("all_reduce", PACKAGES + "torch/distributed/distributed_c10d.py")
@@ -65,6 +65,38 @@ def test_a_queue_without_a_producer_is_not_told_about_lock_order(start):
     report = gpudoctor_json("why-hang", pid, "--window", "0.5")
     assert "producer" in report["findings"][0]["remedy"]
     assert "order" not in report["findings"][0]["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("calls", "forked", "fix"),
+    [
+        (["Condition.wait", "Semaphore.acquire"], True, "permit"),
+        (["Condition.wait", "Condition.wait_for"], False, "a thread's exception"),
+        ([], True, "RLock"),
+    ],
+)
+def test_only_a_plain_lock_is_put_down_to_a_fork(calls, forked, fix):
+    frames = [Frame(call, "/usr/lib/python3.11/threading.py") for call in calls]
+    [finding] = live(replace(rank(0, *frames, source="with self.lock:"), forked=forked)).findings
+    assert fix in finding.remedy
+    assert ("forked" in " ".join(finding.inferred)) == (not calls)
+
+
+def test_nobody_is_told_to_wait_for_a_holder_that_waits_in_turn(start):
+    pid = start("""
+        import fcntl, multiprocessing
+        def take(_=None):
+            fcntl.lockf(os.open("index", os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX)
+        take(); ready(); multiprocessing.get_context("fork").Pool(1).map(take, [0])
+        """)
+
+    def remedy_once_locked_out():
+        report = gpudoctor_json("why-hang", pid, "--window", "0.5")
+        return (
+            any(link["code"] == "file-lock" for link in report["chain"]) and report["findings"][0]["remedy"]
+        )
+
+    assert f"pid {pid} holds" in wait_until(remedy_once_locked_out)
 
 
 def test_the_manual_lists_remedies_with_their_conditions():

@@ -165,6 +165,17 @@ def test_what_a_dead_rank_has_left_is_not_a_rank(title):
 
 
 @sandboxed
+def test_a_script_that_waits_for_the_output_of_a_dead_job_is_not_its_rank():
+    rank = program("fork(); os._exit(1)")
+    run = f"subprocess.Popen([sys.executable, '-c', {rank!r}], stdout=subprocess.PIPE, env={RANK_VARIABLES})"
+    script = program(f"import subprocess, sys\njob = {run}; job.wait(); ready(); job.stdout.read()")
+    [wrapper] = launch([sys.executable, "-c", script])
+    report = gpudoctor_json("why-hang", wrapper, "--window", "0.5")
+    assert (report["verdict"], report["state"], report["culprit_ranks"]) == ("failed", "dead", [])
+    assert f"pid {wrapper} waits for a pipe" in report["findings"][0]["evidence"][-1]
+
+
+@sandboxed
 def test_several_jobs_begin_with_a_table(tmp_path):
     (tmp_path / "torchrun").write_text(program("ready()\nwhile True: pass"))
     (tmp_path / "train.py").write_text(program("gpu('/dev/nvidia1'); ready()"))

@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 
 from gpudoctor.collect.live.members import build_member
 from gpudoctor.collect.live.sampler import Sampler
+from gpudoctor.diagnose.processes.roles import is_left_over
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.model.evidence import Member
 from gpudoctor.model.job import Placement
@@ -49,6 +50,7 @@ def watch_outsiders(
             processes[pid], Placement("other", None), threads, stacks.get(pid, []), counters
         )
         member.outsider = True
+        member.left_over = is_left_over(processes[pid], sampler.table.get(processes[pid].parent))
         return member
 
     return list(sampler.ask("the state", finish, list(before)).values())

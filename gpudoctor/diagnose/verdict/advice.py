@@ -157,7 +157,10 @@ def _inferred_at_the_end(chain: LocalChain) -> list[str]:
         names = " → ".join(program_of(wait.member) for wait in (*cycle, cycle[0]))
         notes.append(f"going by the names in their lines, the calls form a cycle: {names}")
     if lock_came_by_fork(chain):
-        notes.append("no thread here can release the lock, so it was held when the process was forked")
+        notes.append(
+            "no other thread here can release the lock, so this one holds it already, or it was held when the "
+            "process was forked"
+        )
     if stale_lock(chain):
         notes.append("no process on this node has the lock file open, so it is probably stale")
     return notes

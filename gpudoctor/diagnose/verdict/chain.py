@@ -163,7 +163,8 @@ def _end_links(blame: Blame, ranks: list[int]) -> list[Link]:
     if chain.holder:
         holder = blame.rank_table.id_of(chain.holder)
         subject = "another rank" if holder is None else who(blame, [holder])
-        links.append(Link(who=subject, doing="holds it", pid=chain.holder.pid, host=chain.holder.host))
+        part = "is that child" if chain.last.mechanism == codes.CHILD_WAIT else "holds it"
+        links.append(Link(who=subject, doing=part, pid=chain.holder.pid, host=chain.holder.host))
     return links
 
 

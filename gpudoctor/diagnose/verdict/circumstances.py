@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from itertools import takewhile
+from pathlib import PurePosixPath
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.remedy import Circumstance
@@ -15,7 +16,7 @@ from gpudoctor.diagnose.waits.tasks import awaits_tasks
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.evidence import Evidence
-from gpudoctor.model.stacks import Resource
+from gpudoctor.model.stacks import Frame, Resource
 
 
 def circumstances_of_job(evidence: Evidence, blame: Blame) -> Iterator[Circumstance]:
@@ -41,10 +42,14 @@ def circumstances_of_wait(wait: Wait, chain: LocalChain) -> Iterator[Circumstanc
         yield "traced"
     if all(thread is wait.thread or is_helper(thread) for thread in wait.member.threads):
         yield "only-thread"
+        if _waits_to_be_woken(wait):
+            yield "nobody-to-wake-it"
     if threads_in_lock_cycle(chain):
         yield "lock-cycle"
     if wait is chain.last and lock_came_by_fork(chain):
         yield "forked-lock"
+    if _holder_waits_for_the_job(chain):
+        yield "holder-waits"
     if wait is not chain.first and chain.first.mechanism == codes.CHILD_WAIT:
         yield "parent-waits"
     if wait is chain.last and awaits_tasks(wait):
@@ -107,7 +112,28 @@ def stale_lock(chain: LocalChain) -> Resource | None:
 
 
 def _plain_locks(chain: LocalChain) -> list[Wait]:
-    return [wait for wait in chain.waits if wait.mechanism == codes.LOCK_WAIT and not wait.in_plumbing]
+    """Leave out semaphores and the like, which any thread may release."""
+    locks = (wait for wait in chain.waits if wait.mechanism == codes.LOCK_WAIT)
+    return [wait for wait in locks if not (wait.in_plumbing or _waits_to_be_woken(wait))]
+
+
+def _waits_to_be_woken(wait: Wait) -> bool:
+    """Whether the user's code itself waits on a condition, an event or a semaphore."""
+    frames = [frame for frame in _above_the_user(wait) if not frame.native]
+    if not frames or bare_name(frames[0]) != "wait":
+        return False
+    return all(PurePosixPath(frame.file).name == "threading.py" for frame in frames)
+
+
+def _holder_waits_for_the_job(chain: LocalChain) -> bool:
+    """Whether what the chain wants is held by the rank that it began at, or by a parent that waits for a rank."""
+    if chain.holder is None:
+        return False
+    return chain.holder is chain.first.member or chain.last.mechanism == codes.CHILD_WAIT
+
+
+def _above_the_user(wait: Wait) -> list[Frame]:
+    return list(takewhile(lambda frame: not is_users(frame), wait.thread.frames))
 
 
 def _about_resource(resource: Resource) -> Circumstance | None:
@@ -146,6 +172,5 @@ def _parting_in_backward(blame: Blame) -> Circumstance | None:
 
 def _library_call(wait: Wait) -> str | None:
     """The library function that the user's line calls. Decorators come between, and the line tells them apart."""
-    above_the_user = takewhile(lambda frame: not is_users(frame), wait.thread.frames)
     called = re.findall(r"(\w+)\(", wait.thread.source or "")
-    return next((name for name in reversed([*map(bare_name, above_the_user)]) if name in called), None)
+    return next((name for name in map(bare_name, reversed(_above_the_user(wait))) if name in called), None)

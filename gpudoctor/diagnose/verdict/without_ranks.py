@@ -1,5 +1,7 @@
 """Reports on a live look that found no rank: the job has not started any yet, or they have all died."""
 
+from gpudoctor.diagnose.waits.thread_wait import main_thread
+from gpudoctor.diagnose.waits.work import work_in_window
 from gpudoctor.model.commands import as_typed
 from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.findings import Finding
@@ -9,6 +11,8 @@ from gpudoctor.model.wording import count, listing
 
 def is_dead(evidence: Evidence) -> bool:
     """Whether nothing is left of the job but what its ranks had started."""
+    if _wrapper_held_by_leftovers(evidence):
+        return True
     own = _own_members(evidence)
     if any(member.role in ("rank", "launcher") for member in own) or evidence.silent_hosts:
         return False
@@ -36,7 +40,23 @@ def report_dead_job(evidence: Evidence) -> Report:
         remedy="To learn why it died, run `gpudoctor explain` on its log. To free any GPU that the leftovers hold:",
         commands=[as_typed(["gpudoctor", "reap"])],
     )
+    if wrapper := _wrapper_held_by_leftovers(evidence):
+        finding.evidence.append(f"pid {wrapper.pid} waits for a pipe that only they keep open")
     return Report(verdict="failed", state="dead", headline=headline, findings=[finding])
+
+
+def _wrapper_held_by_leftovers(evidence: Evidence) -> Member | None:
+    """A script that ran a job and reads its output, which cannot end while the job's leftovers live."""
+    own = _own_members(evidence)
+    if len(own) != 1 or evidence.world_size != 1 or own[0].uses_gpu or own[0].communicates:
+        return None
+    pipe = main_thread(own[0]).resource
+    if pipe is None or pipe.kind != "pipe" or not pipe.pids:
+        return None
+    leftovers = {member.pid for member in evidence.members if member.left_over}
+    if not leftovers.issuperset(pipe.pids) or any(work_in_window(evidence, evidence.members)):
+        return None
+    return own[0]
 
 
 def _own_members(evidence: Evidence) -> list[Member]:

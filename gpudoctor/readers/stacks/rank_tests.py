@@ -45,9 +45,15 @@ def _early_exit(node: ast.AST, line: int) -> str | None:
     for statement in reversed(block):
         if not isinstance(statement, ast.If) or (statement.end_lineno or line) >= line:
             continue
-        if isinstance(statement.body[-1], ast.Return | ast.Continue) and (test := _text_of(statement.test)):
-            return f"if not ({test})"
+        if isinstance(statement.body[-1], ast.Return | ast.Continue) and _text_of(statement.test):
+            return f"if {_opposite(statement.test)}"
     return None
+
+
+def _opposite(test: ast.expr) -> str:
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return ast.unparse(test.operand)
+    return f"not ({ast.unparse(test)})"
 
 
 def _holds(node: ast.AST, line: int) -> bool:
