@@ -35,6 +35,8 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     has_remote_peer: bool = False  # It has a TCP connection to another machine.
     unanswered_seconds: float | None = None  # For how long a client has waited for its first byte from it.
     left_over: bool = False  # A rank started it, and has died.
+    child_ended: bool = False  # A child of its exited during the look, and has not been waited for yet.
+    answered_late: bool = False  # Its wait on a socket ended while we searched for the other end.
     threads: list[Thread] = []
     other_threads: list[CounterSample] = []  # The sum of those not listed, and of ended threads and children.
     signalled: bool = False  # We had it dump its stacks, which adds to its counters between two looks.

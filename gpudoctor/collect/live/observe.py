@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 from gpudoctor.causes.wait_codes import GPU_SYNC_WAIT
 from gpudoctor.collect.live.follow import follow_waits
 from gpudoctor.collect.live.gpu_traffic import GpuTraffic
+from gpudoctor.collect.live.late_changes import add_late_changes
 from gpudoctor.collect.live.members import build_member
 from gpudoctor.collect.live.ports import add_ports
 from gpudoctor.collect.live.sampler import Sampler, StackSource
@@ -194,6 +195,8 @@ def _evidence(sampler: Sampler, traffic: GpuTraffic, look: Look) -> Evidence:
     exited = [job.places[pid].rank for pid in job.ranks if pid in kernel]
     targets = {thread.tid or 0: target for threads in kernel.values() for thread, target in threads}
     gaps = follow_waits(sampler, members, targets)
+    if not (look.native or sampler.signalled):  # Either wakes every thread.
+        add_late_changes(sampler, members)
     first = sampler.table[(job.ranks or list(job.places))[0]]
     host = socket.gethostname()
     for member in members:

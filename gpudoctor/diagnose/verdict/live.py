@@ -171,6 +171,15 @@ def _awaited_work_goes_on(evidence: Evidence, blame: Blame) -> str | None:
     return f"{work}, and may be what the job waits for" if work else None
 
 
+def _awaited_work_just_ended(_: Evidence, blame: Blame) -> str | None:
+    for wait in (chain.last for chain in blame.end_chains):
+        if wait.code == codes.SLEEP and wait.member.child_ended:
+            return f"a child of pid {wait.member.pid} has just ended, and may be what it polls for"
+        if wait.mechanism == codes.NETWORK_IO and wait.member.answered_late:
+            return f"pid {wait.member.pid} had an answer just as the look ended"
+    return None
+
+
 def _tasks_are_at_work(_: Evidence, blame: Blame) -> str | None:
     chains = blame.culprit_chains
     if not chains or len(chains) < len(blame.culprits):
@@ -288,6 +297,7 @@ _DOUBTS: tuple[Callable[[Evidence, Blame], str | None], ...] = (
     _some_rank_runs,
     _end_was_not_measured,
     _awaited_work_goes_on,
+    _awaited_work_just_ended,
     doubt_about_server,
     _ends_out_of_sight,
     _may_have_unknown_peers,
