@@ -99,6 +99,14 @@ def test_nobody_is_told_to_wait_for_a_holder_that_waits_in_turn(start):
     assert f"pid {pid} holds" in wait_until(remedy_once_locked_out)
 
 
+def test_a_stage_that_calls_a_collective_alone_is_blamed_and_the_sends_are_not():
+    receive = replace(ALL_REDUCE, function="recv")
+    stages = [rank(number, receive, facts={"src": str(number + 1)}) for number in (0, 1)]
+    report = live(*stages, rank(2, ALL_REDUCE, **GUARDED))
+    assert (report.cause, report.culprit_ranks) == ("collective-mismatch", [2])
+    assert "on every rank" in report.findings[0].remedy
+
+
 def test_the_manual_lists_remedies_with_their_conditions():
     [entry] = gpudoctor_json("causes", "file-lock")["causes"]
     assert "If nobody has the lock file open: delete the file" in " ".join(entry["remedies"])

@@ -27,7 +27,7 @@ def circumstances_of_job(evidence: Evidence, blame: Blame) -> Iterator[Circumsta
         yield "too-few-launched"
     if blame.shape != "ring":
         return
-    if any(point.kind == "exchange" for point in blame.sync_points):
+    if {point.kind for point in blame.sync_points if blame.depths[point] == 0} == {"exchange"}:
         yield "exchange-cycle"
     if _only_sizes_differ(blame):
         yield "sizes-differ"

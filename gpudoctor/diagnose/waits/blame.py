@@ -227,9 +227,12 @@ class _WaitGraph:
 
     def _minority(self, sides: list[SyncPoint]) -> list[int]:
         """The ranks on the smaller sides, even if all that we cannot see were on their side."""
+        # A pipeline's stages each wait in a send or receive of their own, and are one side all the same.
+        stages = [rank for side in sides if side.kind == "exchange" for rank in side.waiters]
+        camps = [side.waiters for side in sides if side.kind != "exchange"]
         by_size: dict[int, set[int]] = defaultdict(set)
-        for side in sides:
-            by_size[len(side.waiters)].update(side.waiters)
+        for ranks in filter(None, (stages, *camps)):
+            by_size[len(ranks)].update(ranks)
         largest = max(by_size)
         unseen = set(self._table.unseen()) if self._coverage.ranks_sought else set()
         unknown = unseen.difference(*by_size.values())
