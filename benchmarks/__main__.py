@@ -13,6 +13,7 @@ BENCHMARKS = (
     "supervise",
     "accuracy",
     "reap_safety",
+    "false_alarms",
 )
 
 failed = [
