@@ -30,6 +30,10 @@ Stage = Literal[
     "starting",  # There is no sign of any work.
 ]
 
+# Where an exception ended that did not end its process: at the top of a background thread, in a library
+# that was being imported, or elsewhere in a library, without passing through the user's code.
+Catcher = Literal["thread", "import", "library"]
+
 
 class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
     """A line that matters. What a process repeats is kept once."""
@@ -47,6 +51,7 @@ class Event(Struct, kw_only=True, omit_defaults=True, gc=False):
     uptime: float | None = None  # The kernel's own clock.
     fatal: bool = False  # An uncaught exception or an exit, as opposed to a line that was merely logged.
     raised: bool = False  # A Python exception.
+    caught_by: Catcher | None = None
     repeats: int = 0  # Further appearances with the same speaker, which may be several nameless processes.
     kernel: bool = False  # From the kernel's log, which also covers other jobs.
     status: int | None = None  # The exit status that a launcher saw; minus the signal's number.

@@ -6,7 +6,7 @@ from gpudoctor.causes import death_codes as codes
 from gpudoctor.model.findings import Citation
 from gpudoctor.model.logs import Event, LogFacts
 
-_STOPPING = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+STOPPING_STATUSES = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 _MOST_EXITS = 2
 _LINES_AFTER_A_LAST_WORD = 5
 
@@ -20,12 +20,12 @@ def plain_stop(events: list[Event], log: LogFacts) -> Event | None:
             return event
         if _is_a_failure_of_its_own(event):
             return None
-    return next((event for event in events if event.status in _STOPPING), None)
+    return next((event for event in events if event.status in STOPPING_STATUSES), None)
 
 
 def _is_a_failure_of_its_own(event: Event) -> bool:
     if event.status:
-        return event.status not in _STOPPING
+        return event.status not in STOPPING_STATUSES
     if event.weight == "echo":
         return event.fatal and event.raised
     return event.weight != "wait" and (event.fatal or event.code is None)

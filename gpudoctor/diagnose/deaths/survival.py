@@ -1,12 +1,14 @@
 """Drop the events that a job got over, and the kernel's reports about other jobs."""
 
 from gpudoctor.causes import death_codes as codes
+from gpudoctor.diagnose.deaths.endings import STOPPING_STATUSES
 from gpudoctor.model.logs import Event, LogFacts
 
 # Lines of progress after an event. A single one may come from a rank that has yet to notice.
 _SOME_PROGRESS = 2
 _MUCH_PROGRESS = 6
 _MORE_THAN_A_BUFFER = 500  # A dying process flushes up to 8 KiB of what it had printed earlier.
+_MORE_THAN_A_MESSAGE = 5  # Ordinary lines after an exception. Fewer may be the rest of its text.
 _UNRELATED_SECONDS = 15 * 3600  # More than any two time zones are apart.
 _MOST_OF_A_YEAR = 300 * 86400  # Times wrap round at New Year.
 
@@ -24,6 +26,7 @@ def unresolved_events(log: LogFacts) -> list[Event]:
 
 def _not_survived(log: LogFacts) -> list[Event]:
     died = any(event.status and event.fatal for event in log.events)
+    crashed = any(map(_is_a_crash, log.events))
     first_kills: dict[str, Event] = {}
     for event in log.events:
         if event.code == codes.SIGKILL and event.fatal:
@@ -31,8 +34,34 @@ def _not_survived(log: LogFacts) -> list[Event]:
     return [
         event
         for event in log.events
+        if crashed or not _was_shrugged_off(event, log)
         if _explains_kill(event, first_kills.get(event.citation.file)) or not _was_survived(event, log, died)
     ]
+
+
+def _is_a_crash(event: Event) -> bool:
+    """Whether a process died or gave up, other than by being told to stop."""
+    if event.weight == "outside" or event.status in STOPPING_STATUSES:
+        return False
+    if event.code is None and not event.raised and not event.status:
+        return False  # An exit that a launcher had ordered.
+    return event.fatal or event.weight == "timeout"
+
+
+def _was_shrugged_off(event: Event, log: LogFacts) -> bool:
+    """Whether a thread's or a library's exception left its process unharmed, in a job where nothing crashed."""
+    if event.caught_by is None:
+        return False
+    if event.caught_by == "import":
+        return event.lines_after > 0 or event.work_followed
+    if event.caught_by == "thread" and event.finish_before:
+        return True  # The interpreter was closing what the thread used.
+    if event.weight == "cause":
+        return False
+    if event.caught_by == "thread" and log.last_words.stage == "wound-up":
+        return True
+    went_on = event.lines_after + event.progress_after >= _MORE_THAN_A_MESSAGE
+    return went_on and event.code == codes.USER_EXCEPTION
 
 
 def _explains_kill(event: Event, kill: Event | None) -> bool:

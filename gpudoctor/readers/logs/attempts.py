@@ -34,7 +34,7 @@ SKIM_MARKS = (
     r"(?i:attempt [#\d]|restart [#\d]|restart[ _]count)",
 )
 _PROGRESS_AFTER_THE_END = 500  # More lines than a rank's output buffer holds.
-_OPENING_LINES = 40  # Of a run: those that are remembered, to know its next start by.
+OPENING_LINES = 40  # Of a run: those that are remembered, to know its next start by.
 _MOST_OPENING_LINES = 2000
 _SHORTEST_OPENING = 12  # Letters.
 _FAILURE_WEIGHTS = ("cause", "vague", "outside", "timeout", "echo")
@@ -102,7 +102,7 @@ class Reruns:
         self.starts: list[int] = []
         self._timeline = timeline
         self._openings: set[str] = set()
-        self._unread = _OPENING_LINES
+        self._unread = OPENING_LINES
 
     def feed(self, line: LogLine) -> bool:
         """Take an ordinary line that is no progress, and return whether a run may begin with it."""
@@ -113,7 +113,7 @@ class Reruns:
         shape = shape_of(line.text)
         if has_died and shape in self._openings:
             self.starts.append(self._timeline.position)
-            self._unread = _OPENING_LINES
+            self._unread = OPENING_LINES
             return True
         if not has_died and len(shape) >= _SHORTEST_OPENING and len(self._openings) < _MOST_OPENING_LINES:
             self._openings.add(shape)

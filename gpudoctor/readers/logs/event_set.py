@@ -98,7 +98,7 @@ class EventSet:
         failure, reach = self._latest_failure.pop(line.speaker, (None, 0))
         if failure and raw_event and _explains(raw_event, failure, line):
             new, old = raw_event.event, failure.event
-            new.fatal, new.raised, new.frame = old.fatal, old.raised, old.frame
+            new.fatal, new.raised, new.frame, new.caught_by = old.fatal, old.raised, old.frame, old.caught_by
             failure.event, failure.group_rank = new, raw_event.group_rank
         elif raw_event:
             raw_event = self.add(raw_event)

@@ -118,7 +118,7 @@ def exception_event(traceback: Traceback) -> RawEvent:
         raw_event = RawEvent(_event(line, codes.USER_EXCEPTION, weight), traceback.owner)
     raw_event.speaker = traceback.owner
     event = raw_event.event
-    event.raised, event.fatal = True, traceback.fatal
+    event.raised, event.fatal, event.caught_by = True, traceback.fatal, traceback.caught_by
     event.frame = next(filter(is_users, traceback.frames), None)
     return raw_event
 

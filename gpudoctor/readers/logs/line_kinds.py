@@ -42,17 +42,21 @@ SKIM_MARKS = (
     "(?i:training (?:complete|finished|done)|finished training|final model)",
     *(f"(?i:{re.escape(line.words)})" for line in _FINISH_LINES if line.skimmed),
 )
-_PROGRESS_WORD = any_of(gather(lambda one: one.progress_words))
+_COUNTER = any_of(gather(lambda one: one.progress_words)) + r"[ =:#\[(\"']{0,4}\d"
+_METRIC_WORD = "loss|ppl|perplexity|reward|mse"
+_SERVER_IS_UP = "application startup complete"
+# Most lines of work hold one of these, in any case. They are far too common to read around each.
+WORK_MARKS = (_COUNTER, _METRIC_WORD, _SERVER_IS_UP, "it/s|s/it", '" 200')
 _PROGRESS = re.compile(
-    rf"(?<![a-z])(?<!max_)(?<!global ){_PROGRESS_WORD}[ =:#\[(\"']{{0,4}}\d"
-    r"|(?:loss|\bacc(?:uracy)?|ppl|perplexity|reward|mse)[\"']?[ =:]+[(\[]?-?\d"
+    rf"(?<![a-z])(?<!max_)(?<!global ){_COUNTER}"
+    rf"|(?:{_METRIC_WORD}|\bacc(?:uracy)?)[\"']?[ =:]+[(\[]?-?\d"
     r"|[1-9][\d.,]* ?(?:tok\w*|samples|img|images)/s"
     r"|[a-z](?::| =)? +\[? *\d+ ?/ ?\d+\b|^\W*\d+ ?/ ?\d+(?:\]| \[)"
     rf"|{any_of(gather(lambda one: one.progress_lines))}"
 )
 _REPLY = re.compile(r"\bpost \S{1,200} \"?http/[\d.]+\"? 200|\"post [^\"]{1,200}\" 200")
 _IDLE = re.compile(
-    r"\"get [^\"]{1,200}\" 200|application startup complete|running on (?:local url: +)?https?://"
+    rf"\"get [^\"]{{1,200}}\" 200|{_SERVER_IS_UP}|running on (?:local url: +)?https?://"
     r"|server is (?:\w+ ){0,3}(?:ready|listening)"
 )
 _OUTPUT = r"\b(?:results?|outputs?|predictions?|metrics|summary|report|scores|figure|plot|submission)"
@@ -79,7 +83,7 @@ _PREPARATION = re.compile(
 _WORK = r"(?<![a-z])(?<!auto-)(?:(?:pre-?)?train(?:ing)?|(?:fine-?)?tuning|inference)"
 _FINISH = re.compile(
     rf"{_WORK}(?: has| is| was)?(?: successfully)? (?:completed?|finish(?:ed)?|done|succeeded)"
-    r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)"
+    r"|(?:finished|completed|done|end of) (?:training|fine-?tuning)|^\W*end training\W*$"
     rf"|(?:^\W*|(?:{_WORK}|\b(?:job|run|script|program|experiment))(?: [\w'-]*\d[\w'-]*)?(?: has| was)? )"
     r"(?:finished|completed) successfully"
     r"|^\W*all done\W*$"
@@ -93,6 +97,7 @@ _FINISH_WORDS = (
     "done",
     "succe",
     "end of",
+    "end train",
     "final",
     *(line.words for line in _FINISH_LINES),
 )

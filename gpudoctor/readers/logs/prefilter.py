@@ -1,6 +1,7 @@
 """Read a long log fast: all of its two ends, and in between only what lies around a line that matters.
 
 What matters is not listed here. It is every sign in the catalogue, and the marks that each reader declares.
+It is also the place where work leaves off, since the last progress says how far the job got.
 """
 
 import re
@@ -43,6 +44,7 @@ class Skimmer:
         self._repeats: Counter[int] = Counter()
         self._flood = flood.Flood()
         self._unsampled = 0
+        self._opening_lines = 0
         self._owed = _AFTER  # How far the last stretch reached into this block.
 
     def lines(self, blocks: Iterable[bytes], file: str) -> Iterator[LogLine]:
@@ -50,13 +52,13 @@ class Skimmer:
         waiting: deque[bytes] = deque()
         number = 1
         lead_in = b""  # The unread end of the block before, for a stretch that starts with this one.
-        for count, block in enumerate(blocks):
+        for block in blocks:
             waiting.append(block)
             if len(waiting) <= _TAIL_BLOCKS:
                 continue
             block = waiting.popleft()  # noqa: PLW2901
             done = stop = 0
-            for start, stop in self._stretches(block) if count > _TAIL_BLOCKS else self._all_of(block):
+            for start, stop in self._stretches(block, waiting):
                 number += _line_ends(block[done:start])
                 yield from _read(b"" if start else lead_in, block[start:stop], file, number)
                 done = start
@@ -78,7 +80,10 @@ class Skimmer:
         self._previous = b"" if keep else block
         self._in_document = marked
 
-    def _stretches(self, block: bytes) -> list[tuple[int, int]]:
+    def _stretches(self, block: bytes, following: Iterable[bytes]) -> list[tuple[int, int]]:
+        if self._opening_lines < attempts.OPENING_LINES:
+            self._opening_lines += len(block.splitlines())
+            return self._all_of(block)
         self.skimmed = True
         if self._only_repeats(block):
             return self._stretches_of_flood(block)
@@ -96,6 +101,7 @@ class Skimmer:
             # After a find, the next block is sampled too.
             self._unsampled = _BLOCKS_PER_SAMPLE if wanted else 0
             wanted.append((max(0, len(block) - _SAMPLE), len(block)))
+        wanted += [_with_whole_stacks(start, stop, block) for start, stop in _last_work(block, following)]
         return _joined([(_line_start(block, start), _line_stop(block, stop)) for start, stop in wanted])
 
     def _only_repeats(self, block: bytes) -> bool:
@@ -150,6 +156,15 @@ def _matters(text: str) -> bool:
     return False
 
 
+def _last_work(block: bytes, following: Iterable[bytes]) -> list[tuple[int, int]]:
+    """The stretch around the block's last sign of work, if the blocks that follow have none."""
+    work = _work_searcher()
+    if any(map(work.finds_any, following)) or not (matches := work.matches(block)):
+        return []
+    last = max(stop for _, stop in matches)
+    return [(max(0, last - _SAMPLE), last + _BEFORE)]
+
+
 def _lines_at(hits: list[int], block: bytes) -> Iterator[tuple[int, int]]:
     """Where each line with a hit starts and stops."""
     stop = 0
@@ -195,6 +210,11 @@ def _search(block: bytes, document_marks: tuple[str, ...]) -> tuple[list[int], b
 def _searcher(document_marks: tuple[str, ...]) -> Searcher:
     literals = [*document_marks, *dict.fromkeys(telling_literals())]
     return Searcher([*map(re.escape, literals), *_MARKS, *frames.SKIM_MARKS])
+
+
+@cache
+def _work_searcher() -> Searcher:
+    return Searcher([f"(?i:{mark})" for mark in line_kinds.WORK_MARKS])
 
 
 @cache

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from gpudoctor.frameworks.registry.stacks import is_users
+from gpudoctor.model.logs import Catcher
 from gpudoctor.model.stacks import Frame, Thread
 from gpudoctor.readers.stacks.frames import read_frame
 from gpudoctor.readers.text.prefixes import LogLine, Speaker, quote
@@ -23,6 +24,8 @@ _CAUGHT = re.compile(
     r"|will try"
 )
 _ENTRY_POINTS = ("<module>", "_run_module_as_main", "_bootstrap", "_wrap", "run_job", "decorated_main")
+_THREAD_ENTRY = "_bootstrap_inner"
+_ANNOUNCED = 40  # Characters of an exception's message that the line above its traceback must repeat.
 # Hydra and SGLang catch an exception only to print it under these words and exit.
 _LAST_RITES = re.compile("Error executing job with overrides| hit an exception: ?$")
 _BOXED_FRAME = re.compile(r"(.+):(\d{1,9})in([\w<>.]+)")
@@ -39,6 +42,7 @@ class Traceback(Struct, kw_only=True):
     source: str | None = None  # The text of the innermost line of the user's own code.
     library_source: str | None = None  # The text of its innermost line, if that is a library's.
     exception: LogLine | None = None  # None if it was cut off, or is only a printed stack.
+    above: str = ""  # The line before it.
     headed: bool = False
     chained: bool = False  # It continues the one before.
     doomed: bool = False  # The line above it says that the process is about to exit.
@@ -67,7 +71,26 @@ class Traceback(Struct, kw_only=True):
         if self.start.whole.endswith(f"]: {self.start.text}") and "[rank" in self.start.whole:
             return True  # The prefix of torch's own excepthook.
         outermost = self.frames[-1].function if self.frames and self.headed else "<module>"
-        return not self.handled and outermost in _ENTRY_POINTS
+        return not self.handled and outermost in _ENTRY_POINTS and not self._starts_in_an_import()
+
+    @property
+    def caught_by(self) -> Catcher | None:
+        if self.fatal or not self.frames:
+            return None
+        if self.frames[-1].function == _THREAD_ENTRY:
+            return "thread"
+        if not self.headed or any(map(is_users, self.frames)):
+            return None
+        return "import" if self._starts_in_an_import() else "library"
+
+    def _starts_in_an_import(self) -> bool:
+        """Whether a library logged it at its top level. Were that module the program, nothing would announce it."""
+        if not (self.headed and self.frames and self.exception):
+            return False
+        message = self.exception.text.partition(": ")[2]
+        outermost = self.frames[-1]
+        is_announced = bool(message) and message[:_ANNOUNCED] in self.above
+        return is_announced and outermost.function == "<module>" and not is_users(outermost)
 
 
 class TracebackReader:
@@ -128,7 +151,7 @@ class TracebackReader:
         handled = ignored or (bool(_CAUGHT.search(above)) and not chained)
         doomed = bool(_LAST_RITES.search(above))
         self._open[line.speaker] = Traceback(
-            start=line, owner=owner, chained=chained, doomed=doomed, handled=handled, ignored=ignored
+            start=line, owner=owner, above=above, chained=chained, doomed=doomed, handled=handled, ignored=ignored
         )
         return self._open[line.speaker]
 

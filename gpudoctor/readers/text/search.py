@@ -13,6 +13,14 @@ class Searcher:
         self._database = hyperscan.Database()
         self._database.compile(expressions=expressions, ids=list(range(len(patterns))), literal=literal)
 
+    def finds_any(self, data: bytes) -> bool:
+        """Whether anything matches. The search stops at the first match."""
+        try:
+            self._database.scan(data, match_event_handler=lambda *_: True)
+        except hyperscan.ScanTerminated:
+            return True
+        return False
+
     def matches(self, data: bytes) -> list[tuple[int, int]]:
         """For every match, overlapping ones too: its pattern's index, and where it ends."""
         found: list[tuple[int, int]] = []

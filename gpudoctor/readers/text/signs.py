@@ -22,6 +22,8 @@ _LONGEST_LITERAL = 70
 _SEARCHED = 2000  # Characters of a line that patterns see.
 # What follows one of these is a name that a program looked up, even if it is the name of an error.
 _FAILED_LOOKUP = re.compile(r"\b(?:KeyError|AttributeError|NameError): |cannot import name ")
+# What follows one of these is a list of guesses, and evidence for none of them.
+_GUESSES = re.compile(r"(?i)(?:common|possible|potential|likely|typical) (?:root )?(?:causes|reasons)")
 _REPEAT_COUNT = re.compile(r"\{[\d,]+\}")
 
 
@@ -36,6 +38,8 @@ def match_sign(text: str, frames: Sequence[Frame] = ()) -> Match | None:
     for index, start in sorted({index: start for index, start, _ in reversed(_literals_in(text))}.items()):
         sign = matches[index].sign
         if _FAILED_LOOKUP.search(text, max(0, start - _SEARCHED), start + len(sign.literal) + 2):
+            continue
+        if _GUESSES.search(text, max(0, start - _SEARCHED), start):
             continue
         if sign.pattern and not re.search(sign.pattern, text[max(0, start - _SEARCHED // 2) :][:_SEARCHED]):
             continue
