@@ -1,7 +1,9 @@
 """How fast `explain` reads long logs and many flight-recorder dumps, and in how much memory."""
 
+import json
 import pickle
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
@@ -111,11 +113,19 @@ def explain(path: str) -> list[str]:
     return [GPUDOCTOR, "explain", "--json", path]
 
 
+def check_found(path: str) -> None:
+    """Speed counts only if the failure in the middle was found. The job goes on after it, so it is a warning."""
+    report = json.loads(subprocess.run(explain(path), capture_output=True, check=False).stdout)
+    if "cuda-oom" not in [finding["code"] for finding in report["findings"]]:
+        sys.exit(f"explain missed the failure in the middle of {path}")
+
+
 def logs(scratch: Path, megabytes: int, rounds: int) -> None:
     long, short = (
         write_log(scratch / "long.log", megabytes),
         write_log(scratch / "short.log", megabytes // 10),
     )
+    check_found(long)
     crowd = write_log(scratch / "crowd.log", 2, failing_ranks=4096)
     costs = compare(
         {"grep": [*GREP, long], "long": explain(long), "short": explain(short), "crowd": explain(crowd)},

@@ -1,5 +1,6 @@
 """The entry point. It imports next to nothing, so that Ctrl-C is handled from the first moment."""
 
+import gc
 import os
 import signal
 
@@ -9,6 +10,12 @@ def main() -> None:
     on_ctrl_c = signal.getsignal(signal.SIGINT)
     if on_ctrl_c is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda signum, _: os._exit(128 + signum))
+    gc.disable()  # Imports leave next to no garbage, and looking for it takes a sixth of their time.
     from gpudoctor.cli.app import run
 
-    run(loaded=lambda: signal.signal(signal.SIGINT, on_ctrl_c))
+    def loaded() -> None:
+        gc.freeze()
+        gc.enable()
+        signal.signal(signal.SIGINT, on_ctrl_c)
+
+    run(loaded)

@@ -10,6 +10,7 @@ from gpudoctor.readers.logs.merge import fuse_logs
 from gpudoctor.readers.logs.prefilter import Skimmer, _search
 from gpudoctor.readers.text import streams
 from gpudoctor.readers.text.ranks import RankBook
+from gpudoctor.readers.text.search import Searcher
 from gpudoctor.readers.text.signs import telling_literals
 from tests.support.logs import CASES, answer_of, explain
 
@@ -121,3 +122,12 @@ def test_the_report_says_when_a_log_was_skimmed(tmp_path):
     report = explain(tmp_path / "job.log")
     assert f"job.log:{len(filler.splitlines()) + 1}: " in report.findings[0].evidence[0]
     assert [gap.what for gap in report.gaps] == [f"the middle of {tmp_path}/job.log"]
+
+
+def test_searching_ahead_keeps_the_order_and_clears_only_blocks_without_a_match():
+    blocks = [b"boom\n" if n in (0, 47, 99) else b"step %d\n" % n for n in range(100)]
+    screened = list(Searcher(["boom"]).screen(blocks))
+    assert [block for block, _ in screened] == blocks
+    cleared = [block for block, may_match in screened if not may_match]
+    assert b"boom\n" not in cleared
+    assert len(cleared) > len(blocks) / 2

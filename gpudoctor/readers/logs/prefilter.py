@@ -8,6 +8,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import chain, islice
 
 from gpudoctor.readers.collectives import watchdog
 from gpudoctor.readers.logs import attempts, exits, flood, line_kinds, own_notices, tracebacks
@@ -52,13 +53,15 @@ class Skimmer:
         waiting: deque[bytes] = deque()
         number = 1
         lead_in = b""  # The unread end of the block before, for a stretch that starts with this one.
-        for block in blocks:
+        marked: deque[bool] = deque()  # Whether each of those may hold a sign or a mark.
+        for block, may_be_marked in _screened(blocks, self._document_marks):
             waiting.append(block)
+            marked.append(may_be_marked)
             if len(waiting) <= _TAIL_BLOCKS:
                 continue
             block = waiting.popleft()  # noqa: PLW2901
             done = stop = 0
-            for start, stop in self._stretches(block, waiting):
+            for start, stop in self._stretches(block, marked.popleft(), waiting):
                 number += _line_ends(block[done:start])
                 yield from _read(b"" if start else lead_in, block[start:stop], file, number)
                 done = start
@@ -80,14 +83,14 @@ class Skimmer:
         self._previous = b"" if keep else block
         self._in_document = marked
 
-    def _stretches(self, block: bytes, following: Iterable[bytes]) -> list[tuple[int, int]]:
+    def _stretches(self, block: bytes, marked: bool, following: Iterable[bytes]) -> list[tuple[int, int]]:
         if self._opening_lines < attempts.OPENING_LINES:
             self._opening_lines += len(block.splitlines())
             return self._all_of(block)
         self.skimmed = True
         if self._only_repeats(block):
             return self._stretches_of_flood(block)
-        hits, has_document = _search(block, self._document_marks)
+        hits, has_document = _search(block, self._document_marks) if marked else ([], False)
         self._keep_document(block, has_document)
         self._flood.note(block, len(hits))
         wanted = [(0, self._owed)] if self._owed else []
@@ -197,6 +200,14 @@ def _with_whole_stacks(start: int, stop: int, block: bytes) -> tuple[int, int]:
 def _has_frame(block: bytes, start: int, stop: int) -> bool:
     text = block[_line_start(block, start) : _line_stop(block, stop)].decode()
     return any(frames.read_frame(line.text.strip()) for line in read_lines(text, ""))
+
+
+def _screened(blocks: Iterable[bytes], document_marks: tuple[str, ...]) -> Iterator[tuple[bytes, bool]]:
+    """Each block, and whether it needs searching. A log that is read whole never pays for the searcher."""
+    unread = iter(blocks)
+    yield from ((block, True) for block in islice(unread, _TAIL_BLOCKS + 1))
+    if block := next(unread, b""):
+        yield from _searcher(document_marks).screen(chain([block], unread))
 
 
 def _search(block: bytes, document_marks: tuple[str, ...]) -> tuple[list[int], bool]:
