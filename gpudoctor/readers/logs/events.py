@@ -18,7 +18,7 @@ from gpudoctor.readers.text.ranks import rank_numbers
 from gpudoctor.readers.text.signs import Match, match_sign
 
 _MERELY_WARNED = re.compile(
-    r"\w+Warning: |(?i:\bretry|skipping|will try|trying (?:again|another)|falling back|recovered)"
+    r"\w+Warning: |(?i:\bretry|skipping|\[skip(?:ped)?\]|will try|trying (?:again|another)|falling back|recovered)"
 )
 _DYING = (
     "terminate called",

@@ -38,7 +38,7 @@ _EXITS = [
 ]
 # Wrappers say this of the job, but programs also say it of their helpers.
 _ANY_EXIT = re.compile(
-    rf"(?i)\bexit(?:ed|ing)?(?: with)?(?: exit| a non-zero)?[ _]?(?:code|status)\W{{1,3}}{_STATUS}"
+    rf"(?i)\bexit(?:ed|ing)?(?: with)?(?: exit| a non-zero)?[ _]?(?:code|status)(?:\W{{1,3}}|: +){_STATUS}"
 )
 _MARKS = re.compile(
     r"xit|XIT|terminated|task|died|[Kk]illed|KILLED|fault|Aborted|Bus error|Illegal|Floating|Terminated"

@@ -34,6 +34,7 @@ _SECTION = re.compile(
     r"==> (.{1,300}) <==$|\$ (?:cat|tail|head|less|kubectl logs) (?!/proc/)(.{1,300})"
     r"|[=#*-]{2,} ?(.{0,100}(?:\.log|\.out|\.err|stderr|stdout)\b.{0,60})"
 )
+_ACCOUNTING = re.compile(r"\s+Exit [Ss]tatus: +0")  # A row of PBS's epilogue, or of `time -v`.
 _MOST_SECTIONS = 5000
 
 
@@ -257,7 +258,7 @@ class _LogReader:
         elif ended.certain:
             self._timeline.mark("finish")
             self._timeline.mark("clean exit")
-        elif self._timeline.last_progress:
+        elif self._timeline.last_progress or _ACCOUNTING.fullmatch(line.text):
             self._timeline.mark("nameless exit")
 
     def _end(self, line: LogLine, end: EndRecord) -> None:

@@ -36,6 +36,7 @@ class Timeline:
         self.position = 0
         self.last_progress: LogLine | None = None
         self._first_progress: LogLine | None = None
+        self._was_saving = False
         self._rhythm = Rhythm()
         self._repliers: set[Speaker] = set()
         self._marks: dict[Mark, list[int]] = defaultdict(list)
@@ -48,6 +49,9 @@ class Timeline:
         if kind == "progress" and not advances and self.latest("finish") > self.latest("progress"):
             kind = "result"  # After a finish, a full bar is drawn once more and the final metrics are listed.
         self.mark(kind)
+        if kind == "closing" and self._was_saving:
+            self.mark("result")  # "Saving the table", and then "Done".
+        self._was_saving = kind == "start" and line.text.lower().startswith(("saving", "writing"))
         if kind == "reply":
             self._repliers.add(line.speaker)
             self.mark("progress")

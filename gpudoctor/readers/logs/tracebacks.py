@@ -151,7 +151,13 @@ class TracebackReader:
         handled = ignored or (bool(_CAUGHT.search(above)) and not chained)
         doomed = bool(_LAST_RITES.search(above))
         self._open[line.speaker] = Traceback(
-            start=line, owner=owner, above=above, chained=chained, doomed=doomed, handled=handled, ignored=ignored
+            start=line,
+            owner=owner,
+            above=above,
+            chained=chained,
+            doomed=doomed,
+            handled=handled,
+            ignored=ignored,
         )
         return self._open[line.speaker]
 

@@ -12,6 +12,7 @@ from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.causes.line_sign import LineSign
 from gpudoctor.model.logs import Weight
 from gpudoctor.model.stacks import Frame
+from gpudoctor.readers.text.prefixes import read_line
 from gpudoctor.readers.text.search import Searcher
 
 # Known noise outweighs all. A line that passes on a peer's timeout or death says more than a bare
@@ -41,11 +42,20 @@ def match_sign(text: str, frames: Sequence[Frame] = ()) -> Match | None:
             continue
         if _GUESSES.search(text, max(0, start - _SEARCHED), start):
             continue
-        if sign.pattern and not re.search(sign.pattern, text[max(0, start - _SEARCHED // 2) :][:_SEARCHED]):
+        if sign.pattern and not _fits(sign.pattern, text, start):
             continue
         if not sign.inside or any(re.search(sign.inside, f"{f.file}:{f.function}") for f in frames):
             return matches[index]
     return None
+
+
+def _fits(pattern: str, text: str, start: int) -> bool:
+    """Whether the text around a literal matches. A message starts after its prefixes, and so may `^`."""
+    if re.search(pattern, text[max(0, start - _SEARCHED // 2) :][:_SEARCHED]):
+        return True
+    if not pattern.startswith("^") or not re.match(pattern, text[start:][:_SEARCHED]):
+        return False
+    return not read_line(0, text[:start], "").text
 
 
 def telling_literals() -> list[str]:
