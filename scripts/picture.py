@@ -1,6 +1,7 @@
 """Draw the README's picture from a real run of the first demo scenario: `python -m scripts.picture`."""
 
 import io
+import os
 import re
 from pathlib import Path
 
@@ -17,6 +18,7 @@ PICTURE = Path(__file__).parent.parent / "docs" / "why-hang.svg"
 
 
 def main() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # Or torchrun's notice about it is the job's last output.
     screen = Screen(io.StringIO())
     screen.record, screen.width = True, 104
     with running(SCENARIOS["stalled-worker"]) as pid:
