@@ -36,7 +36,7 @@ SHELLS = {
     ),
 }
 COMPLETED = {
-    "why": "why-hang",
+    "why-h": "why-hang",
     "--ver": "--version",
     "why-hang --fau": "why-hang --faulthandler",
     "causes dataloader-wa": "causes dataloader-wait",

@@ -26,7 +26,7 @@ APP = build_app()
 GROUP = typer.main.get_command(APP)
 INTERFACE = {command.name: command for command in commands()}
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
-NEEDS_A_CLUSTER = re.compile(r"--slurm-job|--hosts|--hostfile|--exec|\bsrun\b")
+NEEDS_A_CLUSTER = re.compile(r"--slurm-job|--hosts|--hostfile|--k8s|--exec|\bsrun\b")
 
 INVOCATION = re.compile(
     r"""(?: ^\s*(?:\$\ )? | [|(;&]\ * )       # At the start of a command,
@@ -71,7 +71,7 @@ def stand_in(metavar, word, pid):
         return "job.log"
     if metavar.endswith("DEVICE...") and word.startswith("/dev/"):
         return word.replace("*", "0")
-    return {"PATH": sys.executable, "USER": "root", "N": "1"}.get(metavar, word)
+    return {"PATH": sys.executable, "USER": "root", "N": "1", "COMMAND": "true"}.get(metavar, word)
 
 
 def runnable(words, pid):
@@ -137,6 +137,9 @@ def test_documented_commands_run_without_importing_torch(name, tmp_path):
     assert examples
     os.chdir(tmp_path)
     Path("job.log").write_text(CASES[0].text)
+    site_causes = re.search(r"```toml\n(.*?)```", (PROJECT / "docs/site-causes.md").read_text(), re.DOTALL)[1]
+    for word in {word for words in examples for word in words if word.endswith(".toml")}:
+        Path(Path(word).name).write_text(site_causes)
     home = {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path), "PYTHONPROFILEIMPORTTIME": "1"}
     with sleeper(tmp_path) as pid:
         for words in sorted(

@@ -195,7 +195,10 @@ def test_the_stacks_are_those_of_the_attempt_that_is_reported(tmp_path):
 
 
 def test_nodes_that_answer_a_check_alike_share_a_row_below_the_problems(tmp_path):
-    checks = [Check(name="shm", status="ok", summary=f"{n} MiB in use", host=f"n{n:03}") for n in range(512)]
+    checks = [
+        Check(name="shm", status="ok", summary=f"{n} MiB in use", host=f"n{n:03}", kind="fine")
+        for n in range(512)
+    ]
     checks[77] = Check(name="shm", status="problem", summary="it is full", host="n077")
     write_html(tmp_path / "page.html", Checkup(checks=checks))
     problem, fine = (tmp_path / "page.html").read_text().split("<tr>")[1:]

@@ -4,6 +4,7 @@ NVML must have been started. Each call gives None where the driver lacks it or i
 """
 
 import ctypes
+import functools
 from ctypes import byref, c_int, c_ubyte, c_uint, c_ulonglong
 from typing import Any
 
@@ -19,7 +20,6 @@ _TRIES = 3
 _FABRIC_WAITING = (1, 2)  # Not started, and in progress.
 _FABRIC_COMPLETED = 3
 
-_library = ctypes.CDLL("libnvidia-ml.so.1")
 _PROCESS_FIELDS: list[Any] = [("pid", c_uint), ("memory", c_ulonglong), ("instances", c_uint * 2)]
 _FABRIC_FIELDS: list[Any] = [
     ("cluster", c_ubyte * 16),
@@ -79,8 +79,8 @@ def fabric(handle: object) -> Fabric | None:
 
 def _has_long_records() -> bool:
     """Whether this is an early 535 driver. It has the first of these functions, and lacks the second."""
-    return hasattr(_library, "nvmlDeviceGetConfComputeMemSizeInfo") and not hasattr(
-        _library, "nvmlDeviceGetRunningProcessDetailList"
+    return hasattr(_library(), "nvmlDeviceGetConfComputeMemSizeInfo") and not hasattr(
+        _library(), "nvmlDeviceGetRunningProcessDetailList"
     )
 
 
@@ -98,6 +98,11 @@ def _entries(function: str, record: type[ctypes.Structure], handle: object) -> l
 
 
 def _call(function: str, *arguments: object) -> int:
-    if not hasattr(_library, function):
+    if not hasattr(_library(), function):
         return _FUNCTION_NOT_FOUND
-    return int(getattr(_library, function)(*arguments))
+    return int(getattr(_library(), function)(*arguments))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libnvidia-ml.so.1")
