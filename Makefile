@@ -7,7 +7,7 @@ GPU_ARCHIVE ?= gpu-results.tar.gz
 GPU_MACHINE ?= x86_64
 GPU_FLAGS :=
 
-.PHONY: help setup demo lint format generated test test-cluster test-compat gpu-wheels test-gpu bundle bench
+.PHONY: help setup compiled demo lint format generated test test-cluster test-compat gpu-wheels test-gpu bundle bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' Makefile
@@ -18,6 +18,10 @@ $(READY): pyproject.toml requirements-dev.txt
 	touch $@
 
 setup: $(READY) ## Make the virtual environment
+
+# Where PYTHONDONTWRITEBYTECODE is set, each of the tests' thousands of commands would compile the package anew.
+compiled: $(READY)
+	$(BIN)/python -m compileall -q gpudoctor
 
 demo: $(READY) ## Hang a real 3-rank torch job on the CPU and diagnose it
 	$(BIN)/gpudoctor demo
@@ -32,13 +36,13 @@ format: $(READY) ## Reformat the code
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-test: lint ## Lint, then run the tests
+test: lint compiled ## Lint, then run the tests
 	$(BIN)/pytest -n 3 -m "not cluster and not compat and not gpu"
 
-test-cluster: $(READY) ## Test on real Slurm and ssh nodes in private namespaces (as root)
+test-cluster: compiled ## Test on real Slurm and ssh nodes in private namespaces (as root)
 	$(BIN)/pytest -m cluster
 
-test-compat: $(READY) ## Test other Pythons, dependency versions, frameworks and CUDA toolkits
+test-compat: compiled ## Test other Pythons, dependency versions, frameworks and CUDA toolkits
 	$(BIN)/pytest -n 2 -m compat
 
 gpu-wheels: $(READY) ## Download what test-gpu needs on a machine with no network
@@ -53,5 +57,5 @@ bundle: ## Build dist/gpudoctor, one file that needs nothing installed (needs mi
 generated: $(READY) ## Rewrite the completions, schemas and generated pages
 	$(BIN)/python -m scripts.generate
 
-bench: $(READY) ## Run every benchmark beside its peer
+bench: compiled ## Run every benchmark beside its peer
 	$(BIN)/python -m benchmarks

@@ -37,7 +37,8 @@ DETAILS = {
 
 def test_every_wait_has_a_scenario():
     waits = {code for code, cause in CATALOGUE.items() if cause.kind == "wait"}
-    assert waits <= {scenario.cause for scenario in SCENARIOS.values()}
+    needs_a_server = {"engine-stalled"}  # test_servers.py stages it.
+    assert waits - {scenario.cause for scenario in SCENARIOS.values()} == needs_a_server
 
 
 @pytest.mark.parametrize("name", [name for name, one in list(SCENARIOS.items())[1:] if not one.needs_gpu])
