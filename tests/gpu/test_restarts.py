@@ -43,7 +43,7 @@ def assert_recovered(lab, done):
 
 def test_run_ends_a_hang_and_keeps_the_recorders(lab):
     done, attempts = supervise(lab, "worker", f"--hang-after={HANG_AFTER}")
-    afterwards = lab.report("explain", "evidence")
+    afterwards = lab.report("explain", "evidence")["attempts"][0]
     assert attempts == [("dataloader-wait", [1]), (None, [])]
     assert (afterwards["cause"], afterwards["culprit_ranks"]) == attempts[0]
     assert_recovered(lab, done)

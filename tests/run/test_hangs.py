@@ -30,8 +30,8 @@ if not attempt:
     assert done.returncode == 0
     assert supervised.column("cause") == ["file-lock", None]
     assert "fcntl.flock(second" in done.stderr
-    report = gpudoctor_json("explain", supervised.evidence)
-    assert (report["verdict"], report["cause"]) == ("hung", "file-lock")
+    attempts = gpudoctor_json("explain", supervised.evidence)["attempts"]
+    assert [(one["verdict"], one["cause"]) for one in attempts] == [("hung", "file-lock"), ("healthy", None)]
     assert jobs.alive() == []
 
 
