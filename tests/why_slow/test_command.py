@@ -40,7 +40,7 @@ DUMP_AT_THE_END = """
     import pathlib, torch, torch.distributed as dist
     dist.init_process_group("gloo")
     rank = dist.get_rank()
-    for _ in range(3):
+    for _ in range(30):  # Level arrivals show that the clocks agree. The burst must not pass for steps.
         dist.barrier()
     for step in range(40):
         time.sleep(0.15 if rank else 0.03)

@@ -25,6 +25,7 @@ _STEADY = 0.3  # Gaps that differ by less than this share of their mean have no 
 _CLEARLY_BETTER = 0.4
 _ALIKE = 0.3  # Two lengths of time within this share of each other.
 _MOSTLY = 0.6
+_BURST = 0.25  # Of the time over which the longest-lasting kind of call recurs.
 _PLACES_TRIED = 6
 _SAMPLES_TO_SEE_A_VISIT = 2
 _BEYOND_CHANCE = 9  # Visits at random times reach this power at one frequency in 8,000.
@@ -59,6 +60,9 @@ def step_ends(
     choices = _choices(positions.values(), times, hint) or _choices([range(len(own))], times, hint)
     if not choices:
         return []
+    # A burst of calls, as at start-up, has a rhythm too, but is soon over.
+    longest = max(_span(starts, times) for starts in choices)
+    choices = [starts for starts in choices if _span(starts, times) >= _BURST * longest]
     # A call that is made only now and then, as for logging, is outvoted.
     usual = median_low(_mean_gap(starts, times) for starts in choices)
     fitting = (starts for starts in choices if _are_alike(_mean_gap(starts, times), usual))
@@ -101,6 +105,10 @@ def _choices(kinds: Iterable[Sequence[int]], times: list[float], hint: Pace | No
         if spacings and max(spacings.values()) >= _MOSTLY * spacings.total():
             choices.append(starts)
     return choices
+
+
+def _span(starts: Sequence[int], times: list[float]) -> float:
+    return times[starts[-1]] - times[starts[0]]
 
 
 def _period_by_hint(gaps: list[float], hint: Pace) -> int | None:
