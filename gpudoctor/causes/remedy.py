@@ -27,6 +27,7 @@ Circumstance = Literal[
     "nobody-to-wake-it",
     "local-peer",
     "parent-waits",
+    "child-failed",
     "task-not-running",
     "call-cycle",
     "traced",

@@ -310,6 +310,14 @@ CAUSES = (
             "other end is stuck, or has died without saying so."
         ),
         remedies=("Look at the process at the other end, and wait with a timeout that checks it is alive.",),
+        remedies_if=(
+            Remedy(
+                condition="a process of the job has died",
+                when="child-failed",
+                text="Look for the dead process's traceback in the job's output, and have its parent end the job "
+                "when a child fails.",
+            ),
+        ),
         restart="yes",
         frames=(
             FrameSign(

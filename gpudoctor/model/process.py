@@ -32,6 +32,7 @@ class Process(Struct, kw_only=True):
     thread_count: int = 1
     start_ticks: int = 0
     stack_start: int = 0  # Shared along a line of forks; 0 when we may not see it.
+    failed: bool = False  # A zombie whose status is not 0.
     age: float | None = None
 
     # Filled in by `ProcFs.describe`; None or empty where unread.

@@ -143,7 +143,7 @@ def test_silence_dates_a_standstill_only_where_steps_used_to_come_faster(steps, 
 
 
 def test_the_last_line_of_output_is_shown(start, tmp_path):
-    pid = start('print("waiting for shard 7", flush=True); ready(); time.sleep(3600)')
+    pid = start('print("waiting for shard 7", "*" * 9, sep=chr(10), flush=True); ready(); time.sleep(3600)')
     done = gpudoctor("why-hang", pid, "--window", "0.5", "--save", tmp_path / "saved")
     assert done.stdout.startswith("STALLED") and "waiting for shard 7" in done.stdout
     saved = json.loads(gpudoctor("explain", tmp_path / "saved", "--json").stdout)
@@ -165,3 +165,34 @@ def test_long_work_is_named_and_has_no_suspect(start, source, word):
     report = gpudoctor_json("why-hang", start(source), "--window", "0.5")
     assert word in report["headline"]
     assert (report["cause"], report["culprit_ranks"]) == (None, [])
+
+
+def test_a_stage_that_died_between_two_queues_is_named(start):
+    source = """
+        import multiprocessing as mp
+        def fill(queue):
+            while True: queue.put(0)
+        def fail(queue): raise KeyError(queue.get())
+        queue = mp.Queue(1)
+        stages = [mp.Process(target=stage, args=(queue,)) for stage in (fill, fail)]
+        for stage in stages: stage.start()
+        os.waitid(os.P_PID, stages[1].pid, os.WEXITED | os.WNOWAIT)
+        ready(); stages[0].join()
+        """
+    [finding] = gpudoctor_json("why-hang", start(source), "--window", "1")["findings"]
+    assert "has exited with an error" in " ".join(finding["inferred"])
+    assert "traceback" in finding["remedy"]
+
+
+def test_a_full_pipe_to_a_waiting_parent_is_recognised_below_the_rank_too(start):
+    source = """
+        import multiprocessing, subprocess
+        def convert():
+            flood = "head -c 65536 /dev/zero; : > ready-; exec yes"
+            child = subprocess.Popen(flood, shell=True, stdout=subprocess.PIPE)
+            child.wait()
+        multiprocessing.Process(target=convert).start()
+        multiprocessing.Queue().get()
+        """
+    report = gpudoctor_json("why-hang", start(source), "--window", "1")
+    assert "communicate()" in report["findings"][0]["remedy"], report

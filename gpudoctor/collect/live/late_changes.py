@@ -9,14 +9,16 @@ from gpudoctor.probes.proc.threads import read_counters
 
 
 def add_late_changes(sampler: Sampler, members: Sequence[Member]) -> None:
-    """Fill in `child_ended` and `answered_late`. Call it once the waits have been followed."""
+    """Fill in `child_ended`, `failed_child` and `answered_late`. Call it once the waits have been followed."""
     present = {member.pid for member in members}
     lived = (pid for pid in sampler.job.places if not sampler.table[pid].dead)
     absent = (sampler.proc.process(pid) for pid in lived if pid not in present)
     parents = {process.parent for process in absent if process and process.dead}
+    failed = {process.parent: pid for pid, process in sampler.table.items() if process.failed}
     clients = {one.pid: one for one in members if one.pid and any(map(_awaits_unseen_peer, one.threads))}
     for member in members:
         member.child_ended = member.pid in parents
+        member.failed_child = failed.get(member.pid or 0)
     now = sampler.ask("the state", lambda pid: read_counters(sampler.proc, pid), list(clients))
     for pid, counters in now.items():
         clients[pid].answered_late = any(

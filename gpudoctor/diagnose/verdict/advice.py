@@ -14,6 +14,7 @@ from gpudoctor.diagnose.verdict.circumstances import (
     all_have_entered,
     circumstances_of_job,
     circumstances_of_wait,
+    failed_child,
     lock_came_by_fork,
     names_in,
     ranks_never_launched,
@@ -161,6 +162,8 @@ def _inferred_at_the_end(chain: LocalChain) -> list[str]:
             "no other thread here can release the lock, so this one holds it already, or it was held when the "
             "process was forked"
         )
+    if pid := failed_child(chain):
+        notes.append(f"pid {pid} has exited with an error, and was probably at the other end")
     if stale_lock(chain):
         notes.append("no process on this node has the lock file open, so it is probably stale")
     return notes

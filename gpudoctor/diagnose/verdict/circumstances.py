@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import PurePosixPath
 
 from gpudoctor.causes import wait_codes as codes
@@ -48,10 +48,12 @@ def circumstances_of_wait(wait: Wait, chain: LocalChain) -> Iterator[Circumstanc
         yield "lock-cycle"
     if wait is chain.last and lock_came_by_fork(chain):
         yield "forked-lock"
-    if _holder_waits_for_the_job(chain):
+    if holder_waits_for_the_job(chain):
         yield "holder-waits"
-    if wait is not chain.first and chain.first.mechanism == codes.CHILD_WAIT:
+    if any(one.mechanism == codes.CHILD_WAIT and child is wait for one, child in pairwise(chain.waits)):
         yield "parent-waits"
+    if failed_child(chain):
+        yield "child-failed"
     if wait is chain.last and awaits_tasks(wait):
         yield "call-cycle" if chain.calls_wait_for_each_other else "task-not-running"
     if wait.thread.resource and (about := _about_resource(wait.thread.resource)):
@@ -106,6 +108,13 @@ def lock_came_by_fork(chain: LocalChain) -> bool:
     return ends_at_lock and chain.last.member.forked and not threads_in_lock_cycle(chain)
 
 
+def failed_child(chain: LocalChain) -> int | None:
+    """The pid of a child that died with an error, if the chain ends in a wait for some process of the job."""
+    if chain.last.mechanism != codes.IPC_WAIT:
+        return None
+    return next((wait.member.failed_child for wait in chain.waits if wait.member.failed_child), None)
+
+
 def stale_lock(chain: LocalChain) -> Resource | None:
     resources = (wait.thread.resource for wait in reversed(chain.waits))
     return next((one for one in resources if one and _about_resource(one) == "stale-lock"), None)
@@ -125,7 +134,7 @@ def _waits_to_be_woken(wait: Wait) -> bool:
     return all(PurePosixPath(frame.file).name == "threading.py" for frame in frames)
 
 
-def _holder_waits_for_the_job(chain: LocalChain) -> bool:
+def holder_waits_for_the_job(chain: LocalChain) -> bool:
     """Whether what the chain wants is held by the rank that it began at, or by a parent that waits for a rank."""
     if chain.holder is None:
         return False

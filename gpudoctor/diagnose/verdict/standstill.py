@@ -2,6 +2,7 @@
 
 from typing import Final
 
+from gpudoctor.diagnose.verdict.circumstances import holder_waits_for_the_job
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.collective_rates import age_of
 from gpudoctor.diagnose.waits.engines import engines_in_a_step
@@ -37,7 +38,7 @@ def overdue_seconds(evidence: Evidence) -> float:
 
 def is_permanent(evidence: Evidence, blame: Blame) -> bool:
     """Whether no waiting can end it: the waits form a cycle, or end at a rank that has exited."""
-    if any(chain.call_cycle for chain in blame.end_chains):
+    if any(chain.call_cycle or holder_waits_for_the_job(chain) for chain in blame.end_chains):
         return True
     return blame.shape == "ring" or bool(set(blame.culprits) & set(evidence.gone_ranks))
 
@@ -46,7 +47,9 @@ def last_output(evidence: Evidence) -> LastOutput | None:
     output = _last_written(evidence)
     if output is None:
         return None
-    return LastOutput(output.name, output.samples[-1].lines[-1].text, _silence(output))
+    lines = [line.text for line in output.samples[-1].lines]
+    worded = [line for line in lines if any(map(str.isalnum, line))]  # A banner ends in a row of stars.
+    return LastOutput(output.name, (worded or lines)[-1], _silence(output))
 
 
 def _since_last_collective(evidence: Evidence) -> float | None:

@@ -35,6 +35,7 @@ def parse_stat(raw: bytes) -> Process:
         thread_count=int(fields[17]),
         start_ticks=int(fields[19]),
         stack_start=int(fields[25]),
+        failed=fields[0] == b"Z" and fields[49:50] not in ([], [b"0"]),
     )
 
 
