@@ -37,6 +37,7 @@ class RecordedFleet:
     def __init__(self, folder):
         self._replies = {path.stem: path.read_bytes() for path in sorted(folder.glob("*.wire"))}
         self.hosts = list(self._replies)
+        self.slurm_components, self.runs_on = [], {}
 
     def check_one_node_for(self, pid):
         assert pid is None

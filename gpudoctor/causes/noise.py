@@ -176,6 +176,7 @@ UNEXPLAINED = (
         "NCCL communicator was aborted",
         "Some NCCL operations have failed or timed out",
         "taking the entire process down",
+        "Terminating the process after attempting to dump debug info",
         "Horovod detected that one or more processes exited",
         "a non-zero exit code. Per user-direction",
         "MPI_ABORT was invoked",

@@ -8,7 +8,7 @@ import pytest
 
 from gpudoctor.model.run_end import EndRecord
 from gpudoctor.readers.logs.own_notices import end_in_notice
-from tests.support.cli import DATA, gpudoctor
+from tests.support.cli import DATA, gpudoctor, gpudoctor_json
 from tests.support.logs import answer_of, explain
 
 OLD_FOLDER = DATA / "evidence/run-0.1"
@@ -59,3 +59,16 @@ def test_a_damaged_or_foreign_record_loses_nothing(record, tmp_path):
 )
 def test_the_sentences_of_the_first_release(sentence, record):
     assert end_in_notice(f"gpudoctor: {sentence}") == record
+
+
+def test_a_late_rank_that_the_watchdog_aborts_first_did_not_crash(tmp_path):
+    timeout = "Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2, OpType=ALLREDUCE, NumelIn=3, "
+    timeout += "NumelOut=3, Timeout(ms)=5000) ran for 5071 milliseconds before timing out."
+    ending = (
+        "Terminating the process after attempting to dump debug info, due to collective timeout or exception."
+    )
+    lines = [f"[rank{rank}]: [Rank {rank}] {timeout}" for rank in (0, 2)] + [f"[rank1]: {ending}"]
+    (tmp_path / "output.log").write_text("\n".join(lines) + "\n")
+    crash = 'Fatal Python error: Aborted\n\nThread 0x00007f40 (most recent call first):\n  File "/j/t.py", line 5 in f\n'
+    (tmp_path / "a-rank1.txt").write_text(crash)
+    assert gpudoctor_json("explain", tmp_path)["cause"] == "collective-timeout"

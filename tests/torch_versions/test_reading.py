@@ -62,7 +62,4 @@ def test_an_open_batch_of_transfers_is_not_taken_for_a_collective(torch, jobs):
     stage.wait_for_places()
     tracks = read_rank(stage.ready_ranks()[0], 0).tracks
     calls = [call for track in tracks if track.backend == "nccl" for call in track.calls]
-    if torch.version.startswith("2.5."):  # It numbers a batch as a collective, so its numbers are set aside.
-        assert any(track.counts_transfers for track in tracks)
-    else:
-        assert {call.op for call in calls if not call.done} == {"send", "all_reduce"}
+    assert {call.op for call in calls if not call.done} == {"send", "all_reduce"}

@@ -8,13 +8,13 @@ from gpudoctor.model.logs import Event
 
 def own_failures(events: list[Event]) -> list[Event]:
     """Those of `events` that are nobody's echo, in their order."""
-    timed_out = {event.rank for event in events if event.weight == "timeout"} - {None}
+    bound_to_abort = {one.rank for one in events if one.weight == "timeout" or _announces_abort(one)} - {None}
     set_off = {event.echoes for event in events if event.echoes}
     earlier = _Reactions()
     failures = []
     for event in events:
-        # A timeout ends in an abort, even where the launcher's log is read before the rank's own.
-        if is_bare_abort(event) and event.rank in timed_out:
+        # The watchdog ends a rank by an abort, even where the file that shows it is read before the rank's log.
+        if is_bare_abort(event) and event.rank in bound_to_abort:
             continue
         if any(re.search(pattern, event.citation.text) for pattern in set_off):
             continue
@@ -27,6 +27,11 @@ def own_failures(events: list[Event]) -> list[Event]:
 def is_bare_abort(event: Event) -> bool:
     """Whether native code gave up without saying why, as it does at the end of many other failures."""
     return event.code == codes.NATIVE_CRASH and event.weight == "vague"
+
+
+def _announces_abort(event: Event) -> bool:
+    """Whether a rank's watchdog says that it will end the process."""
+    return event.weight == "echo" and not event.code and event.rank is not None and not event.fatal
 
 
 def _is_never_an_echo(event: Event) -> bool:
@@ -56,8 +61,8 @@ class _Reactions:
                 self._dying.add(event.rank)
             if not event.raised:
                 self._aborting.add(event.rank)
-        elif event.weight == "echo" and event.rank is not None and not event.fatal:
-            self._aborting.add(event.rank)  # Its watchdog announced that it would end the process.
+        elif _announces_abort(event):
+            self._aborting.add(event.rank)
 
     def explain(self, event: Event) -> bool:
         """Whether the failure is what these reactions lead to."""

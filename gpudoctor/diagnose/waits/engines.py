@@ -20,11 +20,10 @@ def is_step(frames: Sequence[Frame]) -> bool:
 
 def engines_in_a_step(evidence: Evidence) -> list[Member]:
     """The engines and workers that had work in hand in every sample."""
-    return [
-        member
-        for member in evidence.members
-        if _main_stacks(member) and all(map(is_step, _main_stacks(member)))
-    ]
+    if not _may_have_an_engine(evidence):
+        return []
+    sampled = ((member, _main_stacks(member)) for member in evidence.members)
+    return [member for member, stacks in sampled if stacks and all(map(is_step, stacks))]
 
 
 def asks_for_requests(member: Member) -> bool:
@@ -40,6 +39,12 @@ def any_step_seen(evidence: Evidence) -> bool:
 def results_were_sent(evidence: Evidence) -> bool:
     """Whether the thread that passes on each step's results has passed some on."""
     return any(_bytes_of_results(evidence))
+
+
+def _may_have_an_engine(evidence: Evidence) -> bool:
+    """Whether any stack is in a step. In a large job ranks share their lists of frames, so this is quick."""
+    stacks = {id(thread.frames): thread.frames for member in evidence.members for thread in member.threads}
+    return any(map(is_step, stacks.values()))
 
 
 def _bytes_of_results(evidence: Evidence) -> Iterator[int]:

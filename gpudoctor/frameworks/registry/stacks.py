@@ -93,6 +93,11 @@ def _is_users_file(file: str) -> bool:
 
 
 def shows(frames: Sequence[Frame], patterns: tuple[Frames, ...]) -> bool:
+    return _stack_shows(tuple(frames), patterns)
+
+
+@functools.lru_cache(maxsize=4096)  # Thousands of ranks share a handful of stacks.
+def _stack_shows(frames: tuple[Frame, ...], patterns: tuple[Frames, ...]) -> bool:
     return any(_matches(frame, patterns) for frame in frames)
 
 
