@@ -69,6 +69,6 @@ def test_a_late_rank_that_the_watchdog_aborts_first_did_not_crash(tmp_path):
     )
     lines = [f"[rank{rank}]: [Rank {rank}] {timeout}" for rank in (0, 2)] + [f"[rank1]: {ending}"]
     (tmp_path / "output.log").write_text("\n".join(lines) + "\n")
-    crash = 'Fatal Python error: Aborted\n\nThread 0x00007f40 (most recent call first):\n  File "/j/t.py", line 5 in f\n'
+    crash = 'Fatal Python error: Aborted\n\nThread 0x7f40 (most recent call first):\n  File "/j/t.py", line 5 in f\n'
     (tmp_path / "a-rank1.txt").write_text(crash)
     assert gpudoctor_json("explain", tmp_path)["cause"] == "collective-timeout"

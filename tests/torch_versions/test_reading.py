@@ -60,6 +60,13 @@ def test_an_open_batch_of_transfers_is_not_taken_for_a_collective(torch, jobs):
     stage = Stage(jobs, torch, TORCH_FR_BUFFER_SIZE="0", TORCH_NCCL_TRACE_BUFFER_SIZE="0")
     stage.begin("late_for_batches")
     stage.wait_for_places()
-    tracks = read_rank(stage.ready_ranks()[0], 0).tracks
-    calls = [call for track in tracks if track.backend == "nccl" for call in track.calls]
-    assert {call.op for call in calls if not call.done} == {"send", "all_reduce"}
+
+    def open_calls():
+        tracks = read_rank(stage.ready_ranks()[0], 0).tracks
+        return [
+            call.op for track in tracks if track.backend == "nccl" for call in track.calls if not call.done
+        ]
+
+    # Until the watchdog's next round, the calls of the steps before are still listed.
+    stage.wait_until(lambda: open_calls().count("all_reduce") == 1)
+    assert set(open_calls()) == {"send", "all_reduce"}
