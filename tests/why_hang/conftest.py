@@ -1,13 +1,16 @@
 import contextlib
-import subprocess
 import sys
-import sysconfig
 import textwrap
+import zlib
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from gpudoctor.demo.launch import job
+from tests.support.pretend_gpu.cache import cached, run
 
+FRAMEWORKS = "lightning transformers accelerate datasets deepspeed ipykernel jax joblib ray setproctitle"
 PRELUDE = "import os, sys, time, threading\ndef ready(name=''): open(f'ready-{name}', 'w').close()\n"
 
 
@@ -26,22 +29,13 @@ def start(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def python(tmp_path_factory):
-    """An interpreter with the frameworks, which borrows our torch."""
-    folder = tmp_path_factory.mktemp("frameworks")
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    next(folder.glob("lib/*/site-packages")).joinpath("ours.pth").write_text(sysconfig.get_path("purelib"))
-    packages = [
-        "lightning",
-        "transformers",
-        "accelerate",
-        "datasets",
-        "deepspeed",
-        "ipykernel",
-        "jax",
-        "joblib",
-        "ray",
-        "setproctitle",
-    ]
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
-    return str(folder / "bin/python")
+def python():
+    """An interpreter with the frameworks, which borrows our torch. All workers of a test run share it."""
+    ours = str(Path(find_spec("torch").origin).parents[1])
+
+    def install(folder):
+        run(sys.executable, "-m", "venv", folder)
+        next(folder.glob("lib/*/site-packages")).joinpath("ours.pth").write_text(ours)
+        run(folder / "bin/pip", "install", *FRAMEWORKS.split())
+
+    return str(cached(f"frameworks-{zlib.crc32((ours + FRAMEWORKS).encode()):x}", install) / "bin/python")
