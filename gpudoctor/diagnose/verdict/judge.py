@@ -126,9 +126,7 @@ def _report_without_suspect(
     ruling: ReasonedVerdict, chain: list[Link], evidence: Evidence, blame: Blame, failures: Failures
 ) -> Report:
     """The report on a job that looks busy or idle. Its chain says where it stands, and blames nobody."""
-    finding = Finding(
-        code="unexplained", severity="warning", summary=ruling.reason, remedy="Nothing looks wrong."
-    )
+    finding = Finding(code="unexplained", severity="warning", summary=ruling.reason, remedy="")
     ranks_seen = _count_ranks_seen(evidence, blame, failures)
     finding.evidence.append(f"saw {ranks_seen:,} of {blame.rank_table.world_size or ranks_seen:,} ranks")
     suggest_a_better_look(finding, evidence, blame, failures)
