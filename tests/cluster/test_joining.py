@@ -123,8 +123,12 @@ def test_a_thousand_ranks_fit_on_one_screen():
     views, pool = answers(1024, range(600, 608)), StackPool()
     for number, view in enumerate(views.by_host.values()):
         pool.take_in(view)
-        view.parts[0].evidence.gaps = [Gap(f"the flight recorder of pid {number}", "it is off", "turn it on")]
+        gap = Gap(
+            f"the flight recorder of pid {number}", "it is off", "turn it on", kind="the flight recorder"
+        )
+        view.parts[0].evidence.gaps = [gap]
     [job] = join_jobs(views)
+    assert len(job.gaps) == 1
     assert (
         len({id(thread.frames) for member in job.members for thread in member.threads if thread.frames}) < 20
     )
