@@ -1,6 +1,7 @@
 """Ask the kernel about another process's descriptors, without touching the files behind them."""
 
 import ctypes
+import errno
 import os
 import stat
 import struct
@@ -17,6 +18,8 @@ _STATX = struct.Struct("=28xH2xQ88xIIII112x")
 _KCMP_FILE, _KCMP_FILES = 0, 2
 _SYS_STATX, _SYS_KCMP = {"x86_64": (332, 312), "aarch64": (291, 272)}.get(os.uname().machine, (-1, -1))
 _syscall = ctypes.PyDLL(None).syscall  # These calls are too short to be worth releasing the GIL.
+# It has just been closed, its process has ended, or its path is longer than any device's.
+_NO_DEVICE_THERE = (errno.ENOENT, errno.ESRCH, errno.ENAMETOOLONG)
 _Statx = ctypes.c_char * _STATX.size
 
 
@@ -27,10 +30,10 @@ def open_links(folder: int) -> Iterator[tuple[str, str]]:
             note_progress()
             try:
                 link = os.readlink(entry.name, dir_fd=folder)
-            except PermissionError:
+            except OSError as error:
+                if error.errno in _NO_DEVICE_THERE:
+                    continue
                 raise
-            except OSError:
-                continue  # It has just been closed.
             yield entry.name, link
 
 
