@@ -1,5 +1,6 @@
 import contextlib
 import sys
+import tempfile
 import textwrap
 import zlib
 from importlib.util import find_spec
@@ -18,12 +19,15 @@ PRELUDE = "import os, sys, time, threading\ndef ready(name=''): open(f'ready-{na
 def start(tmp_path):
     """Start a program that calls `ready()`, and return its pid."""
     with contextlib.ExitStack() as stack:
+        # Programs put their sockets there, and a test's own folder has too long a name for one.
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
 
         def launch(source, *arguments, launcher=(sys.executable,), ready=1, name="job"):
             folder = tmp_path / name
             folder.mkdir(exist_ok=True)
             (folder / "train.py").write_text(PRELUDE + textwrap.dedent(source))
-            return stack.enter_context(job([*launcher, str(folder / "train.py"), *arguments], folder, ready))
+            command = ["env", f"TMPDIR={scratch}", *launcher, str(folder / "train.py"), *arguments]
+            return stack.enter_context(job(command, folder, ready))
 
         yield launch
 

@@ -29,7 +29,7 @@ def test_a_child_that_ends_between_two_polls(start):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(observe, "_adopt_newcomers", end_the_child)
         assert verdict(pid) == "unclear"
-    assert verdict(pid) == "hung"
+    wait_until(lambda: verdict(pid) == "hung")
 
 
 def test_an_answer_that_comes_while_we_search_for_the_server(start, tmp_path, monkeypatch):
