@@ -1,6 +1,7 @@
 """Work that ends during a look leaves nothing to measure, and is no hang."""
 
 import socket
+import sys
 
 import psutil
 import pytest
@@ -11,13 +12,21 @@ from gpudoctor.diagnose.verdict.judge import judge
 from tests.support.cli import wait_until
 
 
+@pytest.fixture
+def start_rank(start):
+    """A rank of its own. A plain child would count as part of this process, once a test has loaded torch here."""
+    return lambda source: start(source, launcher=("env", "RANK=0", "WORLD_SIZE=1", sys.executable))
+
+
 def verdict(pid):
     [evidence] = observe.observe(pid, Look(window=1))
     return judge(evidence).verdict
 
 
-def test_a_child_that_ends_between_two_polls(start):
-    pid = start("import subprocess; child = subprocess.Popen(['sleep', '3600']); ready(); time.sleep(3600)")
+def test_a_child_that_ends_between_two_polls(start_rank):
+    pid = start_rank(
+        "import subprocess; child = subprocess.Popen(['sleep', '3600']); ready(); time.sleep(3600)"
+    )
     [child] = psutil.Process(pid).children()
     watch = observe._adopt_newcomers
 
@@ -29,12 +38,12 @@ def test_a_child_that_ends_between_two_polls(start):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(observe, "_adopt_newcomers", end_the_child)
         assert verdict(pid) == "unclear"
-    wait_until(lambda: verdict(pid) == "hung")
+    assert verdict(pid) == "hung"
 
 
-def test_an_answer_that_comes_while_we_search_for_the_server(start, tmp_path, monkeypatch):
+def test_an_answer_that_comes_while_we_search_for_the_server(start_rank, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        pid = start(f"""
+        pid = start_rank(f"""
             import socket
             link = socket.create_connection({server.getsockname()}); ready()
             link.recv(1); ready("answered"); time.sleep(3600)
