@@ -4,14 +4,13 @@ They are UTF-8, unless a byte order mark says UTF-16. A byte that is neither bec
 """
 
 from collections.abc import Iterable, Iterator
-from typing import cast
 
 import webencodings
 
 
 def decode_blocks(blocks: Iterable[bytes]) -> Iterator[str]:
-    text, _ = webencodings.iter_decode(blocks, webencodings.UTF8)
-    return cast("Iterator[str]", text)
+    text: Iterator[str] = webencodings.iter_decode(blocks, webencodings.UTF8)[0]
+    return text
 
 
 def decode(data: bytes) -> str:
