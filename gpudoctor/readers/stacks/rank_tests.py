@@ -1,7 +1,9 @@
 """Find the test of the rank, such as `if rank == 0`, that a line of Python stands under."""
 
 import ast
+import functools
 import re
+from collections.abc import Container
 
 _ABOUT_THE_RANK = re.compile(
     r"(?i)(?<![a-z])(?<!lora_)rank(?![a-z])|process_(?:index|zero|id)|(?:global|local)_zero|main_process"
@@ -13,39 +15,78 @@ _ABOUT_THE_JOB = re.compile(r"\w*rank (?:[!=]= -1|>= 0|is (?:not )?None)")
 
 def rank_test_around(source: ast.Module, line: int) -> str | None:
     """The innermost such test within the line's own function, as it is written."""
+    aliases = _names_for_rank_tests(source)
     found = None
     node: ast.AST | None = source
     while node is not None:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             found = _decorator(node)
-        if isinstance(node, ast.If) and line > (node.test.end_lineno or 0) and (test := _text_of(node.test)):
-            in_else = bool(node.orelse) and line >= node.orelse[0].lineno
-            found = f"else of if {test}" if in_else else f"if {test}"
-        found = _early_exit(node, line) or found
+        if isinstance(node, ast.If) and _is_about_the_rank(node.test, aliases):
+            found = _branch(node, line) or found
+        found = _early_exit(node, line, aliases) or found
         node = next((child for child in ast.iter_child_nodes(node) if _holds(child, line)), None)
     return found
 
 
-def _text_of(expression: ast.expr) -> str | None:
-    """Its text, if it is about the rank."""
-    text = ast.unparse(expression)
-    return text if _ABOUT_THE_RANK.search(_ABOUT_THE_JOB.sub("", text)) else None
+def _is_about_the_rank(expression: ast.expr, aliases: Container[str] = ()) -> bool:
+    text = _ABOUT_THE_JOB.sub("", ast.unparse(expression))
+    return bool(_ABOUT_THE_RANK.search(text)) or any(_name_of(one) in aliases for one in ast.walk(expression))
+
+
+@functools.lru_cache(maxsize=16)
+def _names_for_rank_tests(source: ast.Module) -> set[str]:
+    """Variables and functions that stand for such a test, as in `chief = rank == 0`, or for the rank itself."""
+    names: set[str] = set()
+    for node in ast.walk(source):
+        if isinstance(node, ast.Assign) and _depends_on_the_rank_alone(node.value):
+            names.update(filter(None, map(_name_of, node.targets)))
+        if isinstance(node, ast.FunctionDef) and isinstance(last := node.body[-1], ast.Return):
+            if last.value and _depends_on_the_rank_alone(last.value):
+                names.add(node.name)
+    return names
+
+
+def _depends_on_the_rank_alone(value: ast.expr) -> bool:
+    """Whether it is the rank or a test of it. A model or a path that is made from the rank is neither."""
+    if isinstance(value, ast.BoolOp):
+        return any(map(_depends_on_the_rank_alone, value.values))
+    if isinstance(value, ast.Compare | ast.UnaryOp):
+        return _is_about_the_rank(value)
+    if isinstance(value, ast.Call) and _name_of(value.func) == "int":
+        return _is_about_the_rank(value)
+    named = value.func if isinstance(value, ast.Call) else value
+    return _ABOUT_THE_RANK.search(_name_of(named)) is not None
+
+
+def _name_of(node: ast.AST) -> str:
+    """The name of a variable or an attribute. Empty for anything else."""
+    if isinstance(node, ast.Name):
+        return node.id
+    return node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _branch(statement: ast.If, line: int) -> str | None:
+    """Words for the branch that holds the line. None if the line is part of the test."""
+    if line <= (statement.test.end_lineno or 0):
+        return None
+    test = f"if {ast.unparse(statement.test)}"
+    return f"else of {test}" if statement.orelse and line >= statement.orelse[0].lineno else test
 
 
 def _decorator(function: ast.FunctionDef | ast.AsyncFunctionDef) -> str | None:
     """One such as `@rank_zero_only`."""
-    texts = filter(None, map(_text_of, function.decorator_list))
-    return next((f"@{text}" for text in texts), None)
+    return next((f"@{ast.unparse(one)}" for one in function.decorator_list if _is_about_the_rank(one)), None)
 
 
-def _early_exit(node: ast.AST, line: int) -> str | None:
+def _early_exit(node: ast.AST, line: int, aliases: Container[str]) -> str | None:
     """A test such as `if rank != 0: return`, before the line and in the same block."""
     blocks = (getattr(node, name, ()) for name in ("body", "orelse"))
     block = next((one for one in blocks if any(_holds(statement, line) for statement in one)), ())
     for statement in reversed(block):
         if not isinstance(statement, ast.If) or (statement.end_lineno or line) >= line:
             continue
-        if isinstance(statement.body[-1], ast.Return | ast.Continue) and _text_of(statement.test):
+        leaves = isinstance(statement.body[-1], ast.Return | ast.Continue)
+        if leaves and _is_about_the_rank(statement.test, aliases):
             return f"if {_opposite(statement.test)}"
     return None
 
