@@ -4,5 +4,6 @@ from gpudoctor.causes.entry import FrameSign
 from gpudoctor.frameworks.registry.entry import Framework
 
 FRAMEWORK = Framework(
+    threads={"messaging": ("ZMQbg/IO",)},
     waits={"ipc-wait": (FrameSign(r"zmq/sugar/", generic=True),)},
 )

@@ -87,3 +87,32 @@ def test_a_request_is_followed_into_the_server(start, tmp_path, handler, verdict
     report = gpudoctor_json("why-hang", client)
     assert report["verdict"] == verdict
     assert report["chain"][1]["function"] == handler
+
+
+MESSAGE_SERVER = """
+    import zmq
+    def generate():
+        while True: sum(range(100_000)); time.sleep(0.01)
+    def stuck():
+        threading.Event().wait()
+    inbox = zmq.Context().socket(zmq.REP)
+    inbox.bind(sys.argv[1])
+    open("address", "wb").write(inbox.last_endpoint); ready()
+    handler = globals()[inbox.recv_string()]
+    ready("request"); handler()
+    """
+MESSAGE_CLIENT = """
+    import zmq
+    link = zmq.Context().socket(zmq.REQ)
+    link.connect(sys.argv[1]); link.send_string(sys.argv[2]); ready()
+    """
+
+
+@pytest.mark.parametrize(("address", "call"), [("tcp://127.0.0.1:*", "recv"), ("ipc://*", "recv_json")])
+@pytest.mark.parametrize(("handler", "verdict"), [("generate", "unclear"), ("stuck", "hung")])
+def test_a_zeromq_request_is_followed_into_the_server(start, tmp_path, address, call, handler, verdict):
+    start(MESSAGE_SERVER, address, name="server")
+    client = start(f"{MESSAGE_CLIENT}link.{call}()", (tmp_path / "server/address").read_text(), handler)
+    wait_until((tmp_path / "server/ready-request").exists)
+    report = gpudoctor_json("why-hang", client)
+    assert (report["verdict"], report["chain"][-1]["function"]) == (verdict, handler)

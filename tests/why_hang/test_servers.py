@@ -195,3 +195,20 @@ def test_several_jobs_begin_with_a_table(tmp_path):
         launcher: ["root", "0", "-", "starting"],
     }
     assert (int(rows[0][0]), done.returncode) == (stuck, 1)
+
+
+def test_a_server_that_its_own_parent_waits_for_is_not_idle(start):
+    pid = start("""
+        import multiprocessing, zmq
+        def serve(address):
+            inbox = zmq.Context().socket(zmq.REP)
+            address.send(inbox.bind_to_random_port("tcp://127.0.0.1"))
+            inbox.recv(); ready(); threading.Event().wait()
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.get_context("fork").Process(target=serve, args=[theirs]).start()
+        client = zmq.Context().socket(zmq.REQ)
+        client.connect(f"tcp://127.0.0.1:{ours.recv()}")
+        client.send(b"generate"); client.recv()
+        """)
+    report = look(pid)
+    assert (report["verdict"], report["chain"][-1]["function"]) == ("hung", "serve")

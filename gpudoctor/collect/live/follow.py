@@ -39,7 +39,7 @@ def follow_waits(sampler: Sampler, members: list[Member], targets: Mapping[int, 
     """Fill in `resource` and `source`, and add the outsiders that the job waits for to `members`."""
     proc = sampler.proc
     blocked = [(member.pid or 0, thread) for member in members for thread in _waiting_threads(member)]
-    gaps = _add_resources(proc, blocked, targets)
+    gaps = _add_resources(sampler, blocked, targets)
     members += watch_outsiders(sampler, [thread for _, thread in blocked], {one.pid for one in members})
     return gaps + _add_file_facts(proc, blocked)
 
@@ -70,13 +70,15 @@ def _wants_resource(thread: Thread, target: CallTarget | None) -> bool:
     return bool(_lock_path(thread) or (target and any(target) and not polls_queue))
 
 
-def _add_resources(proc: ProcFs, blocked: Sequence[Blocked], targets: Mapping[int, CallTarget]) -> list[Gap]:
+def _add_resources(
+    sampler: Sampler, blocked: Sequence[Blocked], targets: Mapping[int, CallTarget]
+) -> list[Gap]:
     wanted = [
         (pid, thread) for pid, thread in blocked if _wants_resource(thread, targets.get(thread.tid or 0))
     ]
 
     def search() -> list[Resource | None]:
-        resources = Resources(proc)
+        resources = Resources(sampler.proc, sampler.job.places)
         return [
             resources.lock_file(pid, path)
             if (path := _lock_path(thread))

@@ -135,14 +135,21 @@ def _may_be_idle_server(evidence: Evidence, blame: Blame) -> bool:
     chains = blame.culprit_chains
     if not chains or blame.shape != "ranks" or not _is_server(evidence, blame):
         return False
-    if any(chain.behind_front_end or chain.has_task for chain in chains):
+    if any(chain.behind_front_end or chain.has_task or _asks_a_deaf_server(chain) for chain in chains):
         return False
     # A hung training job may serve metrics, so ranks that wait in a collective need the stronger sign.
     if blame.victims:
         return all(awaits_a_message(chain.first) for chain in chains)
-    return all(
-        awaits_a_message(wait) or is_parked(wait) for chain in chains for wait in (chain.first, chain.last)
-    )
+    ends = (wait for chain in chains for wait in (chain.first, chain.last) if not wait.member.outsider)
+    return all(awaits_a_message(wait) or is_parked(wait) for wait in ends)
+
+
+def _asks_a_deaf_server(chain: LocalChain) -> bool:
+    """Whether it leads from a client to a server of its own job in which no thread waits for requests."""
+    client, server = chain.first.member, chain.last.member
+    if client.listens or not server.listens or not awaits_a_message(chain.first):
+        return False
+    return is_parked_for_good(chain.last) and not accepts_requests(server)
 
 
 def _doubt_behind_front_end(evidence: Evidence) -> str | None:

@@ -132,10 +132,10 @@ class ChainFollower:
         return None
 
     def _talks_to_job(self, wait: Wait) -> bool:
-        """Whether a plain socket leads to a rank or launcher of the same job."""
+        """Whether a plain socket leads to another process of the same job."""
         if wait.thread.resource is None or (wait.sign and not wait.in_plumbing):
             return False
-        return any(one.role in ("rank", "launcher") for one in self._around.other_end(wait))
+        return any(not one.outsider for one in self._around.other_end(wait))
 
 
 def _unlikeliness(waiter: Wait, onward: LocalChain) -> tuple[object, ...]:

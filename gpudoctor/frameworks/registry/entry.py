@@ -15,6 +15,7 @@ ThreadMeaning = Literal[
     "gpu",  # The process has a context on a GPU.
     "transport",  # Its reads and writes are data that moves between ranks.
     "collective",  # It waits with a timeout inside a collective, and without one when idle.
+    "messaging",  # It serves the sockets of a messaging library, whose callers wait on an eventfd.
     "backward",  # It wakes at every training step.
 ]
 
@@ -145,4 +146,5 @@ class Framework(Struct, frozen=True, kw_only=True):
     ] = ()  # How a line begins that shows that this launcher starts the ranks.
     result_lines: tuple[str, ...] = ()  # How lines begin that show that some work was done.
     ignored_lines: tuple[str, ...] = ()  # How lines begin that say nothing about the work.
+    output_marks: tuple[str, ...] = ()  # How lines begin that it writes into the job's output for itself.
     gpu_lines: tuple[str, ...] = ()  # Regular expressions for lines that show that the job uses a GPU.

@@ -14,6 +14,7 @@ from gpudoctor.probes.proc.procfs import ProcFs
 _CLONE_NEWNET = 0x40000000
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP = 4, 20, 0x301
 _INET_DIAG_INFO, _UNIX_DIAG_PEER, _UDIAG_SHOW_PEER = 2, 2, 4
+_UNIX_DIAG_NAME, _UDIAG_SHOW_NAME = 0, 1
 _ALL_STATES, _ESTABLISHED, _LISTEN = 0xFFFF_FFFF, 1, 10
 _MESSAGE = struct.Struct("=IHHII")
 _INET = struct.Struct("=xB2x2s2s16s16s28xI")
@@ -90,11 +91,25 @@ def listening_sockets(proc: ProcFs, pid: int, sockets: Mapping[int, TcpSocket]) 
 
 def unix_peers() -> dict[int, int]:
     """The inode at the other end of each connected Unix socket."""
-    peers = {}
-    for message in _dump(struct.pack("=B3xIII8x", socket.AF_UNIX, _ALL_STATES, 0, _UDIAG_SHOW_PEER)):
-        if peer := _attributes(message[16:]).get(_UNIX_DIAG_PEER):
-            peers[struct.unpack_from("=4xI", message)[0]] = struct.unpack("=I", peer)[0]
-    return peers
+    peers = _unix_attribute(_UDIAG_SHOW_PEER, _UNIX_DIAG_PEER)
+    return {inode: struct.unpack("=I", peer)[0] for inode, peer in peers.items()}
+
+
+def accepted_sockets() -> set[int]:
+    """The inodes of the servers' ends of connections. Such an end has its listener's port or path."""
+    tcp = tcp_sockets()
+    ports = {one.local[1] for one in tcp.values() if one.listening}
+    named = _unix_attribute(_UDIAG_SHOW_NAME, _UNIX_DIAG_NAME)
+    return {inode for inode, one in tcp.items() if one.local[1] in ports}.union(named)
+
+
+def _unix_attribute(show: int, kind: int) -> dict[int, bytes]:
+    """By inode, for the Unix sockets that have it."""
+    found = {}
+    for message in _dump(struct.pack("=B3xIII8x", socket.AF_UNIX, _ALL_STATES, 0, show)):
+        if value := _attributes(message[16:]).get(kind):
+            found[struct.unpack_from("=4xI", message)[0]] = value
+    return found
 
 
 def _endpoint(family: int, address: bytes, port: bytes) -> tuple[str, int]:

@@ -8,21 +8,24 @@ import os
 import re
 from collections.abc import Collection
 
+from gpudoctor.frameworks.registry.stacks import thread_is
 from gpudoctor.model.stacks import Resource, Thread
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.probes.proc.sockets import enter_network_of, tcp_sockets, unix_peers
-from gpudoctor.probes.proc.threads import CallTarget
+from gpudoctor.probes.proc.sockets import accepted_sockets, enter_network_of, tcp_sockets, unix_peers
+from gpudoctor.probes.proc.threads import CallTarget, read_threads
 from gpudoctor.readers.proc.procfs import parse_status, text
 
 _TERMINAL = re.compile(r"/dev/(?:pts/\d+|tty\w*|console|ptmx)")
 _MOST_HOLDERS = 8
+_MOST_CONNECTIONS = 16
 
 
 class Resources:
     """Run it in a child: it reads every process's descriptors, and enters network namespaces."""
 
-    def __init__(self, proc: ProcFs) -> None:
-        self._proc = proc
+    def __init__(self, proc: ProcFs, job: Collection[int]) -> None:
+        """`job` holds the pids of the job that waits."""
+        self._proc, self._job = proc, job
         self._descriptors: dict[str, list[tuple[int, int]]] | None = None
 
     def behind(self, pid: int, thread: Thread, target: CallTarget) -> Resource | None:
@@ -43,6 +46,8 @@ class Resources:
             return self._socket(pid, link)
         if link == "anon_inode:[eventpoll]":
             return self._awaited_by_event_loop(pid, fd)
+        if link == "anon_inode:[eventfd]":
+            return self._awaited_by_messages(pid)
         if _TERMINAL.fullmatch(link):
             return Resource(kind="terminal", name=link)
         return self._file(pid, link, thread) if link.startswith("/") else None
@@ -64,7 +69,7 @@ class Resources:
         return resource
 
     def _socket(self, pid: int, link: str) -> Resource:
-        inode = int(link[len("socket:[") : -1])
+        inode = _inode(link)
         with contextlib.suppress(OSError):
             enter_network_of(self._proc, pid)
         if peer := unix_peers().get(inode):
@@ -90,10 +95,40 @@ class Resources:
         """The connection that a client waits on. A loop that also listens is a server, and may be idle."""
         with contextlib.suppress(OSError):
             enter_network_of(self._proc, pid)
-        fds = re.findall(rb"tfd:\s*(\d+)", self._proc.read(pid, "fdinfo", epoll) or b"")
         listening = {f"socket:[{inode}]": one.listening for inode, one in tcp_sockets().items()}
-        links = [link for fd in fds if (link := self._proc.link(pid, "fd", int(fd))) and link in listening]
+        links = [link for link in self._watched_sockets(pid, epoll) if link in listening]
         return self._socket(pid, links[0]) if links and not any(map(listening.get, links)) else None
+
+    def _awaited_by_messages(self, pid: int) -> Resource | None:
+        """Whom a caller of ZeroMQ may wait for: its own children, and the servers outside the job that it dialled.
+
+        The call names no socket, so these are the other ends of all that the library's own threads serve.
+        """
+        targets = (
+            target for thread, target in read_threads(self._proc, pid) if thread_is(thread, "messaging")
+        )
+        links = [link for target in targets for fd in target.fds for link in self._watched_sockets(pid, fd)]
+        if not links:
+            return None
+        with contextlib.suppress(OSError):
+            enter_network_of(self._proc, pid)
+        accepted, awaited = accepted_sockets(), set()
+        for link in links[:_MOST_CONNECTIONS]:
+            for peer in self._socket(pid, link).pids:
+                if self._is_child(peer, pid) or (peer not in self._job and _inode(link) not in accepted):
+                    awaited.add(peer)
+        if not awaited:
+            return None
+        return Resource(kind="socket", name="a ZeroMQ message", pids=sorted(awaited)[:_MOST_HOLDERS])
+
+    def _watched_sockets(self, pid: int, epoll: int) -> list[str]:
+        fds = re.findall(rb"tfd:\s*(\d+)", self._proc.read(pid, "fdinfo", epoll) or b"")
+        links = (self._proc.link(pid, "fd", int(fd)) or "" for fd in fds)
+        return [link for link in links if link.startswith("socket:")]
+
+    def _is_child(self, pid: int, parent: int) -> bool:
+        process = self._proc.process(pid)
+        return process is not None and process.parent == parent
 
     def _lock_holders(self, waiter: int, path: str) -> list[int]:
         # /proc/locks names whoever took the lock, who may since have forked and died. fdinfo is current.
@@ -124,3 +159,7 @@ class Resources:
     @staticmethod
     def _pids(ends: Collection[tuple[int, int]], but: int) -> list[int]:
         return sorted({pid for pid, _ in ends} - {but, os.getpid()})[:_MOST_HOLDERS]
+
+
+def _inode(link: str) -> int:
+    return int(link[len("socket:[") : -1])
