@@ -174,6 +174,12 @@ CAUSES = (
                 text="Every permit of this semaphore is taken. Find the path that takes one and does not release it.",
             ),
             Remedy(
+                condition="it is a plain lock, and no other thread is left",
+                when="nobody-to-release-it",
+                text="No other thread can release this lock. If a caller on this stack already holds it, use an "
+                "RLock. Otherwise find the path that takes it and does not release it, and take it in a `with`.",
+            ),
+            Remedy(
                 condition="it is a condition or an event, and no other thread is left",
                 when="nobody-to-wake-it",
                 text="No thread is left to end this wait. Look for a thread's exception in the job's output, and "

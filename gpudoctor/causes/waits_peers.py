@@ -92,9 +92,21 @@ CAUSES = (
                 text="Post sends and receives together with batch_isend_irecv, or let one side receive first.",
             ),
             Remedy(
+                condition="every rank waits to receive",
+                when="all-receive",
+                text="Nobody sends. Look for a path that skips a send, such as a continue; if there is none, let "
+                "one side send first, or post both together with batch_isend_irecv.",
+            ),
+            Remedy(
                 condition="the call stands under a test of the rank",
                 when="rank-test",
                 text="Call {call} on every rank: it waits for the others, so no test of the rank may guard it.",
+            ),
+            Remedy(
+                condition="a send or receive waits for a rank that is in a collective",
+                when="unanswered-transfer",
+                text="One side left out its half of a send and receive, or came to a collective before it. Make "
+                "both sides run the same number of transfers, and reach collectives in the same order.",
             ),
             Remedy(
                 condition="only the sizes differ",

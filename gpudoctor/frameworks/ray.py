@@ -63,5 +63,6 @@ FRAMEWORK = Framework(
         rf"\([\w.:<> -]{{0,80}}?pid=(?P<pid>{NUMBER})(?:, ip=(?P<host>[\d.]+))?\)",
         r"\((?:raylet|autoscaler)[^)]{0,60}\)",
     ),
+    output_marks=(":job_id:", ":actor_name:", ":task_name:", ":task_attempt_"),
     finish_lines=(FinishLine("job succeeded"),),
 )

@@ -107,6 +107,23 @@ def test_a_stage_that_calls_a_collective_alone_is_blamed_and_the_sends_are_not()
     assert "on every rank" in report.findings[0].remedy
 
 
+def test_a_lock_that_no_other_thread_could_release_gets_the_hint_of_an_rlock(start):
+    pid = start("lock = threading.Lock(); lock.acquire(); ready()\nwith lock: pass")
+    assert "RLock" in gpudoctor_json("why-hang", pid, "--window", "0.5")["findings"][0]["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("other", "fix"),
+    [
+        (rank(1, replace(ALL_REDUCE, function="recv"), facts={"src": "0"}), "skips a send"),
+        (rank(1, BARRIER), "left out its half"),
+    ],
+)
+def test_a_receive_that_nobody_answers_points_to_the_missing_send(other, fix):
+    report = live(rank(0, replace(ALL_REDUCE, function="recv"), facts={"src": "1"}), other)
+    assert fix in report.findings[0].remedy
+
+
 def test_the_manual_lists_remedies_with_their_conditions():
     [entry] = gpudoctor_json("causes", "file-lock")["causes"]
     assert "If nobody has the lock file open: delete the file" in " ".join(entry["remedies"])
@@ -140,6 +157,14 @@ def test_silence_dates_a_standstill_only_where_steps_used_to_come_faster(steps, 
     sample = OutputSample(5000.0, lines, modified=4400.0, size=size, writer_age=1200.0, line_length=40.0)
     report = live(rank(0, call="openat"), output=[Output("/job/out.log", [sample, sample])])
     assert (report.verdict, report.lasting, report.last_output.age_seconds) == ("hung", lasting, 600)
+
+
+def test_a_frameworks_own_marks_are_not_the_jobs_last_words():
+    def output(name, modified, text):
+        return Output(name, [OutputSample(5000.0, [OutputLine(text, 1, ())], modified=modified)])
+
+    files = [output("job.log", 4000.0, "loading"), output("worker.out", 4900.0, ":actor_name:Learner")]
+    assert live(rank(0, call="openat"), output=files).last_output.text == "loading"
 
 
 def test_the_last_line_of_output_is_shown(start, tmp_path):

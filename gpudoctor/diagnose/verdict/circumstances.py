@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.remedy import Circumstance
+from gpudoctor.causes.waits_peers import POINT_TO_POINT
 from gpudoctor.diagnose.processes.roles import number
 from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.frames import bare_name, is_helper
@@ -27,8 +28,13 @@ def circumstances_of_job(evidence: Evidence, blame: Blame) -> Iterator[Circumsta
         yield "too-few-launched"
     if blame.shape != "ring":
         return
-    if {point.kind for point in blame.sync_points if blame.depths[point] == 0} == {"exchange"}:
+    ring = [point for point in blame.sync_points if blame.depths[point] == 0]
+    if all(point.op == "recv" for point in ring):
+        yield "all-receive"
+    elif all(point.kind == "exchange" for point in ring):
         yield "exchange-cycle"
+    elif any(point.op in POINT_TO_POINT for point in ring):
+        yield "unanswered-transfer"
     if _only_sizes_differ(blame):
         yield "sizes-differ"
     if parting := _parting_in_backward(blame):
@@ -44,6 +50,8 @@ def circumstances_of_wait(wait: Wait, chain: LocalChain) -> Iterator[Circumstanc
         yield "only-thread"
         if _waits_to_be_woken(wait):
             yield "nobody-to-wake-it"
+        elif any(wait is one for one in _plain_locks(chain)):
+            yield "nobody-to-release-it"
     if threads_in_lock_cycle(chain):
         yield "lock-cycle"
     if wait is chain.last and lock_came_by_fork(chain):

@@ -7,10 +7,12 @@ from gpudoctor.diagnose.waits.blame import Blame
 from gpudoctor.diagnose.waits.collective_rates import age_of
 from gpudoctor.diagnose.waits.engines import engines_in_a_step
 from gpudoctor.diagnose.waits.front_ends import longest_unanswered
+from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.output import LastOutput, Output
 
 LASTING_SECONDS: Final = 60.0
+_MARKS = gather(lambda one: one.output_marks)
 _BUFFER_BYTES = 8192  # Python holds back this much of what it prints to a file.
 _SILENCE_MARGIN = 3  # Times the usual pause between two writes.
 
@@ -47,7 +49,7 @@ def last_output(evidence: Evidence) -> LastOutput | None:
     output = _last_written(evidence)
     if output is None:
         return None
-    lines = [line.text for line in output.samples[-1].lines]
+    lines = _printed_lines(output)
     worded = [line for line in lines if any(map(str.isalnum, line))]  # A banner ends in a row of stars.
     return LastOutput(output.name, (worded or lines)[-1], _silence(output))
 
@@ -58,8 +60,12 @@ def _since_last_collective(evidence: Evidence) -> float | None:
 
 
 def _last_written(evidence: Evidence) -> Output | None:
-    written = (output for output in evidence.output if output.samples and output.samples[-1].lines)
+    written = (output for output in evidence.output if output.samples and _printed_lines(output))
     return min(written, key=lambda output: _silence(output) or 0.0, default=None)
+
+
+def _printed_lines(output: Output) -> list[str]:
+    return [line.text for line in output.samples[-1].lines if not line.text.startswith(_MARKS)]
 
 
 def _silence(output: Output) -> float | None:
