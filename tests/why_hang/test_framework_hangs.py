@@ -218,6 +218,4 @@ def test_a_hang_is_named_and_without_the_frameworks_file_nothing_wrong_is_said(s
     assert not report.get("other_jobs")
 
     blind = gpudoctor_json("why-hang", pid, env={"GPUDOCTOR_WITHOUT_FRAMEWORKS": hang.framework})
-    # Without torch's own file no rank's wait is known. The standstill is still seen, with no cause or culprit.
-    fair = [right, ("hung", None, [])] if hang.framework == "torch" else [right]
-    assert blind["verdict"] == "unclear" or outcome(blind) in fair, outcome(blind)
+    assert blind["verdict"] == "unclear" or outcome(blind) == right, outcome(blind)

@@ -14,11 +14,9 @@ from gpudoctor.diagnose.cluster.join_evidence import join_jobs
 from gpudoctor.diagnose.cluster.join_results import gaps_of
 from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
 from gpudoctor.diagnose.verdict.standstill import stalled_seconds
-from gpudoctor.diagnose.waits.blame import find_blame
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.model.cluster import Answers, NodeView, Observe
 from gpudoctor.model.evidence import VERSION, Evidence
-from gpudoctor.model.failures import Failures
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.stacks import Frame
 from gpudoctor.model.wording import duration
@@ -90,7 +88,7 @@ def observe_fleet(fleet: Fleet, pid: int | None, look: Look, supervisor: str | N
         views = _look_again(fleet, task, views)
     jobs = join_jobs(views)
     # Only the whole job shows whether it is due to move, so no node can decide that for itself.
-    if look.window is None and (more := max(map(_seconds_worth_waiting, jobs), default=0.0)):
+    if look.window is None and (more := max(map(seconds_worth_waiting, jobs), default=0.0)):
         task = replace(task, window=task.window + more)
         jobs.clear()
         views = _look_again(fleet, task, views)
@@ -121,10 +119,6 @@ def _look_again(fleet: Fleet, task: Observe, before: Answers[NodeView]) -> Answe
     views = _look(fleet, task, hosts)
     views.silent.update(before.silent)
     return views
-
-
-def _seconds_worth_waiting(job: Evidence) -> float:
-    return seconds_worth_waiting(job, find_blame(job, Failures()))
 
 
 def _own_up_to_spread(job: Evidence, spread: float) -> None:

@@ -27,7 +27,6 @@ from gpudoctor.diagnose.processes.roles import (
 )
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
-from gpudoctor.diagnose.waits.blame import find_blame
 from gpudoctor.diagnose.waits.collective_rates import has_advanced
 from gpudoctor.diagnose.waits.motion import collective_progress
 from gpudoctor.diagnose.waits.spawned_ranks import number_spawned_ranks
@@ -36,7 +35,6 @@ from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.frameworks.registry.stacks import is_dataloader_loop
 from gpudoctor.model.collectives import CALLS_IN_HISTORY
 from gpudoctor.model.evidence import Evidence, Member, Node
-from gpudoctor.model.failures import Failures
 from gpudoctor.model.job import Placement
 from gpudoctor.model.process import Process
 from gpudoctor.model.stacks import Thread
@@ -125,7 +123,7 @@ def _look(
     traffic = GpuTraffic(samplers)
     jobs = _watch(samplers, traffic, samplers[-1].counted_at[0], window, look, on_progress)
     if look.window is None:
-        if more := max(seconds_worth_waiting(job, find_blame(job, Failures())) for job in jobs):
+        if more := max(map(seconds_worth_waiting, jobs)):
             jobs = _watch(samplers, traffic, time.monotonic(), more, look, on_progress)
     return jobs
 

@@ -18,7 +18,7 @@ from gpudoctor.diagnose.verdict.servers import (
 from gpudoctor.diagnose.verdict.standstill import stalled_seconds
 from gpudoctor.diagnose.verdict.without_ranks import is_starting
 from gpudoctor.diagnose.waits.awaited import Neighbourhood
-from gpudoctor.diagnose.waits.blame import Blame
+from gpudoctor.diagnose.waits.blame import Blame, find_blame
 from gpudoctor.diagnose.waits.collective_rates import usual_pause
 from gpudoctor.diagnose.waits.engines import engines_in_a_step, results_were_sent
 from gpudoctor.diagnose.waits.motion import Motion, collective_progress, is_stepping, motion_of
@@ -26,6 +26,7 @@ from gpudoctor.diagnose.waits.tasks import may_run_coroutines
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.diagnose.waits.work import step_printed, work_in_window
 from gpudoctor.model.evidence import Evidence
+from gpudoctor.model.failures import Failures
 from gpudoctor.model.report import JobState, Verdict
 from gpudoctor.model.wording import Phrase, duration
 
@@ -66,11 +67,14 @@ def judge_live(evidence: Evidence, blame: Blame) -> ReasonedVerdict:
     return ReasonedVerdict("hung", reason)
 
 
-def seconds_worth_waiting(evidence: Evidence, blame: Blame) -> float:
+def seconds_worth_waiting(evidence: Evidence) -> float:
     """How much longer to look, where the job is due to move soon if it is only slow."""
     if collective_progress(evidence):
         return 0.0
-    due = [_pause_left(evidence), *(_sleep_left(chain.last) for chain in blame.culprit_chains)]
+    due = [_pause_left(evidence)]
+    calls = (thread.syscall for member in evidence.members for thread in member.threads)
+    if any(call and call.seconds_left for call in calls):  # Finding a large job's culprits takes seconds.
+        due += (_sleep_left(chain.last) for chain in find_blame(evidence, Failures()).culprit_chains)
     return max((seconds for seconds in due if seconds <= _WORTH_WAITING), default=0.0)
 
 
@@ -234,6 +238,16 @@ def _may_have_unknown_peers(evidence: Evidence, blame: Blame) -> str | None:
     return None
 
 
+def _framework_is_unknown(evidence: Evidence, blame: Blame) -> str | None:
+    """Ranks that are joined by a library which we do not know may wait in it for work, or for another job."""
+    if blame.cause or blame.culprits or evidence.tracks or len(blame.local_chains) < 2:
+        return None
+    members = [chain.first.member for chain in blame.local_chains.values()]
+    if any(member.communicates for member in members) or not any(member.listens for member in members):
+        return None
+    return "every rank waits in the C code of a library that we do not know, and nothing shows for what"
+
+
 def _call_may_run_unseen(evidence: Evidence, blame: Blame) -> str | None:
     """A wait for an actor's call does not say where that runs, or whether it has begun."""
     chains = [chain for chain in blame.end_chains if any(wait.shows("remote-call") for wait in chain.waits)]
@@ -250,8 +264,8 @@ def _call_may_run_unseen(evidence: Evidence, blame: Blame) -> str | None:
     return None
 
 
-def _pause_is_usual(evidence: Evidence, _: Blame) -> str | None:
-    if not _pause_left(evidence):
+def _pause_is_usual(evidence: Evidence, blame: Blame) -> str | None:
+    if blame.cause == codes.STOPPED or not _pause_left(evidence):
         return None
     return f"this job often pauses for {duration(usual_pause(evidence.tracks))} between collectives"
 
@@ -301,6 +315,7 @@ _DOUBTS: tuple[Callable[[Evidence, Blame], str | None], ...] = (
     doubt_about_server,
     _ends_out_of_sight,
     _may_have_unknown_peers,
+    _framework_is_unknown,
     _call_may_run_unseen,
     _pause_is_usual,
     _kernel_may_be_at_work,
