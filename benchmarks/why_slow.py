@@ -2,7 +2,7 @@
 
 Six jobs are started once, and each trial switches one fault on in one of them. The true loss is
 1 - (the step just before and after, without the fault) / (the step while `why-slow` looks). Trials that only sleep run
-side by side. Those that need a CPU run alone, and give the figures for time and cost.
+side by side. Those that need a CPU run alone, and give the figure for time.
 """
 
 import argparse
@@ -51,6 +51,7 @@ IDLE_PLAN = {"fault": None, "stages": dict.fromkeys(STAGES, 0.2), "compute": 0.0
 WINDOW = 10
 BASELINE_SECONDS, SETTLING_SECONDS = 2.0, 1.0
 CLOSE_ENOUGH = 0.05
+FEW_RANKS, MANY_RANKS, COST_ROUNDS = 2, 8, 3
 TOP_CLOCK, TOO_HOT = 1980, 0x20
 
 
@@ -184,7 +185,7 @@ class RunningJob:
         with burning(trial.burners, crowded):
             self.follow(trial.plan)
             began = time.time()
-            self._ask(trial, keep)
+            self.ask(trial, keep)
             actual = self._step_since(began, trial.plan.get("every", 1))
         if trial.cause:
             trial.truth = 1 - (before + self._step_without_fault(trial)) / 2 / actual
@@ -222,7 +223,7 @@ class RunningJob:
         steps = (len(times) - 1) // every * every
         return (times[steps] - times[0]) / steps
 
-    def _ask(self, trial: Trial, keep: Path | None) -> None:
+    def ask(self, trial: Trial, keep: Path | None) -> None:
         command = [GPUDOCTOR, "why-slow", str(self.pid), "--json", "--window", str(WINDOW)]
         command += ["--save", str(keep)] if keep else []
         environment = self._environment(trial)
@@ -281,22 +282,26 @@ def summarise(faulty: Sequence[Trial], healthy: Sequence[Trial], alone: Sequence
         at_most=2,
         detail=f"median {statistics.median(beyond):.2f}",
     )
-    for ranks in sorted({trial.shape.ranks for trial in [*faulty, *healthy]}):
-        costs = [trial.cpu_seconds for trial in [*faulty, *healthy] if trial.shape.ranks == ranks]
-        share = 100 * statistics.median(costs) / WINDOW / ranks
-        show(f"Of one core for each of {ranks} ranks, start-up included", share, "%", at_most=2)
-    every = [*faulty, *healthy]
-    if len({trial.shape.ranks for trial in every}) > 1:
-        each, fixed = statistics.linear_regression(
-            [one.shape.ranks for one in every], [one.cpu_seconds for one in every]
-        )
-        show(
-            "Of one core for each further rank",
-            100 * each / WINDOW,
-            "%",
-            at_most=2,
-            detail=f"and {fixed:.2f} s once",
-        )
+
+
+def compare_costs(folder: Path, chance: random.Random) -> None:
+    """Look at two healthy jobs that differ only in size, so that what a look costs once cancels out."""
+    seconds = {}
+    for ranks in (FEW_RANKS, MANY_RANKS):
+        shape = Shape(f"{ranks}-ranks", ranks, "overlapping")
+        with contextlib.ExitStack() as stack:
+            running = RunningJob(shape, folder / shape.name, stack)
+            running.warm_up()
+            trials = [draw_healthy(shape, chance) for _ in range(COST_ROUNDS)]
+            for trial in trials:
+                running.follow(trial.plan)
+                running.ask(trial, None)
+        seconds[ranks] = statistics.median(trial.cpu_seconds for trial in trials)
+    each = (seconds[MANY_RANKS] - seconds[FEW_RANKS]) / (MANY_RANKS - FEW_RANKS)
+    detail = f"and {seconds[FEW_RANKS] - FEW_RANKS * each:.2f} s once"
+    show("Of one core, for each rank with its worker", 100 * each / WINDOW, "%", at_most=2, detail=detail)
+    for ranks, whole in seconds.items():
+        show(f"  with start-up shared among {ranks} ranks", 100 * whole / WINDOW / ranks, "%")
 
 
 def main() -> None:
@@ -331,6 +336,8 @@ def main() -> None:
         with burning(2 * len(cpus), cpus):
             run_side_by_side(jobs, loaded, keep)
     summarise(faulty, healthy, alone)
+    with tempfile.TemporaryDirectory(prefix="slow-") as folder:
+        compare_costs(Path(folder), chance)
 
 
 if __name__ == "__main__":

@@ -25,9 +25,10 @@ from gpudoctor.probes.proc.scheduling import read_cpu_seconds, read_scheduling
 from gpudoctor.readers.stacks.pyspy_trace import TracedThread
 
 # py-spy reads every frame and the state of every thread for each sample, so the rate follows from their numbers.
-_CPU_SHARE_A_RANK = 0.007
-_CPU_SHARE_WITHOUT_GROUPS = 0.012  # With no collectives to time, every figure rests on the samples.
-_SECONDS_A_SAMPLE, _SECONDS_A_FRAME, _SECONDS_A_THREAD = 150e-6, 10e-6, 8e-6
+_CPU_SHARE_A_RANK = 0.005
+_CPU_SHARE_A_JOB = 0.008  # Divided among the ranks: the fewer they are, the less their errors average out.
+_CPU_SHARE_WITHOUT_GROUPS = 0.014  # With no collectives to time, every figure rests on the samples.
+_SECONDS_A_SAMPLE, _SECONDS_A_FRAME, _SECONDS_A_THREAD = 330e-6, 10e-6, 8e-6
 _LOWEST_RATE, _HIGHEST_RATE = 10, 60
 _WORKER_RATE = 5
 _MOST_CALLS = 2000  # All that a recorder holds by default.
@@ -142,7 +143,9 @@ class Profiler:
         frames = sum(len(thread.frames) for thread in self._sampler.stacks[pid][-1])
         threads = self._sampler.table[pid].thread_count
         cost = _SECONDS_A_SAMPLE + frames * _SECONDS_A_FRAME + threads * _SECONDS_A_THREAD
-        share = _CPU_SHARE_A_RANK if self._sampler.collectives.has_group(pid) else _CPU_SHARE_WITHOUT_GROUPS
+        share = _CPU_SHARE_WITHOUT_GROUPS
+        if self._sampler.collectives.has_group(pid):
+            share = _CPU_SHARE_A_RANK + _CPU_SHARE_A_JOB / len(self._sampler.job.ranks)
         return max(_LOWEST_RATE, min(_HIGHEST_RATE, round(share / cost)))
 
     def _is_worker(self, pid: int) -> bool:

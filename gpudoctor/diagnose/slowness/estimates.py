@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import stdev
 from typing import NamedTuple
 
-_SMALLEST_MARGIN = 0.01
+_SMALLEST_MARGIN = 0.02  # The lag of sampling and polling biases a share by about this much.
 _HEAVY = 1 / 3  # Of the worst round's loss.
 _STEADY_SPACING = 1.25
 
