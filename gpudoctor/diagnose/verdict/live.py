@@ -17,6 +17,7 @@ from gpudoctor.diagnose.verdict.servers import (
 )
 from gpudoctor.diagnose.verdict.standstill import stalled_seconds
 from gpudoctor.diagnose.verdict.without_ranks import is_starting
+from gpudoctor.diagnose.waits.activity import activity_of
 from gpudoctor.diagnose.waits.awaited import Neighbourhood
 from gpudoctor.diagnose.waits.blame import Blame, find_blame
 from gpudoctor.diagnose.waits.collective_rates import usual_pause
@@ -28,6 +29,7 @@ from gpudoctor.diagnose.waits.work import step_printed, work_in_window
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.failures import Failures
 from gpudoctor.model.report import JobState, Verdict
+from gpudoctor.model.stacks import Thread
 from gpudoctor.model.wording import Phrase, duration
 
 _PAUSE_MARGIN = 1.5  # Times the job's usual pause.
@@ -72,9 +74,10 @@ def seconds_worth_waiting(evidence: Evidence) -> float:
     if collective_progress(evidence):
         return 0.0
     due = [_pause_left(evidence)]
-    calls = (thread.syscall for member in evidence.members for thread in member.threads)
-    if any(call and call.seconds_left for call in calls):  # Finding a large job's culprits takes seconds.
-        due += (_sleep_left(chain.last) for chain in find_blame(evidence, Failures()).culprit_chains)
+    threads = (thread for member in evidence.members for thread in member.threads)
+    # Finding a large job's culprits takes seconds, so only do it if some thread is about to wake.
+    if any(0 < _sleep_left(thread) <= _WORTH_WAITING for thread in threads):
+        due += (_sleep_left(chain.last.thread) for chain in find_blame(evidence, Failures()).culprit_chains)
     return max((seconds for seconds in due if seconds <= _WORTH_WAITING), default=0.0)
 
 
@@ -88,12 +91,13 @@ def _pause_left(evidence: Evidence) -> float:
     return max(0.0, _PAUSE_MARGIN * usual_pause(evidence.tracks) - (stalled_seconds(evidence) or 0.0))
 
 
-def _sleep_left(wait: Wait) -> float:
-    call = wait.thread.syscall
+def _sleep_left(thread: Thread) -> float:
+    call = thread.syscall
     if call is None or not call.seconds_left:
         return 0.0
     # A sleeper that has woken during the window has already shown what waking gets it.
-    if wait.activity is None or wait.activity.slices:
+    activity = activity_of(thread.counters)
+    if activity is None or activity.slices:
         return 0.0
     return call.seconds_left + _SECONDS_AFTER_WAKING
 

@@ -1,12 +1,13 @@
 """What samples of the ranks' collectives show: whether they advance, how old they are, and their rhythm."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from gpudoctor.model.collectives import Call, RasReply, Track, TrackSample
 
 _PAUSES_COMPARED = 12
+_RANKS_COMPARED = 1000  # Ranks that wait for each other share their pauses.
 
 
 def has_advanced(track: Track) -> bool:
@@ -21,10 +22,12 @@ def age_of(call: Call, track: Track) -> float | None:
     return round(max(0.0, track.at - call.created), 3)
 
 
-def usual_pause(tracks: Iterable[Track]) -> float:
+def usual_pause(tracks: Sequence[Track]) -> float:
     """The longest gap between one rank's collectives that has come twice of late. One alone may be the start-up."""
+    ranks = sorted({track.rank for track in tracks})
+    compared = set(ranks[:: 1 + len(ranks) // _RANKS_COMPARED])
     starts: dict[int, list[float]] = defaultdict(list)
-    for track in tracks:
+    for track in (one for one in tracks if one.rank in compared):
         starts[track.rank] += (created for _, created in track.history[-_PAUSES_COMPARED - 1 :])
     return max(map(_second_longest_pause, starts.values()), default=0.0)
 

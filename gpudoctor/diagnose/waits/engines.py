@@ -43,7 +43,8 @@ def results_were_sent(evidence: Evidence) -> bool:
 
 def _may_have_an_engine(evidence: Evidence) -> bool:
     """Whether any stack is in a step. In a large job ranks share their lists of frames, so this is quick."""
-    stacks = {id(thread.frames): thread.frames for member in evidence.members for thread in member.threads}
+    threads = (thread for member in evidence.members for thread in member.threads if thread.main)
+    stacks = {id(thread.frames): thread.frames for thread in threads}
     return any(map(is_step, stacks.values()))
 
 

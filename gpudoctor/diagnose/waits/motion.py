@@ -168,5 +168,10 @@ def _changed_place(thread: Thread) -> bool:
 
 
 def _gloo_sent(member: Member) -> bool:
-    activities = (activity_of(thread.counters) for thread in member.threads if is_gloo(thread))
-    return any(activity and activity.io_bytes for activity in activities)
+    for thread in member.threads:
+        counters = thread.counters
+        # The cheapest test comes first, as a large job has 100,000 threads.
+        if counters and counters[0].io_bytes != counters[-1].io_bytes and is_gloo(thread):
+            if (activity := activity_of(counters)) and activity.io_bytes:
+                return True
+    return False
