@@ -205,7 +205,13 @@ CAUSES = (
                 r"(^|/)threading\.py$", "join _wait_for_tstate_lock", "wait{s} for a thread", generic=True
             ),
             FrameSign(r"(^|/)threading\.py$", "wait wait_for", "wait{s} for another thread", generic=True),
-            FrameSign(r"(^|/)queue\.py$", "get put join", "wait{s} on a queue between threads", generic=True),
+            FrameSign(
+                r"(^|/)queue\.py$",
+                "get put join",
+                "wait{s} on a queue between threads",
+                generic=True,
+                tag="queue",
+            ),
             FrameSign(
                 r"futures/_base\.py$", "result wait as_completed", "wait{s} for a future", generic=True
             ),
@@ -215,7 +221,7 @@ CAUSES = (
             FrameSign("", "PyThread_acquire_lock_timed pthread_mutex_lock __lll_lock_wait", generic=True),
         ),
         syscalls="futex",
-        source=r"\.acquire\(|^with [\w.]*(lock|LOCK|mutex)\w*:",
+        source=r"\.acquire\(|^with [\w.]+(\[.*\])?:",  # Of what is entered by name, only a lock blocks in C.
     ),
     Cause(
         code="child-wait",

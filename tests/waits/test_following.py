@@ -68,7 +68,7 @@ def stuck_actor(pid):
 @pytest.mark.parametrize(("has_more_nodes", "verdict"), [(False, "hung"), (True, "unclear")])
 def test_a_call_may_be_running_on_another_node(has_more_nodes, verdict):
     members = [rank(0, GET, ours()), stuck_actor(7), raylet(has_remote_peer=has_more_nodes)]
-    assert outcome(members) == (verdict, "ipc-wait", [0], 7)
+    assert outcome(members) == (verdict, "file-io", [0], 7)
 
 
 def test_a_call_that_no_worker_runs_may_be_queued():
@@ -92,7 +92,7 @@ def test_the_line_says_which_of_two_stuck_actors_is_awaited():
 def test_ranks_between_two_calls_are_not_blamed_for_what_their_driver_waits_for():
     driver = Member(role="launcher", pid=1, threads=[thread(GET, ours())])
     members = [rank(0, MAIN_LOOP), rank(1, MAIN_LOOP), driver, stuck_actor(7), raylet()]
-    assert outcome(members) == ("hung", "ipc-wait", [], 7)
+    assert outcome(members) == ("hung", "file-io", [], 7)
 
 
 def test_ranks_that_all_wait_in_a_library_that_we_do_not_know_get_their_line_and_no_cause():

@@ -108,7 +108,7 @@ def test_a_stage_that_calls_a_collective_alone_is_blamed_and_the_sends_are_not()
 
 
 def test_a_lock_that_no_other_thread_could_release_gets_the_hint_of_an_rlock(start):
-    pid = start("lock = threading.Lock(); lock.acquire(); ready()\nwith lock: pass")
+    pid = start("guard = threading.Lock(); guard.acquire(); ready()\nwith guard: pass")
     assert "RLock" in gpudoctor_json("why-hang", pid, "--window", "0.5")["findings"][0]["remedy"]
 
 

@@ -62,6 +62,20 @@ def test_a_wait_for_a_result_leads_to_the_worker_in_the_users_code(start, line):
     report = look_until_hung(start(TASKS + line))
     assert [link["function"] for link in report["chain"]] == ["<module>", "stuck"]
     assert report["chain"][-1]["resource"].endswith("/shard")
+    assert report["cause"] == "file-io" and "a worker opens" in report["headline"]
+
+
+def test_a_producer_at_work_has_no_suspect(start):
+    pid = start("""
+        import queue
+        def render():
+            ready()
+            while True: sum(range(100_000))
+        threading.Thread(target=render).start()
+        queue.Queue().get()
+        """)
+    report = gpudoctor_json("why-hang", pid)
+    assert (report["verdict"], report["cause"], report["culprit_ranks"]) == ("unclear", None, [])
 
 
 def test_a_pool_at_work_has_no_suspect(start):

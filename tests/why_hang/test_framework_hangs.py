@@ -55,14 +55,14 @@ class Hang(NamedTuple):
 
 HANGS = {
     "datasets.map": Hang(
-        "hugging_face", 0, "ipc-wait", [0], '"function": "stall"',
+        "hugging_face", 0, "file-io", [0], '"function": "stall"',
         """
     import datasets
     def decode(row): return stall() if row["id"] == 7 else row
     datasets.Dataset.from_dict({"id": range(10)}).map(decode, num_proc=2)
     """),
     "joblib": Hang(
-        "loky", 0, "child-wait", [0], '"function": "stall"',
+        "loky", 0, "file-io", [0], '"function": "stall"',
         """
     import joblib
     def decode(number): return stall() if number == 7 else number
@@ -177,7 +177,7 @@ HANGS = {
     ray.get(Learner.remote().train.remote(Player.remote()))
     """),
     "a Ray actor without a GPU holds up a rank": Hang(
-        "ray", 0, "ipc-wait", [1], "ray::Reward.score.*shard",
+        "ray", 0, "file-io", [1], "ray::Reward.score.*shard",
         RAY + """
     @ray.remote(max_concurrency=2)
     class Reward:

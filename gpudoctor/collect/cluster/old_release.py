@@ -28,7 +28,7 @@ def downgrade(view: NodeView) -> None:
 
 def to_format_1(evidence: Evidence) -> Evidence1:
     ranks = {track.rank for track in evidence.tracks}
-    pauses = {rank: usual_pause(one for one in evidence.tracks if one.rank == rank) for rank in ranks}
+    pauses = {rank: usual_pause([one for one in evidence.tracks if one.rank == rank]) for rank in ranks}
     return copy_as(
         Evidence1,
         evidence,

@@ -87,6 +87,8 @@ def _advice_at_the_end(chain: LocalChain, cause: Cause | None, of_job: set[Circu
             if advice := _fitting(traits_of(wait.mechanism), [_scene(wait, chain, of_job)]):
                 return advice
     last = traits_of(chain.last.mechanism)
+    if chain.last is chain.stuck_task and last.remedies:
+        return _Advice(last.remedies[0])
     if chain.last.member.outsider or last is cause or last.waits_for in (None, "unknown", "signal"):
         return None
     return _Advice(last.remedies[0])

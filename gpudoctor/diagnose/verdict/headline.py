@@ -28,12 +28,15 @@ def headline_of(blame: Blame, cause: str | None, evidence: Evidence) -> str | No
 
 def _about_culprits(blame: Blame, evidence: Evidence) -> str:
     chains = blame.local_chains
-    alike = [rank for rank in blame.culprits if rank in chains and chains[rank].code == blame.cause]
+    alike = [rank for rank in blame.culprits if rank in chains and chains[rank].cause == blame.cause]
     if not alike:
         gone = set(blame.culprits) <= set(evidence.gone_ranks)
         absence = Phrase("{has} exited" if gone else "{has} not arrived")
         return f"{_sentence(blame, blame.culprits, absence)}, and the others wait"
     sentence = _sentence(blame, alike, doing(chains[alike[0]].first))
+    chain = chains[alike[0]]
+    if (task := chain.stuck_task) and task.code != chain.code:
+        sentence += f", and a worker {doing(task).of(1)}"
     if others := sorted(set(blame.culprits).difference(alike)):
         return f"{sentence}, and {_sentence(blame, others, Phrase('{is} stuck elsewhere'))}"
     return sentence

@@ -22,6 +22,7 @@ from gpudoctor.diagnose.waits.awaited import Neighbourhood
 from gpudoctor.diagnose.waits.blame import Blame, find_blame
 from gpudoctor.diagnose.waits.collective_rates import usual_pause
 from gpudoctor.diagnose.waits.engines import engines_in_a_step, results_were_sent
+from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.diagnose.waits.motion import Motion, collective_progress, is_stepping, motion_of
 from gpudoctor.diagnose.waits.tasks import may_run_coroutines
 from gpudoctor.diagnose.waits.thread_wait import Wait
@@ -197,6 +198,20 @@ def _tasks_are_at_work(_: Evidence, blame: Blame) -> str | None:
     return f"{who(blame, blame.culprits)} {Phrase('wait{s}').of(len(chains))} for workers that are running"
 
 
+def _producer_is_at_work(_: Evidence, blame: Blame) -> str | None:
+    chains = blame.culprit_chains
+    if not chains or len(chains) < len(blame.culprits) or not all(map(_awaits_a_busy_producer, chains)):
+        return None
+    waits = Phrase("wait{s}").of(len(chains))
+    return f"{who(blame, blame.culprits)} {waits} on a queue for code of the job's own that is running"
+
+
+def _awaits_a_busy_producer(chain: LocalChain) -> bool:
+    if len(chain.waits) < 2 or chain.first.phase or not chain.first.shows("queue"):
+        return False
+    return chain.last.in_users_code and chain.last.mechanism == codes.BUSY_LOOP
+
+
 def _server_is_at_work(evidence: Evidence, blame: Blame) -> str | None:
     """Work in a server on the same node, or in a process that it started, may well be work on the request."""
     around = Neighbourhood(evidence.members)
@@ -305,6 +320,7 @@ _SIGNS_OF_HEALTH: tuple[Callable[[Evidence, Blame], str | None], ...] = (
     _printed_a_step,
     _is_in_a_long_phase,
     _tasks_are_at_work,
+    _producer_is_at_work,
     _server_is_at_work,
     _works_in_the_background,
 )

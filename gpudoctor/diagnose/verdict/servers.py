@@ -96,7 +96,7 @@ def blame_within_server(evidence: Evidence, blame: Blame) -> None:
         blame.shape, blame.culprits, blame.cause = "together", [], codes.ENGINE_STALLED
         blame.sync_points, blame.inferred = [], []
     elif culprits := [rank for rank in blame.culprits if rank in stuck]:
-        blame.culprits, blame.cause = culprits, blame.local_chains[culprits[0]].code
+        blame.culprits, blame.cause = culprits, blame.local_chains[culprits[0]].cause
 
 
 def with_engine_first(links: list[Link], evidence: Evidence) -> list[Link]:

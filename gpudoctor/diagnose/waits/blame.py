@@ -196,7 +196,7 @@ class _WaitGraph:
         culprits = [
             rank for rank in culprits if not (rank in chains and chains[rank].may_await_a_peer)
         ] or culprits
-        counts = Counter(chains[rank].code for rank in culprits if rank in chains)
+        counts = Counter(chains[rank].cause for rank in culprits if rank in chains)
         blame.shape, blame.culprits = "ranks", sorted(culprits)
         blame.cause = next((code for code, _ in counts.most_common() if code), None)
 

@@ -36,6 +36,22 @@ class LocalChain(Struct):
         return self.first.code
 
     @property
+    def stuck_task(self) -> Wait | None:
+        """The worker or actor that has the rank's work in hand, and was seen to wait for something else."""
+        if self.first.phase:
+            return None
+        tasks = [wait for wait in self.waits[1:] if is_worker(wait) and wait.in_users_code and not wait.idle]
+        if not tasks or tasks[-1].guessed or tasks[-1].spins or tasks[-1].code == codes.BUSY_LOOP:
+            return None
+        return None if awaits_tasks(tasks[-1]) else tasks[-1]
+
+    @property
+    def cause(self) -> str | None:
+        """What to report. A task is the rank's own work, wherever it runs, so any named wait of it comes first."""
+        task = self.stuck_task
+        return task.code if task and traits_of(task.code).waits_for != "unknown" else self.code
+
+    @property
     def may_await_a_peer(self) -> bool:
         """Whether it is idle, polls or has finished, and so is probably behind any other rank that is stuck."""
         if self.first.idle or self.first.shows("exit-barrier"):
