@@ -10,7 +10,10 @@ TASKS = """
         os.mkfifo("shard"); ready(); open("shard")
     def busy(_):
         ready()
-        while True: sum(range(100_000)); time.sleep(0.01)
+        for batch in range(10**9): sum(range(100_000)); time.sleep(0.01)
+    def backtrack(_):
+        import re
+        ready(); re.match("(a+)+b", "a" * 99)
     def killed(_):
         ready(); os.kill(os.getpid(), 9)
     def relay(results):
@@ -82,6 +85,11 @@ def test_a_pool_at_work_has_no_suspect(start):
     report = gpudoctor_json("why-hang", start(TASKS + "fork.Pool(2).map(busy, [0])"))
     assert (report["verdict"], report["culprit_ranks"]) == ("unclear", [])
     assert report["chain"][-1]["function"] == "busy"
+
+
+def test_a_worker_that_never_leaves_one_call_is_a_suspect(start):
+    report = gpudoctor_json("why-hang", start(TASKS + "fork.Pool(2).map(backtrack, [0])"))
+    assert (report["verdict"], report["cause"]) == ("unclear", "busy-loop")
 
 
 def test_a_pool_whose_worker_was_killed_has_nobody_on_the_task(start):

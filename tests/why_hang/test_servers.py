@@ -9,6 +9,7 @@ import textwrap
 import psutil
 import pytest
 
+from gpudoctor.demo.launch import torchrun
 from tests.support.cli import gpudoctor, gpudoctor_json, wait_until
 from tests.support.holders import kill, launch, program
 from tests.support.sandbox import sandboxed
@@ -212,3 +213,17 @@ def test_a_server_that_its_own_parent_waits_for_is_not_idle(start):
         """)
     report = look(pid)
     assert (report["verdict"], report["chain"][-1]["function"]) == ("hung", "serve")
+
+
+@pytest.mark.parametrize("address", ["ipc://*", "tcp://127.0.0.1:*"])
+def test_ranks_whose_leader_waits_on_its_own_zeromq_address_are_idle(start, address):
+    source = """
+        import torch.distributed as dist, zmq
+        dist.init_process_group("gloo")
+        inbox, request = zmq.Context().socket(zmq.REP), [None]
+        if dist.get_rank() == 0:
+            inbox.bind(sys.argv[1]); ready(0); request = [inbox.recv_json()]
+        ready(1); dist.broadcast_object_list(request)
+        """
+    report = look(start(source, address, launcher=torchrun(2), ready=2))
+    assert (report["verdict"], report["state"]) == ("unclear", "idle")

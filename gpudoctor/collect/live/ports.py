@@ -7,28 +7,38 @@ import contextlib
 from collections.abc import Sequence
 
 from gpudoctor.collect.live.sampler import Sampler
-from gpudoctor.model.evidence import Evidence
+from gpudoctor.diagnose.waits.front_ends import awaits_a_message
+from gpudoctor.diagnose.waits.thread_wait import wait_of
+from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.probes.job.ras import find_ras
+from gpudoctor.probes.proc.messaging import takes_messages_from_outside
 from gpudoctor.probes.proc.sockets import TcpSocket, enter_network_of, tcp_sockets, tcp_sockets_of
 
 _SECONDS = 2.0
 
 
 def add_ports(evidence: Evidence, sampler: Sampler, ras_was_asked: bool) -> None:
-    """Fill in each member's `listens`, `has_remote_peer` and `unanswered_seconds`, and the job's `unasked_ras`."""
+    """Fill in each member's `listens`, `has_inbox`, `has_remote_peer` and `unanswered_seconds`, and `unasked_ras`."""
     proc, ranks = sampler.proc, [sampler.table[pid] for pid in sampler.job.ranks]
+    readers = [member.pid for member in evidence.members if member.pid and _may_read_an_inbox(member)]
 
     def find_sockets() -> dict[int | None, list[TcpSocket]]:
         enter_network_of(proc, ranks[0].pid)
         sockets = tcp_sockets()
         return {pid: tcp_sockets_of(proc, pid, sockets) for pid in sampler.job.places}
 
+    def find_inboxes() -> list[int]:
+        enter_network_of(proc, ranks[0].pid)
+        return [pid for pid in readers if takes_messages_from_outside(proc, pid, sampler.job.places)]
+
     if not ranks:
         return
     with contextlib.suppress(NoAnswer, OSError):
         sockets = in_child(find_sockets, _SECONDS)
+        inboxes = in_child(find_inboxes, _SECONDS) if readers else []
         for member in evidence.members:
+            member.has_inbox = member.pid in inboxes
             own = sockets.get(member.pid, [])
             member.listens = any(one.listening for one in own)
             member.has_remote_peer = any(one.leaves_machine for one in own)
@@ -36,6 +46,10 @@ def add_ports(evidence: Evidence, sampler: Sampler, ras_was_asked: bool) -> None
                 member.unanswered_seconds = _longest_unanswered(own, evidence.window or 0.0)
         if any(member.listens for member in evidence.members) and not ras_was_asked:
             evidence.unasked_ras = in_child(lambda: find_ras(proc, ranks), _SECONDS)
+
+
+def _may_read_an_inbox(member: Member) -> bool:
+    return member.role in ("rank", "launcher") and awaits_a_message(wait_of(member))
 
 
 def _longest_unanswered(sockets: Sequence[TcpSocket], window: float) -> float | None:

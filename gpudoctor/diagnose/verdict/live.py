@@ -193,6 +193,8 @@ def _tasks_are_at_work(_: Evidence, blame: Blame) -> str | None:
     chains = blame.culprit_chains
     if not chains or len(chains) < len(blame.culprits):
         return None
+    if any(chain.cause == codes.BUSY_LOOP for chain in chains):
+        return None
     if not all(chain.has_task and len(chain.waits) > 1 and motion_of(chain.last) for chain in chains):
         return None
     return f"{who(blame, blame.culprits)} {Phrase('wait{s}').of(len(chains))} for workers that are running"

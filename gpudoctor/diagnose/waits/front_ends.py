@@ -14,6 +14,8 @@ _NEVER_AN_INBOX = (codes.FILE_IO, codes.FILE_LOCK, codes.STDOUT_BLOCKED, codes.S
 
 def accepts_requests(member: Member, has_peers: bool = False) -> bool:
     """Whether it has a port open, and a thread that waits for what comes in from outside the job."""
+    if member.has_inbox:
+        return True
     if not member.listens or member.outsider:
         return False
     waits = [wait for wait in _thread_waits(member) if not (wait.thread.main and is_worker(wait))]

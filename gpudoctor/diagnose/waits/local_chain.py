@@ -7,7 +7,7 @@ from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import traits_of
 from gpudoctor.diagnose.waits.awaited import Awaited, Neighbourhood
 from gpudoctor.diagnose.waits.front_ends import stuck_engines
-from gpudoctor.diagnose.waits.motion import Motion, motion_of, motion_of_bystander
+from gpudoctor.diagnose.waits.motion import Motion, is_in_one_long_call, motion_of, motion_of_bystander
 from gpudoctor.diagnose.waits.tasks import awaits_tasks, is_worker, leading_wait, named_by, polls_in_a_library
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.model.evidence import Evidence, Member
@@ -37,13 +37,14 @@ class LocalChain(Struct):
 
     @property
     def stuck_task(self) -> Wait | None:
-        """The worker or actor that has the rank's work in hand, and was seen to wait for something else."""
+        """The worker or actor that has the rank's work in hand, and was seen to wait, or to stay in one call."""
         if self.first.phase:
             return None
         tasks = [wait for wait in self.waits[1:] if is_worker(wait) and wait.in_users_code and not wait.idle]
-        if not tasks or tasks[-1].guessed or tasks[-1].spins or tasks[-1].code == codes.BUSY_LOOP:
+        task = tasks[-1] if tasks else None
+        if task is None or task.guessed or task.spins or awaits_tasks(task):
             return None
-        return None if awaits_tasks(tasks[-1]) else tasks[-1]
+        return task if task.code != codes.BUSY_LOOP or is_in_one_long_call(task) else None
 
     @property
     def cause(self) -> str | None:

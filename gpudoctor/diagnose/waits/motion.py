@@ -90,6 +90,13 @@ def is_stepping(wait: Wait) -> bool:
     return bool(earlier) and any(map(is_training, [*earlier, thread.frames]))
 
 
+def is_in_one_long_call(wait: Wait) -> bool:
+    """Whether it has kept the GIL, its line and its variables, as in a regular expression that backtracks."""
+    thread = wait.thread
+    is_unchanged = len(thread.seen_at) > 1 and not thread.earlier
+    return is_unchanged and bool(thread.holds_gil) and motion_of(wait) is not Motion.WORKING
+
+
 def locals_changed(thread: Thread) -> bool:
     """Whether some variable of the user's code has another value than in the first sample."""
     return bool(thread.earlier) and thread.earlier[0].facts.get(LOCALS) != thread.facts.get(LOCALS)

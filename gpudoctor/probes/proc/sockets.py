@@ -4,9 +4,10 @@ import contextlib
 import ctypes
 import ipaddress
 import os
+import re
 import socket
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gpudoctor.probes.proc.procfs import ProcFs
@@ -35,6 +36,11 @@ class TcpSocket(NamedTuple):
         """Whether it is a connection to an address that is neither its own nor a loopback."""
         host = self.remote[0]
         return not self.listening and host != self.local[0] and not ipaddress.ip_address(host).is_loopback
+
+
+class ServerEnd(NamedTuple):
+    address: int | bytes  # A port or a path.
+    peer: int | None  # The inode at the other end, if that is on this machine.
 
 
 def enter_network_of(proc: ProcFs, pid: int) -> None:
@@ -75,18 +81,25 @@ def tcp_sockets() -> dict[int, TcpSocket]:
 
 def tcp_sockets_of(proc: ProcFs, pid: int, sockets: Mapping[int, TcpSocket]) -> list[TcpSocket]:
     """Those among `sockets` that the process has open."""
-    links = (proc.link(pid, "fd", fd) or "" for fd in proc.numbers(pid, "fd"))
-    inodes = {int(link[len("socket:[") : -1]) for link in links if link.startswith("socket:[")}
-    return [sockets[inode] for inode in inodes if inode in sockets]
+    return [sockets[inode] for inode in set(socket_inodes(proc, pid)) if inode in sockets]
+
+
+def socket_inodes(proc: ProcFs, pid: int, fds: Iterable[int] | None = None) -> list[int]:
+    """Of the sockets among some of its descriptors, or among all."""
+    links = (proc.link(pid, "fd", fd) or "" for fd in (proc.numbers(pid, "fd") if fds is None else fds))
+    return [int(link[len("socket:[") : -1]) for link in links if link.startswith("socket:[")]
+
+
+def watched_sockets(proc: ProcFs, pid: int, epoll: int) -> list[int]:
+    """The inodes of the sockets that one of its epoll descriptors watches."""
+    fds = re.findall(rb"tfd:\s*(\d+)", proc.read(pid, "fdinfo", epoll) or b"")
+    return socket_inodes(proc, pid, map(int, fds))
 
 
 def listening_sockets(proc: ProcFs, pid: int, sockets: Mapping[int, TcpSocket]) -> set[int]:
     """The inodes of those among `sockets` that the process listens on."""
-    listeners = {f"socket:[{inode}]": inode for inode, one in sockets.items() if one.listening}
-    if not listeners:
-        return set()
-    links = (proc.link(pid, "fd", fd) or "" for fd in proc.numbers(pid, "fd"))
-    return {listeners[link] for link in links if link in listeners}
+    listeners = {inode for inode, one in sockets.items() if one.listening}
+    return listeners.intersection(socket_inodes(proc, pid)) if listeners else set()
 
 
 def unix_peers() -> dict[int, int]:
@@ -95,12 +108,17 @@ def unix_peers() -> dict[int, int]:
     return {inode: struct.unpack("=I", peer)[0] for inode, peer in peers.items()}
 
 
-def accepted_sockets() -> set[int]:
-    """The inodes of the servers' ends of connections. Such an end has its listener's port or path."""
-    tcp = tcp_sockets()
+def server_ends() -> dict[int, ServerEnd]:
+    """By inode: the listeners, and the connections that they accepted, which have their listener's port or path."""
+    tcp, peers = tcp_sockets(), unix_peers()
     ports = {one.local[1] for one in tcp.values() if one.listening}
+    by_ends = {(one.local, one.remote): inode for inode, one in tcp.items()}
     named = _unix_attribute(_UDIAG_SHOW_NAME, _UNIX_DIAG_NAME)
-    return {inode for inode, one in tcp.items() if one.local[1] in ports}.union(named)
+    ends = {inode: ServerEnd(path, peers.get(inode)) for inode, path in named.items()}
+    for inode, one in tcp.items():
+        if one.local[1] in ports:
+            ends[inode] = ServerEnd(one.local[1], by_ends.get((one.remote, one.local)))
+    return ends
 
 
 def _unix_attribute(show: int, kind: int) -> dict[int, bytes]:

@@ -8,11 +8,17 @@ import os
 import re
 from collections.abc import Collection
 
-from gpudoctor.frameworks.registry.stacks import thread_is
 from gpudoctor.model.stacks import Resource, Thread
+from gpudoctor.probes.proc.messaging import messaging_sockets
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.probes.proc.sockets import accepted_sockets, enter_network_of, tcp_sockets, unix_peers
-from gpudoctor.probes.proc.threads import CallTarget, read_threads
+from gpudoctor.probes.proc.sockets import (
+    enter_network_of,
+    server_ends,
+    tcp_sockets,
+    unix_peers,
+    watched_sockets,
+)
+from gpudoctor.probes.proc.threads import CallTarget
 from gpudoctor.readers.proc.procfs import parse_status, text
 
 _TERMINAL = re.compile(r"/dev/(?:pts/\d+|tty\w*|console|ptmx)")
@@ -43,7 +49,7 @@ class Resources:
         if link.startswith("pipe:"):
             return Resource(kind="pipe", name=link, pids=self._other_end(pid, fd, link))
         if link.startswith("socket:"):
-            return self._socket(pid, link)
+            return self._socket(pid, int(link[len("socket:[") : -1]))
         if link == "anon_inode:[eventpoll]":
             return self._awaited_by_event_loop(pid, fd)
         if link == "anon_inode:[eventfd]":
@@ -68,8 +74,8 @@ class Resources:
                 resource.mount, resource.filesystem = point, line.partition(" - ")[2].split()[0]
         return resource
 
-    def _socket(self, pid: int, link: str) -> Resource:
-        inode = _inode(link)
+    def _socket(self, pid: int, inode: int) -> Resource:
+        link = f"socket:[{inode}]"
         with contextlib.suppress(OSError):
             enter_network_of(self._proc, pid)
         if peer := unix_peers().get(inode):
@@ -95,36 +101,26 @@ class Resources:
         """The connection that a client waits on. A loop that also listens is a server, and may be idle."""
         with contextlib.suppress(OSError):
             enter_network_of(self._proc, pid)
-        listening = {f"socket:[{inode}]": one.listening for inode, one in tcp_sockets().items()}
-        links = [link for link in self._watched_sockets(pid, epoll) if link in listening]
-        return self._socket(pid, links[0]) if links and not any(map(listening.get, links)) else None
+        tcp = tcp_sockets()
+        inodes = [inode for inode in watched_sockets(self._proc, pid, epoll) if inode in tcp]
+        if not inodes or any(tcp[inode].listening for inode in inodes):
+            return None
+        return self._socket(pid, inodes[0])
 
     def _awaited_by_messages(self, pid: int) -> Resource | None:
-        """Whom a caller of ZeroMQ may wait for: its own children, and the servers outside the job that it dialled.
-
-        The call names no socket, so these are the other ends of all that the library's own threads serve.
-        """
-        targets = (
-            target for thread, target in read_threads(self._proc, pid) if thread_is(thread, "messaging")
-        )
-        links = [link for target in targets for fd in target.fds for link in self._watched_sockets(pid, fd)]
-        if not links:
+        """Whom a caller of ZeroMQ may wait for: its own children, and the servers outside the job that it dialled."""
+        if not (inodes := messaging_sockets(self._proc, pid)):
             return None
         with contextlib.suppress(OSError):
             enter_network_of(self._proc, pid)
-        accepted, awaited = accepted_sockets(), set()
-        for link in links[:_MOST_CONNECTIONS]:
-            for peer in self._socket(pid, link).pids:
-                if self._is_child(peer, pid) or (peer not in self._job and _inode(link) not in accepted):
+        accepted, awaited = server_ends(), set()
+        for inode in inodes[:_MOST_CONNECTIONS]:
+            for peer in self._socket(pid, inode).pids:
+                if self._is_child(peer, pid) or (peer not in self._job and inode not in accepted):
                     awaited.add(peer)
         if not awaited:
             return None
         return Resource(kind="socket", name="a ZeroMQ message", pids=sorted(awaited)[:_MOST_HOLDERS])
-
-    def _watched_sockets(self, pid: int, epoll: int) -> list[str]:
-        fds = re.findall(rb"tfd:\s*(\d+)", self._proc.read(pid, "fdinfo", epoll) or b"")
-        links = (self._proc.link(pid, "fd", int(fd)) or "" for fd in fds)
-        return [link for link in links if link.startswith("socket:")]
 
     def _is_child(self, pid: int, parent: int) -> bool:
         process = self._proc.process(pid)
@@ -159,7 +155,3 @@ class Resources:
     @staticmethod
     def _pids(ends: Collection[tuple[int, int]], but: int) -> list[int]:
         return sorted({pid for pid, _ in ends} - {but, os.getpid()})[:_MOST_HOLDERS]
-
-
-def _inode(link: str) -> int:
-    return int(link[len("socket:[") : -1])
