@@ -7,8 +7,8 @@ from itertools import islice
 
 import hyperscan
 
-_THREADS = 2
-_BLOCKS_PER_BATCH = 8  # Handing a single block to a thread costs about as much as searching it.
+_THREADS = 1  # It keeps up with the reader, and a second only competes for the GIL.
+_BLOCKS_PER_BATCH = 4  # Handing a single block to a thread costs about as much as searching it.
 _BATCHES_AHEAD = 4
 
 
@@ -21,7 +21,7 @@ class Searcher:
         self._database.compile(expressions=expressions, ids=list(range(len(patterns))), literal=literal)
 
     def screen(self, blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
-        """Each block, and whether it may hold a match. Other threads search ahead of the caller."""
+        """Each block, and whether it may hold a match. Another thread searches ahead of the caller."""
         unread = iter(blocks)
         ahead: deque[tuple[list[bytes], Future[bool] | None]] = deque()
         with ThreadPoolExecutor(_THREADS) as threads:
