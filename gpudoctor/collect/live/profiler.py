@@ -25,12 +25,13 @@ from gpudoctor.probes.proc.scheduling import read_cpu_seconds, read_scheduling
 from gpudoctor.readers.stacks.pyspy_trace import TracedThread
 
 # py-spy reads every frame and the state of every thread for each sample, so the rate follows from their numbers.
-_CPU_SHARE_A_RANK = 0.005
-_CPU_SHARE_A_JOB = 0.008  # Divided among the ranks: the fewer they are, the less their errors average out.
+_CPU_SHARE_A_RANK = 0.004
+_CPU_SHARE_A_JOB = 0.01  # Divided among the ranks: the fewer they are, the less their errors average out.
 _CPU_SHARE_WITHOUT_GROUPS = 0.014  # With no collectives to time, every figure rests on the samples.
 _SECONDS_A_SAMPLE, _SECONDS_A_FRAME, _SECONDS_A_THREAD = 330e-6, 10e-6, 8e-6
 _LOWEST_RATE, _HIGHEST_RATE = 10, 60
-_WORKER_RATE = 5
+# A worker's stack holds its parent's too, so a sample of it costs twice as much. It only has to show a hot line.
+_WORKER_RATE_A_JOB, _LOWEST_WORKER_RATE = 6, 2
 _MOST_CALLS = 2000  # All that a recorder holds by default.
 _MORE_CALLS, _EARLIER_CALLS = 1.3, 40  # For those made since the window, and for a job with slow steps.
 _GPU_READINGS = (0.2, 0.6)  # How far into the window. NVML can take seconds to start.
@@ -59,7 +60,8 @@ class Profiler:
         sampler = self._sampler
         # A process that py-spy could not dump has its gap already.
         rates = {pid: self._rate(pid) for pid in sampler.job.ranks if sampler.stacks.get(pid)}
-        for pid, rate in (rates | dict.fromkeys(self._workers.values(), _WORKER_RATE)).items():
+        worker_rate = max(_LOWEST_WORKER_RATE, _WORKER_RATE_A_JOB // max(1, len(self._workers)))
+        for pid, rate in (rates | dict.fromkeys(self._workers.values(), worker_rate)).items():
             try:
                 self._recordings[pid] = Recording(self._proc.live_task(sampler.table[pid]), rate)
             except NoStacks as error:
