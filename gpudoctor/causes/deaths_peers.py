@@ -23,6 +23,10 @@ _TRAP = r"(?i)launch.?fail"  # A kernel that gives up traps, and CUDA reports th
 _NPU_ERROR = (
     r"ACL stream synchronize failed|(?:NPU|OPS) function error"  # torch_npu gives the reason lines later.
 )
+_FIND_THE_MISSING = (
+    "Find what the missing rank was doing: run the job under `gpudoctor run`, or `gpudoctor why-hang` while it "
+    "hangs. Look for work that only some ranks do: uneven data, logging or saving on rank 0, branches on data."
+)
 _HCCL = "Read the other ranks' logs for an earlier error. If a rank is only slow, raise {}."
 
 CAUSES = (
@@ -161,10 +165,7 @@ CAUSES = (
         explanation="Ranks waited in a collective until their timeout. Those that report it had arrived, so "
         "they are victims; the culprit is a rank that had not, and its own log is usually silent.",
         remedies=(
-            "Find what the missing rank was doing: run the job under `gpudoctor run`, or `gpudoctor "
-            "why-hang` while it hangs.",
-            "Look for work that only some ranks do: uneven data, logging or saving on rank 0, branches on "
-            "data.",
+            _FIND_THE_MISSING,
             "Keep flight-recorder dumps: TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1.",
         ),
         restart="yes",
@@ -188,7 +189,9 @@ CAUSES = (
             LineSign("Operation timed out after", r"\[TC\]|WorkNCCL\.cpp", "timeout"),
             LineSign("Aborting process on rank", r"due to timeout\b", "timeout"),
             *signs("timeout", "NCCL operation timed out", "Work timed out during finalize"),
-            LineSign("Timed out waiting ", r"waiting \d+ms for (?:recv|send)", "timeout"),
+            LineSign(
+                "Timed out waiting ", r"waiting \d+ms for (?:recv|send)", "timeout", remedy=_FIND_THE_MISSING
+            ),
             LineSign("before timing out", "ran for", "timeout"),
             LineSign("Barrier timed out", "DEADLINE_EXCEEDED", "timeout"),
             LineSign("Termination timeout for", weight="timeout"),

@@ -1,4 +1,4 @@
-"""How the logs of Transformers' Trainer and of Ray end."""
+"""How the logs of Transformers' Trainer, Ray and gloo end."""
 
 import pytest
 
@@ -27,3 +27,11 @@ def test_an_actor_that_cannot_be_imported_explains_the_drivers_failure(tmp_path)
         'Traceback (most recent call last):\n  File "/w/main.py", line 8, in <module>\nAssertionError: no workers\n'
     )
     assert "rewards" in explain(tmp_path / "job.log").chain[-1].doing
+
+
+def test_a_gloo_timeout_gets_no_advice_about_nccl(tmp_path):
+    (tmp_path / "job.log").write_text(
+        "RuntimeError: Timed out waiting 30000ms for recv operation to complete\n"
+    )
+    report = explain(tmp_path / "job.log")
+    assert report.cause == "collective-timeout" and "NCCL" not in report.findings[0].remedy
