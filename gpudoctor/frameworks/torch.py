@@ -60,6 +60,9 @@ FRAMEWORK = Framework(
         "backward": ("pt_autograd",),
     },
     packages=("torch",),
+    source_paths=(
+        r"/torch/(?:distributed/|autograd/|nn/(?:modules|parallel)/|utils/(?:data/|_)|_tensor\.py)",
+    ),
     operations={**_OPERATIONS, "batch_isend_irecv": TRANSFERS, "_wait_batch_p2p": TRANSFERS},
     waits={
         "checkpoint-wait": (

@@ -124,6 +124,12 @@ def test_a_receive_that_nobody_answers_points_to_the_missing_send(other, fix):
     assert fix in report.findings[0].remedy
 
 
+def test_a_victim_shows_the_users_line_where_torch_runs_from_a_checkout():
+    folder = "/opt/pytorch/torch/distributed/"
+    frames = Frame("all_reduce", folder + "distributed_c10d.py"), Frame("wrapper", folder + "c10d_logger.py")
+    assert live(rank(0, *frames), rank(1, call="openat")).chain[0].file == "/job/train.py"
+
+
 def test_the_manual_lists_remedies_with_their_conditions():
     [entry] = gpudoctor_json("causes", "file-lock")["causes"]
     assert "If nobody has the lock file open: delete the file" in " ".join(entry["remedies"])

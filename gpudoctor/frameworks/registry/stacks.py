@@ -10,9 +10,8 @@ from gpudoctor.frameworks.registry.known import gather, thread_names
 from gpudoctor.model.process import Role
 from gpudoctor.model.stacks import Frame, Thread
 
-_INSTALLED = re.compile(
-    r"(?:site|dist)-packages/|/lib(?:64)?/python\d|\.pyx$|^<(?!string|stdin|ipython|dynamic-code)"
-)
+_INSTALLED = r"(?:site|dist)-packages/|/lib(?:64)?/python\d|\.pyx$|^<(?!string|stdin|ipython|dynamic-code)"
+_LIBRARY = re.compile("|".join((_INSTALLED, *gather(lambda one: one.source_paths))))
 # py-spy's text shortens an installed package's path to begin at the package.
 _PACKAGES = sys.stdlib_module_names.union(gather(lambda one: one.packages))
 _WORKERS = gather(lambda one: one.workers)
@@ -89,7 +88,7 @@ def proven_role(threads: Iterable[Thread]) -> Role:
 
 @functools.lru_cache(maxsize=4096)
 def _is_users_file(file: str) -> bool:
-    return not _INSTALLED.search(file) and file.partition("/")[0].removesuffix(".py") not in _PACKAGES
+    return not _LIBRARY.search(file) and file.partition("/")[0].removesuffix(".py") not in _PACKAGES
 
 
 def shows(frames: Sequence[Frame], patterns: tuple[Frames, ...]) -> bool:
