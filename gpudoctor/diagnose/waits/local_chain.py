@@ -40,7 +40,10 @@ class LocalChain(Struct):
         """The worker or actor that has the rank's work in hand, and was seen to wait, or to stay in one call."""
         if self.first.phase:
             return None
-        tasks = [wait for wait in self.waits[1:] if is_worker(wait) and wait.in_users_code and not wait.idle]
+        workers = [wait for wait in self.waits[1:] if is_worker(wait)]
+        if not workers and polls_in_a_library(self.first):  # A pool that we do not know.
+            workers = self.waits[1:2]
+        tasks = [wait for wait in workers if wait.in_users_code and not wait.idle]
         task = tasks[-1] if tasks else None
         if task is None or task.guessed or task.spins or awaits_tasks(task):
             return None

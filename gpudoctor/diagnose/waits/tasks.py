@@ -40,7 +40,7 @@ def awaits_tasks(wait: Wait) -> bool:
 
 def polls_in_a_library(wait: Wait) -> bool:
     """Whether a library's code naps and wakes all the time, as a pool that we do not know may."""
-    if wait.code != SLEEP or wait.activity is None or not wait.thread.frames:
+    if wait.mechanism != SLEEP or wait.phase or wait.activity is None or not wait.thread.frames:
         return False
     wakes_often = wait.activity.slices >= _POLLS_A_SECOND * wait.activity.seconds
     return wakes_often and not read_stack(wait.thread.frames).user_on_top
