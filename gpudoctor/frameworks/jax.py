@@ -14,6 +14,7 @@ FRAMEWORK = Framework(
     libraries=(_LIBRARY,),
     coordinator_libraries=(_LIBRARY,),
     packages=("jax",),
+    operations={"process_allgather": "all_gather", "broadcast_one_to_all": "broadcast"},
     waits={
         "checkpoint-wait": (FrameSign(r"orbax/checkpoint/"),),
         "compile-wait": (FrameSign(r"jax/_src/compiler\.py$"),),

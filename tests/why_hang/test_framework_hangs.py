@@ -29,7 +29,7 @@ JAX = """
     import jax, numpy
     from jax.experimental import multihost_utils
     from jax.sharding import Mesh, NamedSharding, PartitionSpec
-    jax.distributed.initialize("127.0.0.1:29611", num_processes=3, process_id=int(sys.argv[2]))
+    jax.distributed.initialize("127.0.0.1:29611", 3, int(sys.argv[2]), coordinator_bind_address=os.environ.get("BIND"))
     """
 RAY = """
     import ray
@@ -143,9 +143,9 @@ HANGS = {
         ready(); trainer.evaluate()
     trainer.accelerator.wait_for_everyone()
     """),
-    "a JAX process is late": Hang(
+    "a JAX process is late, and the coordinator is on the loopback": Hang(
         "jax", 0, "file-io", [1], "shard",
-        JAX + """
+        '    os.environ["BIND"] = "127.0.0.1:29611"' + JAX + """
     for step in range(9):
         if (jax.process_index(), step) == (1, 2): stall()
         multihost_utils.process_allgather(numpy.ones(2))

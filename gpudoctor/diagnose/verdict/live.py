@@ -251,12 +251,18 @@ def _may_have_unknown_peers(evidence: Evidence, blame: Blame) -> str | None:
     if len(blame.local_chains) != 1:
         return None
     [chain] = blame.local_chains.values()
-    in_a_group = chain.first.member.communicates and chain.first.mechanism == codes.COLLECTIVE_WAIT
-    if in_a_group and evidence.job_key is None and evidence.world_size == 1:
+    if any(map(_is_in_a_collective, chain.waits)) and evidence.job_key is None and evidence.world_size == 1:
         return "it waits in a collective, but nothing says which processes are its peers"
     if any(wait.unknown and wait.phase is None and wait.member.listens for wait in chain.waits):
         return "it waits in C code and has a port open, so it may be waiting for a peer that we do not know"
     return None
+
+
+def _is_in_a_collective(wait: Wait) -> bool:
+    """Without a process group, backward only computes."""
+    return wait.mechanism == codes.COLLECTIVE_WAIT and (
+        wait.member.communicates or not wait.shows("backward")
+    )
 
 
 def _framework_is_unknown(evidence: Evidence, blame: Blame) -> str | None:

@@ -8,7 +8,8 @@ from gpudoctor.probes.deadline import map_in_children
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.proc.sockets import TcpSocket, enter_network_of, tcp_sockets, tcp_sockets_of
 
-_EVERY_ADDRESS = ("::", "0.0.0.0")
+_EVERY_ADDRESS = ("::", "0.0.0.0")  # gloo and NCCL listen too, but on one address.
+_LOOPBACK = ("::1", "127.0.0.1")
 _SECONDS = 2.0
 
 
@@ -28,11 +29,25 @@ def find_coordinators(proc: ProcFs, processes: Sequence[Process]) -> dict[int, C
 def _in_network(proc: ProcFs, pids: list[int]) -> dict[int, Coordinator]:
     enter_network_of(proc, pids[0])
     sockets = _without_inherited(proc, pids, tcp_sockets())
-    hosted = {
+    on_loopback = _clients_of(_hosted(sockets, _LOOPBACK), sockets)
+    # NCCL listens on the loopback too where there is no network, and a process with several GPUs calls itself.
+    shared = {coordinator for pid, coordinator in on_loopback.items() if pid != coordinator.pid}
+    found = {pid: coordinator for pid, coordinator in on_loopback.items() if coordinator in shared}
+    return found | _clients_of(_hosted(sockets, _EVERY_ADDRESS), sockets)
+
+
+def _hosted(sockets: Mapping[int, list[TcpSocket]], addresses: tuple[str, ...]) -> dict[int, Coordinator]:
+    """By port: the listeners on these addresses that their own process has called, as number 0 does."""
+    return {
         port: Coordinator(pid=pid, clients=sum(_was_accepted_on(one, port) for one in own))
         for pid, own in sockets.items()
-        for port in _ports_open_to_all(own) & _ports_called(own)
+        for port in _ports_open_on(addresses, own) & _ports_called(own)
     }
+
+
+def _clients_of(
+    hosted: Mapping[int, Coordinator], sockets: Mapping[int, list[TcpSocket]]
+) -> dict[int, Coordinator]:
     found = {}
     for pid, own in sockets.items():
         if ports := _ports_called(own).intersection(hosted):
@@ -52,9 +67,8 @@ def _without_inherited(
     return owned
 
 
-def _ports_open_to_all(sockets: list[TcpSocket]) -> set[int]:
-    """gloo and NCCL listen too, but on one address."""
-    return {one.local[1] for one in sockets if one.listening and one.local[0] in _EVERY_ADDRESS}
+def _ports_open_on(addresses: tuple[str, ...], sockets: list[TcpSocket]) -> set[int]:
+    return {one.local[1] for one in sockets if one.listening and one.local[0] in addresses}
 
 
 def _ports_called(sockets: list[TcpSocket]) -> set[int]:
