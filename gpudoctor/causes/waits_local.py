@@ -369,7 +369,7 @@ CAUSES = (
             "evaluation or tokenisation look the same, so this is only ever a suspect."
         ),
         remedies=(
-            "Read the line shown: can that loop end? If it can, wait, and raise the collective timeout.",
+            "Read the line shown: can that loop end? If it can, wait, and raise any timeout that it would outlast.",
         ),
     ),
     Cause(

@@ -130,6 +130,23 @@ def test_a_victim_shows_the_users_line_where_torch_runs_from_a_checkout():
     assert live(rank(0, *frames), rank(1, call="openat")).chain[0].file == "/job/train.py"
 
 
+def test_a_comprehension_goes_by_its_function():
+    report = live(rank(0, Frame("Reader.load.<locals>.<listcomp>", "/job/data.py", 3), call="openat"))
+    assert report.chain[0].function == "load"
+
+
+def test_a_lone_process_in_a_collective_may_have_peers_that_were_not_found():
+    report = live(rank(0, Frame("process_allgather", PACKAGES + "jax/experimental/multihost_utils.py")))
+    assert report.verdict == "unclear"
+
+
+def test_jax_processes_in_different_calls_are_a_mismatch():
+    gather = Frame("process_allgather", PACKAGES + "jax/experimental/multihost_utils.py")
+    broadcast = replace(gather, function="broadcast_one_to_all")
+    report = live(rank(0, gather, line=9), rank(1, broadcast), rank(2, broadcast))
+    assert (report.cause, report.culprit_ranks) == ("collective-mismatch", [0])
+
+
 def test_the_manual_lists_remedies_with_their_conditions():
     [entry] = gpudoctor_json("causes", "file-lock")["causes"]
     assert "If nobody has the lock file open: delete the file" in " ".join(entry["remedies"])

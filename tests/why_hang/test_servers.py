@@ -227,3 +227,19 @@ def test_ranks_whose_leader_waits_on_its_own_zeromq_address_are_idle(start, addr
         """
     report = look(start(source, address, launcher=torchrun(2), ready=2))
     assert (report["verdict"], report["state"]) == ("unclear", "idle")
+
+
+def test_ranks_that_share_an_empty_queue_with_their_front_end_are_idle(start):
+    source = """
+        import multiprocessing, socketserver, torch.distributed as dist
+        def serve(rank, inbox):
+            dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+            ready(rank); dist.broadcast_object_list([inbox.get() if rank == 0 else None])
+        fork = multiprocessing.get_context("fork")
+        inbox = fork.Queue()
+        for rank in range(2): fork.Process(target=serve, args=(rank, inbox)).start()
+        server = socketserver.TCPServer(("127.0.0.1", 0), None)
+        ready("front"); server.serve_forever()
+        """
+    report = look(start(source, ready=3))
+    assert (report["verdict"], report["state"]) == ("unclear", "idle")

@@ -1,7 +1,10 @@
 """Lay the waits out as links, from the victims to the end."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.causes.catalogue import traits_of
@@ -17,6 +20,7 @@ from gpudoctor.model.report import Link
 from gpudoctor.model.stacks import Frame
 from gpudoctor.model.wording import Phrase, rank_list
 
+_COMPREHENSION = re.compile(r"(?:(?:\.<locals>)?\.<(?:list|dict|set)comp>)+$")
 _MOST_SYNC_POINTS = 4
 _MOST_LOCAL_CHAINS = 3
 _CODES: dict[SyncKind, str] = {"rendezvous": codes.RENDEZVOUS_WAIT, "teardown": codes.SHUTDOWN_WAIT}
@@ -236,4 +240,9 @@ def _unseen_link(blame: Blame, silent: Sequence[str], depth: int) -> Link:
 
 def _place(link: Link, frame: Frame | None) -> None:
     if frame:
-        link.file, link.line, link.function = frame.file, frame.line, bare_name(frame)
+        link.file, link.line, link.function = frame.file, frame.line, _function_of(frame)
+
+
+def _function_of(frame: Frame) -> str:
+    """A comprehension goes by the function that it stands in, as it does itself from Python 3.12 on."""
+    return bare_name(replace(frame, function=_COMPREHENSION.sub("", frame.function)))

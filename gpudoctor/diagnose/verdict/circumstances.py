@@ -50,7 +50,7 @@ def circumstances_of_wait(wait: Wait, chain: LocalChain) -> Iterator[Circumstanc
         yield "only-thread"
         if _waits_to_be_woken(wait):
             yield "nobody-to-wake-it"
-        elif any(wait is one for one in _plain_locks(chain)):
+        elif not wait.guessed and any(wait is one for one in _plain_locks(chain)):
             yield "nobody-to-release-it"
     if threads_in_lock_cycle(chain):
         yield "lock-cycle"

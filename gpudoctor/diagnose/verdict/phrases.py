@@ -96,6 +96,8 @@ def subject_of(wait: Wait, waiter: Wait) -> str:
     if member.role in ("dataloader-worker", "compile-worker"):
         return "worker"
     relation = "worker" if is_worker(wait) else traits_of(waiter.mechanism).other_end
+    if relation is None and member.pid and waiter.member.parent == member.pid:
+        relation = "parent"
     if relation is None:
         relation = "process" if member.outsider else "child"
     return f"{relation} {program_of(member)}".strip()

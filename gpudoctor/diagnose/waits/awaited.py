@@ -84,12 +84,18 @@ class Neighbourhood:
         may_await_a_pool = wait.in_plumbing and traits_of(wait.mechanism).waits_for == "signal"
         tasks = self._pool_tasks(wait) if may_await_a_pool else []
         if wait.thread.resource and wait.thread.resource.pids:
-            return tasks + [leading_wait(one) for one in self.other_end(wait)]
+            return tasks + [leading_wait(one) for one in self._could_answer(wait)]
         if threads := _awaited_threads(wait):
             return tasks + threads
         if wait.sign and traits_of(wait.mechanism).waits_for == "signal":
             return tasks + _not_idle(wait_of(child) for child in self._children(wait.member) if child.threads)
         return []
+
+    def _could_answer(self, wait: Wait) -> list[Member]:
+        """Every process that was handed a queue has its pipe open, so a rank that is one of many proves nothing."""
+        ends = self.other_end(wait)
+        is_shared_pipe = wait.mechanism == codes.IPC_WAIT and len(ends) > 1
+        return [one for one in ends if not (is_shared_pipe and one.role == "rank")]
 
     def _pool_tasks(self, wait: Wait) -> list[Wait]:
         tasks = (task for one in self.pool_of(wait.member) for task in tasks_of(one))
