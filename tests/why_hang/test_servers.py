@@ -243,3 +243,14 @@ def test_ranks_that_share_an_empty_queue_with_their_front_end_are_idle(start):
         """
     report = look(start(source, ready=3))
     assert (report["verdict"], report["state"]) == ("unclear", "idle")
+
+
+def test_a_stuck_engine_is_a_suspect_behind_an_event_loop_that_has_no_port(start):
+    pid = start(f"""
+        import asyncio, multiprocessing
+        def engine(): ready(); {STUCK}
+        multiprocessing.get_context("fork").Process(target=engine).start()
+        asyncio.new_event_loop().run_forever()
+        """)
+    report = look(pid)
+    assert (report["verdict"], report["cause"], report["state"]) == ("unclear", "file-io", None)

@@ -95,7 +95,7 @@ class ChainFollower:
         wait = leading_wait(member)
         if wait.spins or wait.mechanism == codes.STOPPED:
             return LocalChain([wait], motion_of(wait))
-        if member.listens and (engines := stuck_engines(wait, self._around.descendants(member))):
+        if wait.idle and (engines := stuck_engines(wait, self._around.descendants(member))):
             return self._behind(wait, engines[0])
         found = self._follow(wait, {id(wait.thread)})
         return replace(found, waits=[self._name_by_chain(found), *found.waits[1:]])
