@@ -28,6 +28,12 @@ def rings_of(pid):
         }
 
 
+def has_retired_its_finished_calls(pid):
+    """nccl2's watchdog may get to an earlier call after a later one, and the dump would then differ."""
+    earlier = rings_of(pid)["gpu"].entries[:-1]
+    return all(one.retired for one in earlier if not one.is_p2p and "coalesced" not in one.profiling_name)
+
+
 def comparable(entries):
     """Only a dump can ask the GPU whether a call has started."""
     return [msgspec.structs.replace(entry, state="", frames=None) for entry in entries]
@@ -37,6 +43,7 @@ def test_every_entry_and_group_equals_the_dump(torch, jobs):
     stage = Stage(jobs, torch, TORCH_NCCL_TRACE_BUFFER_SIZE=str(RING_SIZE))
     stage.begin("varied")
     stage.wait_for_standstill()
+    stage.wait_until(lambda: all(map(has_retired_its_finished_calls, stage.ready_ranks())))
     read = [rings_of(pid) for pid in stage.ready_ranks()]
     stage.end()
 
