@@ -10,7 +10,7 @@ TASKS = """
         os.mkfifo("shard"); ready(); open("shard")
     def busy(_):
         ready()
-        for batch in range(10**9): sum(range(100_000)); time.sleep(0.01)
+        while True: sum(range(100_000)); time.sleep(0.01)
     def backtrack(_):
         import re
         ready(); re.match("(a+)+b", "a" * 99)

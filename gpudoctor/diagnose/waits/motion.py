@@ -92,7 +92,9 @@ def is_stepping(wait: Wait) -> bool:
 
 def is_in_one_long_call(wait: Wait) -> bool:
     """Whether it has kept the GIL, its line and its variables, as in a regular expression that backtracks."""
-    thread = wait.thread
+    thread, activity = wait.thread, wait.activity
+    if activity and activity.cpu_seconds + activity.queued_seconds < _SPINNING_SHARE * activity.seconds:
+        return False  # It slept, so it let go of the GIL between our samples.
     is_unchanged = len(thread.seen_at) > 1 and not thread.earlier
     return is_unchanged and bool(thread.holds_gil) and motion_of(wait) is not Motion.WORKING
 
