@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shlex
 import shutil
 import socket
@@ -102,6 +103,15 @@ class Lab:
     def wait_for_memory_below(self, limit):
         wait_until(lambda: self.memory_in_use() < limit, _SECONDS_TO_FREE)
 
+    def forget_other_namespaces(self):
+        """A rehearsal's NVML knows nothing of PID namespaces, so a new one gets a list of its own."""
+        if settings.ON_CARD:
+            return
+        lines = Path(os.environ["STUB_NVML"]).read_text().splitlines(keepends=True)
+        own = self.folder / "nvml.txt"
+        own.write_text("".join(line for line in lines if ".compute." not in line))
+        os.environ["STUB_NVML"] = str(own)
+
     def record_state(self):
         """Keep what may explain a failure. A command that fails or hangs here is passed over."""
         commands = [("nvidia-smi", ["nvidia-smi"])]
@@ -119,10 +129,9 @@ class Lab:
 
     def close(self):
         """End the test's processes, and give the driver time to forget them before the next test."""
-        pids = {process.pid for process in self.jobs.alive()}
         self.jobs.close()
         with contextlib.suppress(AssertionError, OSError, subprocess.SubprocessError):
-            wait_until(lambda: pids.isdisjoint(memory_by_pid()), _SECONDS_TO_FREE)
+            wait_until(lambda: not memory_by_pid(), _SECONDS_TO_FREE)
 
     def _note(self, line):
         with open(self.folder / "commands.txt", "a") as commands:

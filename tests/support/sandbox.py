@@ -48,6 +48,16 @@ def can_sandbox():
 
 def run_in_sandbox(work):
     """Return what `work()` returns in there."""
+
+    def with_stand_ins():
+        _furnish_dev()
+        return work()
+
+    return run_in_pid_namespace(with_stand_ins)
+
+
+def run_in_pid_namespace(work):
+    """The same with the machine's own /dev, for a real GPU."""
     sys.stdout.flush()
     answer_in, answer_out = os.pipe()
     lifeline_in, lifeline_out = os.pipe()
@@ -107,7 +117,8 @@ def _enter(work, answer, lifeline):
 
 def _outcome(work):
     try:
-        _furnish()
+        mount("--make-rprivate", "/")
+        mount("-t", "proc", "proc", "/proc")
         return "passed", work()
     except pytest.skip.Exception as skip:
         return "skipped", skip.msg
@@ -115,9 +126,7 @@ def _outcome(work):
         return "failed", traceback.format_exc()
 
 
-def _furnish():
-    mount("--make-rprivate", "/")
-    mount("-t", "proc", "proc", "/proc")
+def _furnish_dev():
     mount("-t", "tmpfs", "-o", "mode=755", "none", "/dev")
     for folder in ("shm", "pts", "nvidia-caps"):
         os.mkdir(f"/dev/{folder}")
