@@ -78,6 +78,8 @@ def test_a_slow_rank_in_every_form(tmp_path):
         assert not [one for one in psutil.process_iter(["cmdline"]) if _records(one, ranks)]
 
         ranks[1].suspend()
+        # The others first run on to their next collective.
+        wait_until(lambda: gpudoctor_json("why-hang", launcher, "--window", 0.5)["verdict"] == "hung")
         hung = gpudoctor("why-slow", launcher, "--window", 2, "--json")
 
     validate(report, "why-slow")
