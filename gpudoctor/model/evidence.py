@@ -32,9 +32,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     uses_gpu: bool = False
     communicates: bool = False
     listens: bool = False  # It has a TCP port open for connections.
-    has_inbox: bool = (
-        False  # It waits for a message, and has bound a ZeroMQ address that its job does not use.
-    )
+    has_inbox: bool = False  # It awaits a message on a ZeroMQ address of its own that its job does not use.
     has_remote_peer: bool = False  # It has a TCP connection to another machine.
     unanswered_seconds: float | None = None  # For how long a client has waited for its first byte from it.
     left_over: bool = False  # A rank started it, and has died.

@@ -33,8 +33,8 @@ def _about_culprits(blame: Blame, evidence: Evidence) -> str:
         gone = set(blame.culprits) <= set(evidence.gone_ranks)
         absence = Phrase("{has} exited" if gone else "{has} not arrived")
         return f"{_sentence(blame, blame.culprits, absence)}, and the others wait"
-    sentence = _sentence(blame, alike, doing(chains[alike[0]].first))
     chain = chains[alike[0]]
+    sentence = _sentence(blame, alike, doing(chain.first))
     if (task := chain.stuck_task) and task.code != chain.code:
         sentence += f", and a worker {doing(task).of(1)}"
     if others := sorted(set(blame.culprits).difference(alike)):

@@ -64,7 +64,7 @@ def stuck_engines(front: Wait, neighbours: Sequence[Member]) -> list[Wait]:
     A healthy server has threads that wait for all sorts of things, so those count only while a client waits too.
     """
     member = front.member
-    if not front.idle or is_worker(front):
+    if is_worker(front):
         return []
     children = [wait_of(one) for one in neighbours if one.parent == member.pid and one.role == "other"]
     stuck = [wait for wait in children if _is_blocked(wait)]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 from gpudoctor.probes.holders.descriptors import private_pipes
 from gpudoctor.probes.proc.procfs import ProcFs
-from gpudoctor.probes.proc.sockets import enter_network_of, tcp_sockets, unix_peers
+from gpudoctor.probes.proc.sockets import enter_network_of, socket_inodes, tcp_sockets, unix_peers
 
 _STANDARD_STREAMS = (0, 1, 2)
 
@@ -37,12 +37,10 @@ def listens(proc: ProcFs, pid: int) -> bool:
 
 
 def _socket_inodes(proc: ProcFs, pids: Iterable[int]) -> set[int]:
-    inodes = set()
+    inodes: set[int] = set()
     for pid in pids:
-        for fd in proc.numbers(pid, "fd"):
-            link = proc.link(pid, "fd", fd) or ""
-            if link.startswith("socket:[") and fd not in _STANDARD_STREAMS:
-                inodes.add(int(link[len("socket:[") : -1]))
+        fds = (fd for fd in proc.numbers(pid, "fd") if fd not in _STANDARD_STREAMS)
+        inodes.update(socket_inodes(proc, pid, fds))
     return inodes
 
 
