@@ -45,6 +45,7 @@ from gpudoctor.probes.proc.threads import CallTarget, inner_thread_ids, read_thr
 
 DEFAULT_WINDOW = 2.0
 DEFAULT_PROFILE_WINDOW = 10.0
+_PROFILED_SHARE = 0.9  # The first readings count towards the window, but may not take more than the rest.
 _SAMPLES = 4  # After the first.
 _MODULE_LABELS = dict(gather(lambda one: one.module_labels.items()))
 
@@ -92,11 +93,13 @@ def _profile(
 ) -> list[Evidence]:
     from gpudoctor.collect.live.profiler import Profiler, profile_jobs
 
+    window = look.window or DEFAULT_PROFILE_WINDOW
+    due = time.monotonic() + window
     for sampler in samplers:
         sampler.begin(only_ranks=True)
     with contextlib.ExitStack() as stack:
         profilers = [stack.enter_context(contextlib.closing(Profiler(sampler))) for sampler in samplers]
-        profile_jobs(proc, profilers, look.window or DEFAULT_PROFILE_WINDOW, on_progress)
+        profile_jobs(proc, profilers, max(due - time.monotonic(), _PROFILED_SHARE * window), on_progress)
         jobs = []
         for sampler, profiler in zip(samplers, profilers, strict=True):
             sampler.collectives.history = profiler.calls_to_read()

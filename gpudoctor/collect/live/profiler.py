@@ -1,5 +1,6 @@
 """Record where a job's ranks spend their time, at a cost that the job does not notice."""
 
+import math
 import os
 import time
 from collections import defaultdict
@@ -31,7 +32,9 @@ _CPU_SHARE_WITHOUT_GROUPS = 0.014  # With no collectives to time, every figure r
 _SECONDS_A_SAMPLE, _SECONDS_A_FRAME, _SECONDS_A_THREAD = 330e-6, 10e-6, 8e-6
 _LOWEST_RATE, _HIGHEST_RATE = 10, 60
 # A worker's stack holds its parent's too, so a sample of it costs twice as much. It only has to show a hot line.
-_WORKER_RATE_A_JOB, _LOWEST_WORKER_RATE = 6, 2
+_WORKER_RATE_A_JOB, _LOWEST_WORKER_RATE = 12, 4
+# py-spy hands over only after its next sample, which comes at random. At so low a rate that can take seconds.
+_WORKERS_SHARE_OF_THE_WINDOW = 0.5
 _MOST_CALLS = 2000  # All that a recorder holds by default.
 _MORE_CALLS, _EARLIER_CALLS = 1.3, 40  # For those made since the window, and for a job with slow steps.
 _GPU_READINGS = (0.2, 0.6)  # How far into the window. NVML can take seconds to start.
@@ -56,16 +59,13 @@ class Profiler:
         self.drivers: list[Driver] = []
         self.gaps: list[Gap] = []
 
-    def start(self) -> None:
-        sampler = self._sampler
-        # A process that py-spy could not dump has its gap already.
-        rates = {pid: self._rate(pid) for pid in sampler.job.ranks if sampler.stacks.get(pid)}
-        worker_rate = max(_LOWEST_WORKER_RATE, _WORKER_RATE_A_JOB // max(1, len(self._workers)))
-        for pid, rate in (rates | dict.fromkeys(self._workers.values(), worker_rate)).items():
-            try:
-                self._recordings[pid] = Recording(self._proc.live_task(sampler.table[pid]), rate)
-            except NoStacks as error:
-                self._failures[str(error)].append(pid)
+    def start(self, seconds: float) -> None:
+        for pid in self._sampler.job.ranks:
+            if self._sampler.stacks.get(pid):  # A process that py-spy could not dump has its gap already.
+                self._record(pid, self._rate(pid))
+        for pid in self._workers.values():
+            rate = max(_LOWEST_WORKER_RATE, _WORKER_RATE_A_JOB // len(self._workers))
+            self._record(pid, rate, math.ceil(_WORKERS_SHARE_OF_THE_WINDOW * seconds))
 
     def stop(self) -> None:
         for recording in self._recordings.values():
@@ -125,6 +125,12 @@ class Profiler:
             if lost := [pid for pid in pids if self._sampler.lives(pid)]:
                 fix = "look again, or upgrade py-spy"
                 evidence.gaps.append(Gap(f"the samples of pid {listing(lost, 4)}", why, fix, kind="samples"))
+
+    def _record(self, pid: int, rate: int, seconds: int | None = None) -> None:
+        try:
+            self._recordings[pid] = Recording(self._proc.live_task(self._sampler.table[pid]), rate, seconds)
+        except NoStacks as error:
+            self._failures[str(error)].append(pid)
 
     def _profile(self, pid: int, traces: dict[int, StackTrace]) -> Profile:
         profile = self.polled[pid].profile if pid in self.polled else Profile()
@@ -246,7 +252,7 @@ def profile_jobs(
     """Record for `seconds`. A read that blocks costs its own part of the evidence, and no more."""
     start = time.monotonic()
     for profiler in profilers:
-        profiler.start()
+        profiler.start(seconds)
     targets = {pid: target for profiler in profilers for pid, target in profiler.targets().items()}
 
     def show_progress() -> None:
