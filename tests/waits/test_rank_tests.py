@@ -22,6 +22,10 @@ from gpudoctor.readers.stacks.rank_tests import rank_test_around
         ("model = load(rank)\nif model.training:\n call()", None),
         ("spread = args.local_rank != -1\nif spread:\n call()", None),
         ("if args.local_rank != -1:\n call()", None),
+        ("gpu = args.local_rank\nif gpu != -1:\n call()", None),
+        ("gpu = args.local_rank\nif gpu == 0:\n call()", "if gpu == 0"),
+        ("self.r = rank\nif self.r > 0:\n call()", None),
+        ("if not (get_rank() < 0 or dry_run):\n call()", None),
         ("if rank is not None and rank == 0:\n call()", "if rank is not None and rank == 0"),
     ],
 )

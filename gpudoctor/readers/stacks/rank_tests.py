@@ -10,7 +10,9 @@ _ABOUT_THE_RANK = re.compile(
     r"|is_(?:main|master|chief|root|leader|primary)|master_process"
 )
 # `local_rank != -1` and `rank is None` ask whether the job is distributed, which is the same on every rank.
-_ABOUT_THE_JOB = re.compile(r"\w*rank (?:[!=]= -1|>= 0|is (?:not )?None)")
+_ABOUT_THE_JOB = ("== -1", "!= -1", ">= 0", "> -1", "< 0", "is None", "is not None")
+# Alone, the word is as often that of a matrix, as in LoRA's `self.r = rank`.
+_ANY_KIND_OF_RANK = "rank"
 
 
 def rank_test_around(source: ast.Module, line: int) -> str | None:
@@ -29,7 +31,13 @@ def rank_test_around(source: ast.Module, line: int) -> str | None:
 
 
 def _is_about_the_rank(expression: ast.expr, aliases: Container[str] = ()) -> bool:
-    text = _ABOUT_THE_JOB.sub("", ast.unparse(expression))
+    if isinstance(expression, ast.BoolOp):
+        return any(_is_about_the_rank(value, aliases) for value in expression.values)
+    if isinstance(expression, ast.UnaryOp):
+        return _is_about_the_rank(expression.operand, aliases)
+    text = ast.unparse(expression)
+    if text.endswith(_ABOUT_THE_JOB):
+        return False
     return bool(_ABOUT_THE_RANK.search(text)) or any(_name_of(one) in aliases for one in ast.walk(expression))
 
 
@@ -54,8 +62,10 @@ def _depends_on_the_rank_alone(value: ast.expr) -> bool:
         return _is_about_the_rank(value)
     if isinstance(value, ast.Call) and _name_of(value.func) == "int":
         return _is_about_the_rank(value)
-    named = value.func if isinstance(value, ast.Call) else value
-    return _ABOUT_THE_RANK.search(_name_of(named)) is not None
+    if isinstance(value, ast.Call):
+        return _ABOUT_THE_RANK.search(_name_of(value.func)) is not None
+    name = _name_of(value)
+    return name != _ANY_KIND_OF_RANK and _ABOUT_THE_RANK.search(name) is not None
 
 
 def _name_of(node: ast.AST) -> str:
