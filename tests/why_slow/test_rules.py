@@ -253,6 +253,15 @@ def test_a_starved_rank_is_named_only_if_it_is_placed_apart():
     assert "CPU limit" in judge_speed(evidence).report.findings[0].remedy
 
 
+@pytest.mark.parametrize(("on_peers", "lost"), [(0.03, 0.2), (0.1, 0.1)], ids=["a little", "much"])
+def test_a_starved_rank_answers_for_its_peers_queueing_only_where_that_is_slight(on_peers, lost):
+    evidence = simulate(lambda rank, _: [Work(FORWARD, 0.2, queued=0.2 if rank == 1 else on_peers), Call()])
+    evidence.members[1].profile.scheduling.cpus = [3]
+    report = judge_speed(evidence).report
+    assert answer(report) == ("slow", "cpu-starved", [1])
+    assert report.lost_share == pytest.approx(lost / 0.4, abs=0.02)
+
+
 @pytest.mark.parametrize("recorder", [True, False], ids=["recorder", "stacks"])
 def test_load_on_every_rank_accuses_none(recorder):
     for seed in SEEDS:

@@ -124,9 +124,12 @@ def _with_the_wait(thief: _Thief, survey: Survey) -> tuple[list[float], list[int
     # Where the others lose as much themselves, the late rank is merely the unluckiest.
     if not culprits or estimate(waited, seconds).share < min(WORTH_REPORTING, peers_share):
         return both, []
-    if thief.cause == codes.CPU_STARVED:  # The load that its peers share is another matter than its own.
-        return (waited, culprits) if are_placed_apart(survey, culprits) else (both, [])
-    return (waited if peers_share < _EVERY_JOB_PAYS else both), culprits
+    if thief.cause != codes.CPU_STARVED:
+        return (waited if peers_share < _EVERY_JOB_PAYS else both), culprits
+    if not are_placed_apart(survey, culprits):
+        return both, []
+    # What crowds one rank's CPUs pushes a little work onto its peers'. A heavy load on them is another matter.
+    return (both if peers_share < WORTH_REPORTING else waited), culprits
 
 
 def _waits_for_the_last(survey: Survey) -> list[float]:
