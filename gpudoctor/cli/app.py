@@ -70,9 +70,9 @@ def run(loaded: Callable[[], object]) -> None:
     asked = [name for name in sys.argv[1:2] if name in (*COMMANDS, *_HIDDEN)]
     try:
         try:
-            app = _load(asked or COMMANDS)
+            command = _load(asked or COMMANDS)
             loaded()
-            app(prog_name="gpudoctor")
+            command(prog_name="gpudoctor")
         except SystemExit as ending:
             # typer turns a closed pipe into status 1, which scripts would read as "a problem was found".
             if isinstance(ending.__context__, BrokenPipeError):
@@ -107,13 +107,13 @@ def _open_closed_streams() -> None:
             setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
 
 
-def _load(names: Sequence[str]) -> typer.Typer:
+def _load(names: Sequence[str]) -> Callable[..., object]:
     """Modules live for ever, so searching them for garbage would only slow the start."""
     gc.disable()
-    app = build_app(names)
+    command = typer.main.get_command(build_app(names))  # From typer 0.31, this imports pydantic.
     gc.freeze()
     gc.enable()
-    return app
+    return command
 
 
 def _show_version(asked: bool) -> None:
