@@ -11,16 +11,14 @@ class LineSign(Struct, frozen=True):
     The pattern's group `ranks` names culprits. In a roll call, `rank` announces itself as one of `size`.
     """
 
-    literal: str
+    literal: str  # Long logs are searched by its last 8 bytes, so those should be rare in a healthy job's.
     pattern: str = ""  # A regular expression that the line must match too.
     weight: Weight = "cause"
     inside: str = ""  # The line must be an exception with a frame whose `file:function` matches this.
     overrides: bool = False  # It is an exception to heavier signs.
     remedy: str | None = None  # Where this line calls for other advice than its cause does.
     restart_helps: bool | None = None  # Where this line overrules its cause's restart policy.
-    routine: bool = (
-        False  # A healthy job prints it too, so it proves no hang and counts only as the last word.
-    )
+    routine: bool = False  # A healthy job prints it too: it proves no hang, and counts only as the last word.
     until: str = ""  # A regular expression for a later line that ends this wait.
     echoes: str = ""  # A regular expression for the errors that this one sets off, wherever they are printed.
 

@@ -28,7 +28,7 @@ CAUSES = (
             # vLLM. A long prefill shows no throughput either.
             LineSign("Engine iteration timed out", weight="timeout"),
             LineSign(
-                "Avg generation throughput: 0.0 tokens/s",
+                "Avg generation throughput: 0.0 ",
                 r"prompt throughput: 0\.0 .*Running: [1-9]",
                 "wait",
                 routine=True,
