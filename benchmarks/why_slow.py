@@ -285,18 +285,22 @@ def summarise(faulty: Sequence[Trial], healthy: Sequence[Trial], alone: Sequence
 
 
 def compare_costs(folder: Path, chance: random.Random) -> None:
-    """Look at two healthy jobs that differ only in size, so that what a look costs once cancels out."""
-    seconds = {}
-    for ranks in (FEW_RANKS, MANY_RANKS):
-        shape = Shape(f"{ranks}-ranks", ranks, "overlapping")
-        with contextlib.ExitStack() as stack:
-            running = RunningJob(shape, folder / shape.name, stack)
-            running.warm_up()
-            trials = [draw_healthy(shape, chance) for _ in range(COST_ROUNDS)]
-            for trial in trials:
-                running.follow(trial.plan)
-                running.ask(trial, None)
-        seconds[ranks] = statistics.median(trial.cpu_seconds for trial in trials)
+    """Look at two healthy jobs that differ only in size, so that what a look costs once cancels out.
+
+    They take turns, or a drift in the machine's speed would pass for the cost of the further ranks.
+    """
+    costs: dict[int, list[float]] = {FEW_RANKS: [], MANY_RANKS: []}
+    with contextlib.ExitStack() as stack:
+        shapes = (Shape(f"{ranks}-ranks", ranks, "overlapping") for ranks in costs)
+        jobs = [RunningJob(shape, folder / shape.name, stack) for shape in shapes]
+        jobs[0].warm_up()
+        for running in jobs * COST_ROUNDS:
+            trial = draw_healthy(running.shape, chance)
+            running.follow(trial.plan)
+            running.ask(trial, None)
+            running.follow(IDLE_PLAN, settle=False)
+            costs[running.shape.ranks].append(trial.cpu_seconds)
+    seconds = {ranks: statistics.median(looks) for ranks, looks in costs.items()}
     each = (seconds[MANY_RANKS] - seconds[FEW_RANKS]) / (MANY_RANKS - FEW_RANKS)
     detail = f"and {seconds[FEW_RANKS] - FEW_RANKS * each:.2f} s once"
     show("Of one core, for each rank with its worker", 100 * each / WINDOW, "%", at_most=2, detail=detail)
