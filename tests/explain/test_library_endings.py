@@ -1,4 +1,7 @@
-"""How the logs of Transformers' Trainer, Ray and gloo end."""
+"""How the logs of Transformers' Trainer, Ray, gloo and multiprocessing end."""
+
+import subprocess
+import sys
 
 import pytest
 
@@ -35,3 +38,32 @@ def test_a_gloo_timeout_gets_no_advice_about_nccl(tmp_path):
     )
     report = explain(tmp_path / "job.log")
     assert report.cause == "collective-timeout" and "NCCL" not in report.findings[0].remedy
+
+
+READS_A_PIPE = """
+import multiprocessing
+
+class Shard:
+    def __getstate__(self):
+        return "missing.bin"
+
+    def __setstate__(self, path):
+        open(path)
+
+ours, theirs = multiprocessing.Pipe()
+theirs.{}
+ours.recv()
+"""
+
+
+@pytest.mark.parametrize(
+    ("other_end", "cause"),
+    [("send(Shard())", "user-exception"), ("close()", None)],
+    ids=["the user's code raises", "the sender is gone"],
+)
+def test_an_error_in_a_pipe_is_an_echo_only_if_the_library_raised_it(other_end, cause, tmp_path):
+    (tmp_path / "job.py").write_text(READS_A_PIPE.format(other_end))
+    job = subprocess.run([sys.executable, tmp_path / "job.py"], capture_output=True)
+    (tmp_path / "job.log").write_bytes(job.stderr)
+    report = explain(tmp_path / "job.log")
+    assert (report.verdict, report.cause) == ("failed", cause)

@@ -10,6 +10,7 @@ from msgspec import Struct
 from gpudoctor.causes import noise
 from gpudoctor.causes.catalogue import CATALOGUE
 from gpudoctor.causes.line_sign import LineSign
+from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.logs import Weight
 from gpudoctor.model.stacks import Frame
 from gpudoctor.readers.text.prefixes import read_line
@@ -44,9 +45,19 @@ def match_sign(text: str, frames: Sequence[Frame] = ()) -> Match | None:
             continue
         if sign.pattern and not _fits(sign.pattern, text, start):
             continue
-        if not sign.inside or any(re.search(sign.inside, f"{f.file}:{f.function}") for f in frames):
+        if not sign.inside or _is_raised_inside(sign, frames):
             return matches[index]
     return None
+
+
+def _is_raised_inside(sign: LineSign, frames: Sequence[Frame]) -> bool:
+    """Whether one of the frames, innermost first, is the one that the sign asks for."""
+    for frame in frames:
+        if re.search(sign.inside, f"{frame.file}:{frame.function}"):
+            return True
+        if sign.weight == "echo" and is_users(frame):
+            return False  # The library only called the user's code, whose error is its own.
+    return False
 
 
 def _fits(pattern: str, text: str, start: int) -> bool:
