@@ -14,7 +14,9 @@ class LineSign(Struct, frozen=True):
     literal: str  # Long logs are searched by its last 8 bytes, so those should be rare in a healthy job's.
     pattern: str = ""  # A regular expression that the line must match too.
     weight: Weight = "cause"
-    inside: str = ""  # The line must be an exception with a frame whose `file:function` matches this.
+    # The line must be an exception with a frame whose `file:function` matches this.
+    # For an echo, the frames that called the user's code do not count.
+    inside: str = ""
     overrides: bool = False  # It is an exception to heavier signs.
     remedy: str | None = None  # Where this line calls for other advice than its cause does.
     restart_helps: bool | None = None  # Where this line overrules its cause's restart policy.
