@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from gpudoctor.diagnose.holders.visible_devices import visible_gpus
+from gpudoctor.diagnose.holders.visible_devices import order_is_known, visible_gpus
 from gpudoctor.model.curves import Curve
 from gpudoctor.model.gpus import Driver, Gpu
 from gpudoctor.model.memory import Allocator, Pool, Share, Stranger
@@ -54,8 +54,10 @@ def gpu_pools(
             shares[index][pid] = Share(pid=pid, held=held)
     for pid in allocators.keys() & processes.keys():
         for ordinal, allocator in allocators[pid].items():
-            index = _index_of(ordinal, processes[pid], curves.driver.gpus)
-            shares[index].setdefault(pid, Share(pid=pid)).allocator = allocator
+            if (index := _index_of(ordinal, processes[pid], curves.driver.gpus)) is not None:
+                shares[index].setdefault(pid, Share(pid=pid)).allocator = allocator
+    if not shares and curves.driver.gpus:  # Nothing ties the job to a card, so torch's figures stand alone.
+        return gpu_pools(processes, GpuCurves(Driver(state="absent"), {}, {}), allocators)
     gpus = {gpu.index: gpu for gpu in curves.driver.gpus}
     pools = []
     for index, own in sorted(shares.items()):
@@ -84,12 +86,14 @@ def _lists_any(gpu: Gpu, pids: Collection[int]) -> bool:
     return any(client.pid in pids for client in gpu.clients or ())
 
 
-def _index_of(ordinal: int, process: Process, gpus: list[Gpu]) -> int:
-    """NVML's index for a process's `cuda:ordinal`. Without NVML, the ordinal has to do."""
+def _index_of(ordinal: int, process: Process, gpus: list[Gpu]) -> int | None:
+    """NVML's index for a process's `cuda:ordinal`, if that can be told. Without NVML, the ordinal has to do."""
     listed = [gpu.index for gpu in gpus if _lists_any(gpu, [process.pid])]
     if len(listed) == 1:  # This also holds for a job that set CUDA_VISIBLE_DEVICES after it had started.
         return listed[0]
     setting = (process.environment or {}).get("CUDA_VISIBLE_DEVICES")
+    if not order_is_known(setting, gpus):
+        return None
     visible = visible_gpus(setting, gpus or [Gpu(index=index) for index in range(64)])
     return visible[ordinal] if ordinal < len(visible) else ordinal
 

@@ -11,7 +11,7 @@ from importlib.resources import files
 
 import msgspec
 
-from gpudoctor.diagnose.holders.visible_devices import visible_gpus
+from gpudoctor.diagnose.holders.visible_devices import order_is_known, visible_gpus
 from gpudoctor.injob import describe_torch
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import Driver, Gpu
@@ -36,6 +36,11 @@ _SPARE_PORTS = 16
 _IDLE_BYTES = 1 << 30  # The driver keeps some hundreds of MiB of an idle GPU for itself.
 _LIBRARY_VARIABLES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_GLOO_")
 _LIMITS = {"-l": resource.RLIMIT_MEMLOCK, "-n": resource.RLIMIT_NOFILE, "-s": resource.RLIMIT_STACK}
+_UNKNOWN_ORDER = Gap(
+    "which GPUs CUDA_VISIBLE_DEVICES means",
+    "they are of mixed models, which CUDA numbers in an order of its own",
+    "list UUIDs in that variable, or set CUDA_DEVICE_ORDER=PCI_BUS_ID, for the job and for preflight",
+)
 
 
 def describe_node(task: Describe) -> NodeFacts:
@@ -52,7 +57,7 @@ def describe_node(task: Describe) -> NodeFacts:
         driver=driver.version,
         gpus=[gpu.name or "unreadable GPU" for gpu in _usable_gpus(driver, environment)],
         free_gpus=free_gpus(driver, environment),
-        gpu_gaps=driver.gaps,
+        gpu_gaps=driver.gaps + ([_UNKNOWN_ORDER] if _choice_is_unknown(driver, environment) else []),
         variables={
             name: _masked(name, variables[name]) for name in variables if name.startswith(_LIBRARY_VARIABLES)
         },
@@ -74,7 +79,9 @@ def describe_node(task: Describe) -> NodeFacts:
 
 
 def free_gpus(driver: Driver, environment: Mapping[str, str]) -> list[str]:
-    """The UUIDs of the GPUs that are known to be idle. A process in another container shows only by its memory."""
+    """The UUIDs of the job's GPUs that are known to be idle. Another container's process shows only by its memory."""
+    if _choice_is_unknown(driver, environment):
+        return []
 
     def is_idle(gpu: Gpu) -> bool:
         is_empty = gpu.clients == [] and gpu.memory_used is not None and gpu.memory_used < _IDLE_BYTES
@@ -87,6 +94,15 @@ def _usable_gpus(driver: Driver, environment: Mapping[str, str]) -> list[Gpu]:
     allowed = [gpu for gpu in driver.gpus if gpu.fault != "denied"]
     visible = visible_gpus(environment.get("CUDA_VISIBLE_DEVICES"), allowed)
     return [gpu for gpu in allowed if gpu.index in visible]
+
+
+def _choice_is_unknown(driver: Driver, environment: Mapping[str, str]) -> bool:
+    """Whether CUDA_VISIBLE_DEVICES picks some of the GPUs, by numbers that we cannot follow."""
+    allowed = [gpu for gpu in driver.gpus if gpu.fault != "denied"]
+    if environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return False
+    picks_some = 0 < len(_usable_gpus(driver, environment)) < len(allowed)
+    return picks_some and not order_is_known(environment.get("CUDA_VISIBLE_DEVICES"), allowed)
 
 
 def _masked(name: str, value: str) -> str:
