@@ -71,6 +71,12 @@ CAUSES = (
                 "unlinked.",
             ),
             Remedy(
+                condition="what grows is freed memory that malloc keeps",
+                needs=Facts(keeps="gaps"),
+                text="Your code frees this memory, but malloc cannot use the gaps again. Start the job with "
+                "MALLOC_MMAP_THRESHOLD_=131072, or with jemalloc in LD_PRELOAD.",
+            ),
+            Remedy(
                 condition="the host's memory grows and no container does",
                 needs=Facts(keeps="native", pool="host"),
                 text="Look for `total += loss` without `.item()`, reference cycles, and files or decoders that are "

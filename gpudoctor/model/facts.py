@@ -32,7 +32,7 @@ LeftBackward = Literal["in-same-step", "a-step-early", "at-unknown-step"]
 ResourceState = Literal["fifo", "file", "held-lock", "stale-lock", "local-peer"]
 LockState = Literal["cycle", "forked", "lost-threads", "nobody-to-wake-it", "nobody-to-release-it"]
 GpuFault = Literal["hot", "braked", "narrow-link"]
-Kept = Literal["graphs", "cached-calls", "items", "loose-tensors", "native"]
+Kept = Literal["graphs", "cached-calls", "items", "loose-tensors", "native", "gaps"]
 
 
 class Facts(Struct, kw_only=True, omit_defaults=True):
@@ -132,7 +132,7 @@ class Facts(Struct, kw_only=True, omit_defaults=True):
     # The memory of a job that runs.
     pool: PoolKind | None = None
     limited_by_cgroup: bool | None = None
-    keeps: Kept | None = None  # What the growth consists of. The last two are in no Python container.
+    keeps: Kept | None = None  # What the growth consists of. The last three are in no Python container.
     container: str | None = None
     in_workers: bool | None = None
     holder_is_orphan: bool | None = None

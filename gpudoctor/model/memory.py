@@ -37,11 +37,16 @@ class Share(Struct, kw_only=True, omit_defaults=True):
     # On a GPU, NVML's figure for it.
     held: Curve = []
     allocator: Allocator | None = None
+    loading: str | None = (
+        None  # A function that loads or builds something, if one call of it lasted the look.
+    )
 
     # Only on the host.
     peak: Curve = []  # The most that it has ever had resident.
     mapped: Curve = []  # Its writable private mappings, touched or not.
     shared: Curve = []  # The part of `held` that is put down to the relatives that it shares pages with.
+    kept: Curve = []  # The part of `held` that it has freed, and that malloc keeps for it.
+    in_use: Curve = []  # The rest of `held`. Both are empty where malloc could not be read.
 
 
 class Stranger(Struct, kw_only=True, omit_defaults=True):
@@ -68,8 +73,9 @@ class Pool(Struct, kw_only=True, omit_defaults=True):
 
 
 class Bound(Struct, kw_only=True, omit_defaults=True):
-    """A line of a container's file that tests its length, or takes items out of it."""
+    """A line that tests a container's length, or takes items out of it."""
 
+    file: str
     line: int
     source: str
     most: int | None = None  # The length that it tests for, where the program has that as a number.

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from gpudoctor.readers.stacks.bounds import bounding_line
+from gpudoctor.readers.stacks.bounds import bounding_line, emptying_line
 
 LOOP = """\
 MOST = 500
@@ -64,3 +64,16 @@ def test_in_another_method_of_the_same_class(at_end, bound):
 def test_a_test_that_guards_the_addition():
     source = "kept = []\n\ndef remember(x):\n    if len(kept) < 4096:\n        kept.append(x)\n"
     assert found(source) == (4, 4096)
+
+
+@pytest.mark.parametrize(
+    ("line", "empties"),
+    [
+        ("trainer.kept.clear()", True),
+        ("del self.meter.kept[:]", True),
+        ("self.kept.clear()", False),
+        ("kept.pop()", False),
+    ],
+)
+def test_in_another_file(line, empties):
+    assert emptying_line(ast.parse(f"import store\n{line}"), "kept") == ((2, None) if empties else None)

@@ -31,6 +31,12 @@ def main():
         outputs[f"hunter2-{step}"] = b"x" * (200 << 10) + b"y"
 main()
 """
+LOADING = """
+class Rows:
+    def __init__(self):
+        self.rows = [b"x" * (500 << 10) + b"y" for _ in steps()]
+Rows()
+"""
 COPYING = """
 rows = [str(number) * 20 for number in range(600_000)]
 if os.fork():
@@ -93,6 +99,16 @@ def test_a_leak_under_a_limit_is_named_forecast_saved_and_drawn(jobs, tmp_path):
     explained = gpudoctor("explain", saved, "--json")
     assert (explained.returncode, json.loads(explained.stdout)) == (1, report)
     assert "`outputs` in main(), a dict of" in gpudoctor("explain", saved).stdout
+
+
+def test_a_dataset_that_is_being_loaded_is_not_called_a_leak(jobs):
+    pid = start(jobs, LOADING).pid
+
+    def look():
+        report = gpudoctor_json("why-oom", "--window", 3, pid)
+        return "in one call of __init__()" in str(report["findings"]) and report
+
+    assert wait_until(look, 120)["verdict"] == "unclear"
 
 
 def test_a_fork_that_copies_its_parents_strings(jobs):

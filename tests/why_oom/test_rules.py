@@ -257,6 +257,40 @@ def test_a_container_shows_a_leak_that_the_leaps_of_malloc_hide():
     assert judged(leaping, containers=[held]).verdict == "unclear"
 
 
+def under_malloc(pid, held, in_use, **fields):
+    kept = curve(lambda at: held(at) - in_use(at))
+    return on_host(pid, held, in_use=curve(in_use), kept=kept, **fields)
+
+
+def test_what_is_in_use_tells_the_rank_that_leaks_from_one_whose_malloc_settles():
+    leaky = under_malloc(10, lambda at: 1100 + 30 * (at > 3) + 30 * (at > 9), training(teeth=30, leak=3))
+    settling = under_malloc(20, training(step=1, leak=30, base=1030), training(teeth=30), age=20)
+    report = judged(host(leaky, settling))
+    assert answer(report) == ("growing", "memory-leak", "host", [1])
+    assert report.bytes_per_second == pytest.approx(3 * MIB, rel=0.05)
+
+
+def test_a_leak_fills_the_gaps_of_malloc_before_it_meets_the_limit():
+    share = under_malloc(10, lambda at: 1600, training(leak=10), peak=curve(1600), mapped=curve(1600))
+    report = judged(host(share, limit=2100), containers=[container(10, "kept", each=5)])
+    assert report.verdict == "growing"
+    assert report.seconds_left == pytest.approx((2100 - 1100) / 10, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("age", "leak", "verdict"), [(20, 0, "unclear"), (3600, 0, "growing"), (3600, 1, "growing")]
+)
+def test_gaps_that_grow_are_a_leak_once_malloc_has_had_time_to_settle(age, leak, verdict):
+    report = judged(host(under_malloc(10, training(leak=20), training(leak=leak), age=age)))
+    assert (report.verdict, report.bytes_per_second) == (verdict, pytest.approx(20 * MIB, rel=0.05))
+    assert "jemalloc" in report.findings[0].remedy
+
+
+@pytest.mark.parametrize(("age", "verdict"), [(60, "unclear"), (7200, "growing")])
+def test_a_call_that_loads_is_a_doubt_while_the_job_is_young(age, verdict):
+    assert judged(host(on_host(10, training(leak=10), age=age, loading="__init__"))).verdict == verdict
+
+
 def test_a_little_growth_without_a_holder_may_be_malloc():
     assert judged(host(on_host(10, training(leak=1)))).verdict == "unclear"
 
@@ -286,8 +320,6 @@ def test_a_count_corrects_a_rate_that_is_off_by_a_leap():
     assert judged(leaping).bytes_per_second == pytest.approx(8.3 * MIB, rel=0.05)
     report = judged(leaping, containers=[counted(10, "kept", each=5)])
     assert report.bytes_per_second == pytest.approx(10 * MIB, rel=0.01)
-    few_counts = judged(leaping, containers=[container(10, "kept", each=5)])
-    assert few_counts.bytes_per_second == 10 * MIB
     # Items that weigh more than can be followed leave the rate as it was seen.
     report = judged(host(on_host(10, training(leak=30))), containers=[counted(10, "kept", each=5)])
     assert report.bytes_per_second == pytest.approx(30 * MIB, rel=0.05)
@@ -319,7 +351,7 @@ def test_a_pool_that_is_nearly_full_and_rises_unevenly_has_a_forecast():
     [(100, 1000, "unclear"), (100, 9000, "growing"), (100, None, "unclear"), (2000, None, "growing")],
 )
 def test_a_line_that_empties_the_holder_is_a_doubt_unless_the_pool_is_full_first(length, most, verdict):
-    bound = Bound(line=9, source="if len(pending) >= size:", most=most)
+    bound = Bound(file="/home/me/train.py", line=9, source="if len(pending) >= size:", most=most)
     held = container(10, "pending", each=5, length=length, file="/home/me/train.py", bound=bound)
     report = judged(host(on_host(10, training(leak=10))), containers=[held])
     assert report.verdict == verdict

@@ -21,8 +21,9 @@ from gpudoctor.model.starts import Interface, gloo_order
 # The words of the kernel, the driver and torch, and the names of functions, threads and variables.
 _PUBLIC = (
     "Call.op Call.shape Communicator.hash Container.item_type Container.kind Container.name Container.owner "
-    "Frame.function Gap.kind Member.name Member.state RankGpu.name Resource.filesystem Syscall.name Thread.name "
-    "Thread.state Thread.wchan Track.backend Track.description Track.group BadLoss.name BadLoss.place"
+    "Frame.function Gap.kind Member.name Member.state RankGpu.name Resource.filesystem Share.loading Syscall.name "
+    "Thread.name Thread.state Thread.wchan Track.backend Track.description Track.group BadLoss.name "
+    "BadLoss.place"
 )
 _OUR_SENTENCES = "Gap.what Gap.why Gap.fix OomKill.seen"
 _SOURCE = (

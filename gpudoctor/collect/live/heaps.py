@@ -20,6 +20,7 @@ from gpudoctor.probes.proc.as_owner import become_owner, line_that_adds, line_th
 from gpudoctor.probes.proc.process_memory import Memory
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.window import Window
+from gpudoctor.readers.stacks.pyspy_json import Variable
 
 # As shares of the window. Early on a rise is mostly noise, and later too little time is left to count. The ranks
 # of a job run one program, so a few speak for all.
@@ -31,6 +32,8 @@ _COUNTS = 8  # In a window.
 _SECONDS_A_TURN, _MOST_TURNS = 0.1, 400
 _SECONDS_FOR_SOURCES = 3.0
 _MOST_LINES = 3
+_LOADS = re.compile(r"__(post_)?init__|setup|prepare_data|from_pretrained|_?(pre)?load(_\w+)?|read_\w+")
+_FETCHES_A_BATCH = ("__iter__", "__next__", "__getitem__", "__getitems__", "_worker_loop")
 
 
 class UnknownPython(Exception):
@@ -42,6 +45,7 @@ class Heaps(NamedTuple):
     containers: list[Container]
     searched: list[int]
     failures: dict[int, Exception]  # With NoStacks, all was searched but the local variables.
+    loading: dict[int, str]  # As in `Share.loading`.
 
 
 class _Search:
@@ -49,6 +53,7 @@ class _Search:
         self._proc, self._window, self._stack = proc, window, stack
         self.censuses: dict[int, Census] = {}
         self.failures: dict[int, Exception] = {}
+        self._loading: dict[int, Variable] = {}
         self._cpu_left = min(_MOST_CPU_SECONDS, _CPU_SHARE_FOR_LIBRARIES * window.seconds)
 
     def take_turn(self, suspects: Sequence[int]) -> None:
@@ -74,6 +79,14 @@ class _Search:
         for census in self.censuses.values():
             census.count()
 
+    def still_loading(self) -> dict[int, str]:
+        found = {}
+        for pid, argument in self._loading.items():
+            with contextlib.suppress(NoStacks):
+                if argument == _loading_call(dump_variables(pid)):
+                    found[pid] = argument.frame.function
+        return found
+
     def _begin(self, pid: int) -> None:
         memory = self._stack.enter_context(Memory(self._proc, pid))
         runtime = find_runtime(memory)
@@ -86,6 +99,18 @@ class _Search:
             variables, self.failures[pid] = [], error
         census.search_own(variables, _SHARE_FOR_OWN_CODE * self._window.seconds)
         self.censuses[pid] = census
+        if argument := _loading_call(variables):
+            self._loading[pid] = argument
+
+
+def _loading_call(variables: Sequence[Variable]) -> Variable | None:
+    """The first variable of a function that loads or builds something. Its address tells one call from the next."""
+    for one in variables:
+        if not one.in_main_thread or one.frame.function in _FETCHES_A_BATCH:
+            return None
+        if _LOADS.fullmatch(one.frame.function):
+            return one
+    return None
 
 
 def search_heaps(
@@ -108,7 +133,7 @@ def search_heaps(
         search.count()
         found = {pid: census.growing() for pid, census in search.censuses.items()}
     containers = [container for pid, own in found.items() for container in _with_lines(proc, pid, own)]
-    return Heaps(containers, list(search.censuses), search.failures)
+    return Heaps(containers, list(search.censuses), search.failures, search.still_loading())
 
 
 def _with_lines(proc: ProcFs, pid: int, found: Sequence[Found]) -> list[Container]:
@@ -127,7 +152,8 @@ def _with_lines(proc: ProcFs, pid: int, found: Sequence[Found]) -> list[Containe
                     container.file, container.line, container.source = line
                     # A library's queue has a line that takes items out, whether or not anybody calls it.
                     if is_users(Frame("", file)):
-                        container.bound = line_that_bounds(line[:2], name, container.length)
+                        others = [one for one in files if one != file and is_users(Frame("", one))]
+                        container.bound = line_that_bounds(line[:2], name, container.length, others)
                     break
         return [one.container for one in found]
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpudoctor.collect.live.gpu_pools import GpuCurves, gpu_pools, mark_orphans, watch_gpu_memory
 from gpudoctor.collect.live.heaps import Heaps, search_heaps
-from gpudoctor.model.curves import latest
+from gpudoctor.model.curves import Curve, latest
 from gpudoctor.model.findings import Gap
 from gpudoctor.model.gpus import NO_NVML, Driver
 from gpudoctor.model.job import Job
@@ -20,6 +20,7 @@ from gpudoctor.probes.job.memory.gauges import (
     Suspects,
     watch_allocators,
     watch_host,
+    watch_malloc,
     watch_sharing,
     watch_shm,
 )
@@ -86,10 +87,15 @@ def watch_memory(
         tasks["allocators"] = partial(watch_allocators, proc, on_gpus, window, pace.allocator, suspects)
     for number, job in enumerate(jobs):
         own = list(dict.fromkeys([*job.ranks, *job.places]))
-        tasks["host", number] = partial(watch_host, proc, own, window, pace.host, suspects)
+        tasks["host", number] = partial(watch_host, proc, own, window, pace.host)
         tasks["shm", number] = partial(watch_shm, proc, own, window, pace.host, suspects)
+    pythons = [pid for pid in pids if table[pid].python]
+    if look != "curves":
+        # Apart, so that a hundred workers do not thin out the curves of the ranks.
+        for of_ranks in {pid in ranks for pid in pythons}:
+            some = [pid for pid in pythons if (pid in ranks) == of_ranks]
+            tasks["malloc", of_ranks] = partial(watch_malloc, proc, some, window, pace.host, suspects)
     if look == "holders":
-        pythons = [pid for pid in pids if table[pid].python]
         tasks["heaps"] = partial(search_heaps, proc, pythons, ranks, window, suspects)
         if relatives := _relatives_by_fork(pids, table):
             tasks["sharing"] = partial(watch_sharing, proc, relatives, window)
@@ -118,7 +124,10 @@ class _Readings:
             "gpus", "the GPUs' memory", GpuCurves(Driver(state="failed"), {}, {})
         )
         self._allocators = self._answer("allocators", ALLOCATOR, {})
-        self._heaps: Heaps = self._answer("heaps", _OBJECTS, Heaps([], [], {}))
+        self._heaps: Heaps = self._answer("heaps", _OBJECTS, Heaps([], [], {}, {}))
+        self._mallocs: dict[int, tuple[Curve, Curve]] = {}
+        for of_ranks in (True, False):
+            self._mallocs |= self._answer(("malloc", of_ranks), "what malloc keeps", {})
         self._sharing = self._answer("sharing", "what the workers share with their ranks", {})
 
     def of(self, job: Job, number: int) -> JobMemory:
@@ -135,7 +144,10 @@ class _Readings:
                 share.age = (
                     round(process.age or 0.0, 1) if (process := self._proc.process(share.pid)) else None
                 )
-                share.shared = self._sharing.get(share.pid, []) if pool.kind == "host" else []
+                share.loading = self._heaps.loading.get(share.pid)
+                if pool.kind == "host":
+                    share.shared = self._sharing.get(share.pid, [])
+                    share.in_use, share.kept = self._mallocs.get(share.pid, ([], []))
         memory = NodeMemory(
             pools=pools,
             containers=[one for one in self._heaps.containers if one.pid in processes],

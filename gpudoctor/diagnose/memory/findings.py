@@ -92,6 +92,8 @@ def _facts(outlooks: Sequence[Outlook], holders: Sequence[MemoryHolder]) -> Fact
         facts.keeps, facts.container, facts.in_workers = keeps, holder.name, holder.in_workers
     elif what == "tensors":
         facts.keeps = "loose-tensors"
+    elif what == "gaps":
+        facts.keeps = "gaps"
     elif what == "device" or _was_searched(outlooks):
         facts.keeps = "native"
     return facts
@@ -103,7 +105,7 @@ def _unheld(outlooks: Sequence[Outlook], holders: Sequence[MemoryHolder]) -> str
     if holders and holders[0].item_bytes is None:
         hidden = "graphs" if holders[0].keeps_graphs else "native objects"
         return f"the items of `{holders[0].name}` hold {hidden}, whose size does not show from outside"
-    if holders or what in ("copies", "device"):
+    if holders or what in ("copies", "device", "gaps"):
         return None
     if not _was_searched(outlooks):
         return "the process's objects were not searched, so what holds this is unknown"

@@ -13,8 +13,9 @@ from gpudoctor.model.memory import Container, Pool, PoolKind, Share
 from gpudoctor.model.stacks import Frame
 from gpudoctor.model.wording import duration
 
-# `device` is a GPU's memory outside torch's allocator, and `copies` are pages that forks no longer share.
-What = Literal["tensors", "device", "host", "shm", "copies"]
+# `device` is a GPU's memory outside torch's allocator, `gaps` are free memory that malloc keeps, and `copies` are
+# pages that forks no longer share.
+What = Literal["tensors", "device", "host", "gaps", "shm", "copies"]
 
 _MIB = 1 << 20
 # Less may be the allocator's own doing. torch counts its tensors exactly, and NVML in steps of 2 MiB.
@@ -22,23 +23,25 @@ LEAST_RISE: dict[What, int] = {
     "tensors": _MIB,
     "device": 16 * _MIB,
     "host": 4 * _MIB,
+    "gaps": 16 * _MIB,
     "shm": 4 * _MIB,
     "copies": 8 * _MIB,
 }
 _EXPLAINS = 0.25  # Of the growth. A container that accounts for less is not its holder.
 _MALLOCS_OWN = 16 * _MIB
 _MOST_KEPT = 0.5  # Of a process's memory, as free space in malloc's heap.
-_KEEPS_UP = 0.5
 _SAME_RISE = 0.2  # Two rises that differ by less than this share are one.
 _MOST_BY_LEAPS = 0.5  # Of a steady rate.
 _LONG_LOOK = 120.0  # Few buffers are emptied more seldom.
 _LONG_PAST = 600.0
+_LONGEST_START = 3600.0
 _FEWEST_ROUNDS = 3
 _STILL_COPYING = 0.25  # Of the mean rate. Copying slows as fewer pages are left.
 _UNEVEN = "it has not risen evenly, or often enough, to tell a leak from warming up"
 _SET_ASIDE = "it is filling memory that it had already mapped, which may be a buffer of a fixed size"
 _HAD_MORE = "it has had more than this before and gave it back, so it may do so again"
 _NOT_YET_TAKEN = "the process has not grown, so the items fill what malloc had kept, or were there before"
+_MAY_SETTLE = "malloc often leaves gaps during the first steps, and then uses them again"
 _MAY_BE_CACHE = "its allocator's counters were not read, so this may be a cache that will level off"
 
 
@@ -58,7 +61,7 @@ def growths_in(pool: Pool, containers: Sequence[Container], members: Mapping[int
             own = [container for container in containers if container.pid == share.pid]
             found += _growths_of(share, pool, own)
     if pool.kind == "host":
-        found = [*_with_hidden(found, containers), *_copying(pool, members)]
+        found = [*_with_the_proven(found), *_copying(pool, members)]
     return [growth for growth in found if growth.trend.shape != "flat"]
 
 
@@ -87,7 +90,7 @@ def bound_doubt(growth: Growth) -> str | None:
     holder = growth.holders[0]
     if holder.bound is None:
         return None
-    place = f"{PurePath(holder.file or '').name}:{holder.bound.line}"
+    place = f"{PurePath(holder.bound.file).name}:{holder.bound.line}"
     return f"`{holder.name}` may only be filling for now, since {place} bounds or empties it: `{holder.bound.source}`"
 
 
@@ -101,7 +104,7 @@ def _has_lasted(share: Share, pool: Pool) -> bool:
 
 def _growths_of(share: Share, pool: Pool, containers: Sequence[Container]) -> Iterator[Growth]:
     if pool.kind == "host":
-        yield _growth(share, "host", share.held, share.peak, containers)
+        yield _on_host(share, containers)
     elif pool.kind == "shm":
         # A process can come to map files that are there already.
         if rise_of(pool.used) >= rise_of(share.held) / 2:
@@ -119,21 +122,32 @@ def _growths_of(share: Share, pool: Pool, containers: Sequence[Container]) -> It
         yield _growth(share, "device", share.held, [], containers)
 
 
+def _on_host(share: Share, containers: Sequence[Container]) -> Growth:
+    """What the process has in use decides, unless the gaps that malloc leaves grow faster."""
+    if not share.in_use:
+        return _suspected(_growth(share, "host", share.held, share.peak, containers), containers)
+    in_use = _growth(share, "host", share.in_use, share.peak, containers)
+    whole = Growth(share, "gaps", trend_of(share.held, LEAST_RISE["gaps"]))
+    if whole.trend.shape != "steady" or whole.trend.rate < 2 * in_use.trend.rate:
+        return in_use
+    is_settling = (share.age or 0.0) < _LONG_PAST and seconds_of(share.held) < _LONG_LOOK
+    doubt = _MAY_SETTLE if is_settling else _doubt(whole, share.held, share.peak)
+    return in_use if doubt and in_use.trend.shape == "steady" else whole._replace(doubt=doubt)
+
+
 def _growth(share: Share, what: What, curve: Curve, peak: Curve, containers: Sequence[Container]) -> Growth:
     pool: PoolKind = "gpu" if what in ("tensors", "device") else "host"
     trend = trend_of(curve, LEAST_RISE[what])
     counted = _by_container(curve, containers, pool, LEAST_RISE[what])
     if trend.shape != "steady":
         trend = counted or trend
-    elif what == "host":
+    elif what == "host" and not share.in_use:
         trend = _without_leaps(trend, counted, curve)
-    if trend.shape in ("flat", "uneven"):
+    if trend.shape in ("flat", "uneven") and not share.in_use:
         trend = _by_peak(peak, containers, pool, LEAST_RISE[what]) or trend
     if trend.shape not in ("steady", "uneven"):
         return Growth(share, what, trend)
     growth = _with_holders(Growth(share, what, trend), containers, pool)
-    if what == "host" and growth.holders and not counted:
-        growth = growth._replace(trend=_no_slower_than(growth.holders[0], trend))
     return growth._replace(doubt=_doubt(growth, curve, peak))
 
 
@@ -145,7 +159,7 @@ def _with_holders(growth: Growth, containers: Sequence[Container], pool: PoolKin
 
 
 def _by_container(curve: Curve, containers: Sequence[Container], pool: PoolKind, least: int) -> Trend | None:
-    """malloc keeps what a step frees, and takes more in leaps, which can hide a slow leak. A container cannot."""
+    """The teeth of a curve, or the leaps of a malloc that was not read, can hide a slow leak. A container cannot."""
     heaviest = max(containers, key=lambda one: item_bytes(one, pool) * one.items_per_second, default=None)
     trend = _counted(heaviest, pool, least) if heaviest else None
     # Its items may have been there before, in another container.
@@ -169,39 +183,17 @@ def _without_leaps(seen: Trend, counted: Trend | None, curve: Curve) -> Trend:
     return seen._replace(slowest=min(seen.slowest, max(seen.rate - one_leap, _MOST_BY_LEAPS * seen.rate)))
 
 
-def _no_slower_than(holder: Container, seen: Trend) -> Trend:
-    """Even a few counts show what a process must take in the end, if it has taken much of that already."""
-    rate = holder.host_bytes * holder.items_per_second
-    if _MOST_BY_LEAPS * rate <= seen.rate < rate:
-        return seen._replace(rate=rate, fastest=max(seen.fastest, rate))
-    return seen
-
-
-def _with_hidden(growths: Sequence[Growth], containers: Sequence[Container]) -> Iterator[Growth]:
-    """A process that leaks may take no more for a while, since its items go into what malloc had kept.
-
-    That is proven where another process leaks into the same variable, and else only a suspicion.
-    """
-    sure = (one for one in growths if one.holders and not one.doubt)
-    leaks = {_variable(one.holders[0]): one for one in sure}
-    for growth in growths:
-        is_shown = growth.holders and not growth.doubt
-        own = [] if is_shown else [one for one in containers if one.pid == growth.share.pid]
-        alike = (_like(leaks[_variable(one)], growth.share, one) for one in own if _variable(one) in leaks)
-        yield next(filter(None, alike), None) or _suspected(growth, own)
-
-
-def _like(leak: Growth, share: Share, container: Container) -> Growth | None:
-    """The same leak in another process, if its container keeps up with the one that was shown to leak."""
-    holder = leak.holders[0]
-    pace = container.items_per_second / holder.items_per_second
-    if pace < _KEEPS_UP or container.host_bytes < _KEEPS_UP * holder.host_bytes:
-        return None
-    trend = _counted(container, "host", LEAST_RISE["host"]) or leak.trend
-    return _with_holders(Growth(share, "host", trend), [container], "host")
+def _with_the_proven(growths: Sequence[Growth]) -> list[Growth]:
+    """Where one process is shown to leak into a variable, so does another that fills the same one."""
+    proven = {_variable(one.holders[0]) for one in growths if one.holders and not one.doubt}
+    return [
+        one._replace(doubt=None) if one.holders and _variable(one.holders[0]) in proven else one
+        for one in growths
+    ]
 
 
 def _suspected(growth: Growth, containers: Sequence[Container]) -> Growth:
+    """A process that leaks may take no more for a while, since its items go into what malloc had kept."""
     if growth.trend.shape in ("flat", "levelled"):
         for one in containers:
             trend = _counted(one, "host", LEAST_RISE["host"])
@@ -240,6 +232,8 @@ def _may_hide_it(container: Container) -> bool:
 
 def _doubt(growth: Growth, curve: Curve, peak: Curve) -> str | None:
     share, trend = growth.share, growth.trend
+    if share.loading and (share.age or 0.0) < _LONGEST_START:
+        return f"it was in one call of {share.loading}() all the while, so it may only be loading its data or model"
     # malloc takes memory in fits and starts, for a leak and for a steady job alike. Only a holder tells which.
     if trend.shape == "uneven" or (trend.falters and not growth.holders):
         return _UNEVEN
@@ -248,7 +242,7 @@ def _doubt(growth: Growth, curve: Curve, peak: Curve) -> str | None:
     if growth.what == "host" and not growth.holders and rise_of(share.mapped) < rise_of(curve) / 4:
         return _SET_ASIDE
     if growth.what == "host" and not growth.holders and trend.rise < _MALLOCS_OWN:
-        return "no container bears it out, and malloc alone can take that much while it settles"
+        return "no container bears it out, and a process can take that much while it settles"
     sets_records = not peak or peak[-1].high - peak[0].low >= trend.rise / 4
     if sets_records or seconds_of(curve) >= _LONG_LOOK:
         return None

@@ -61,6 +61,9 @@ def _share(before: Share | None, share: Share, join: _Join) -> Share:
         peak=join(before.peak, share.peak),
         mapped=join(before.mapped, share.mapped),
         shared=share.shared or before.shared,
+        # Only some looks read malloc, and one of them must not overrule the longer curves.
+        in_use=[],
+        kept=[],
         allocator=_allocator(before.allocator, share.allocator, join),
     )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpudoctor.diagnose.memory.accounts import account_for
 from gpudoctor.diagnose.memory.growth import Growth, bound_doubt, bytes_to_bound, growths_in
 from gpudoctor.diagnose.memory.trend import crest_of
-from gpudoctor.model.curves import crest_rise_of, highest, latest, leap_of, rise_of
+from gpudoctor.model.curves import crest_rise_of, highest, latest, leap_of, lowest, rise_of
 from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.memory import NodeMemory, Pool
 from gpudoctor.model.memory_report import PoolUse
@@ -149,7 +149,7 @@ def _taken_beside(pool: Pool, growths: Sequence[Growth]) -> int:
     """By how much the crests of the job's other processes rose in the host's pool."""
     if pool.kind != "host":
         return 0
-    growing = {growth.share.pid for growth in growths if growth.what == "host"}
+    growing = {growth.share.pid for growth in growths if growth.what in ("host", "gaps")}
     others = (share for share in pool.shares if share.pid not in growing and share.age is not None)
     return max(0, sum(crest_rise_of(share.held) for share in others))
 
@@ -163,7 +163,9 @@ def _room(pool: Pool, growths: Sequence[Growth], rate: float) -> float | None:
     if pool.limit is None or not pool.used:
         return None
     if pool.kind != "gpu":
-        return max(0.0, pool.limit - crest_of(pool.used, rate))
+        filling = [one for one in growths if one.what == "host" and _gaps_to_fill(one)]
+        crest = crest_of(pool.used, rate - sum(one.trend.rate for one in filling))
+        return max(0.0, pool.limit - crest) + sum(map(_gaps_to_fill, filling))
     room = float(pool.limit - latest(pool.used))
     for growth in growths:
         if growth.what == "tensors" and (allocator := growth.share.allocator):
@@ -171,3 +173,10 @@ def _room(pool: Pool, growths: Sequence[Growth], rate: float) -> float | None:
             crest = latest(allocator.peak) if rise_of(allocator.peak) else highest(allocator.tensors)
             room += latest(allocator.reserved) - crest
     return max(0.0, room)
+
+
+def _gaps_to_fill(growth: Growth) -> float:
+    """A leak first fills what malloc keeps even at a step's crest, but for the gap that the next step needs."""
+    share = growth.share
+    teeth = max(0.0, highest(share.in_use) - lowest(share.in_use) - growth.trend.rise)
+    return max(0.0, lowest(share.kept) - teeth)

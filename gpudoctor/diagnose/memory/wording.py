@@ -63,12 +63,14 @@ def forecast_range(outlook: Outlook) -> str | None:
 def growth_seen(outlook: Outlook, seconds: float) -> str:
     growth = outlook.growths[0]
     member = outlook.view.members[growth.share.pid]
-    if growth.what == "host" and growth.holders and rise_of(growth.share.held) < growth.trend.rise / 4:
+    measured = growth.share.in_use or growth.share.held
+    if growth.what == "host" and growth.holders and rise_of(measured) < growth.trend.rise / 4:
         return f"`{growth.holders[0].name}` of pid {member.pid} gained items of {fine_size(growth.trend.rate)} a second"
     what = {
         "tensors": "the least that the tensors of pid {pid} take in a step rose",
         "device": "what NVML lists for pid {pid} rose",
-        "host": "the least memory that pid {pid} has in a step rose",
+        "host": "the least memory that pid {pid} uses in a step rose",
+        "gaps": "mostly through gaps that it has freed and malloc keeps, the memory of pid {pid} rose",
         "shm": "the files that pid {pid} keeps in /dev/shm grew",
         "copies": "the memory that pid {pid} shares with its workers fell",
     }[growth.what].format(pid=member.pid)

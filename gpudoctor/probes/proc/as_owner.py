@@ -18,7 +18,7 @@ from gpudoctor.probes.deadline import die_with_parent
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.readers.proc.procfs import parse_status
 from gpudoctor.readers.stacks.additions import adding_line
-from gpudoctor.readers.stacks.bounds import bounding_line
+from gpudoctor.readers.stacks.bounds import bounding_line, emptying_line
 from gpudoctor.readers.stacks.decisions import decisions_around
 from gpudoctor.readers.stacks.rank_tests import rank_test_around
 from gpudoctor.readers.text.decoding import decode
@@ -106,14 +106,22 @@ def line_that_adds(path: str, name: str, function: str | None) -> tuple[str, int
     return None
 
 
-def line_that_bounds(adding: Place, name: str, length: int) -> Bound | None:
+def line_that_bounds(adding: Place, name: str, length: int, other_files: Iterable[str]) -> Bound | None:
     """A line that may keep the container `name`, which `adding` adds to, from growing for ever."""
-    path, number = adding
-    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-        if found := bounding_line(_parse(path), name, number, length):
-            return Bound(
-                line=found.line, source=quotable_line(_read_source(path), found.line), most=found.most
+    own_file, number = adding
+    for path in (own_file, *other_files):
+        with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+            if name not in _read_source(path):
+                continue
+            program = _parse(path)
+            found = (
+                bounding_line(program, name, number, length)
+                if path == own_file
+                else emptying_line(program, name)
             )
+            if found:
+                source = quotable_line(_read_source(path), found.line)
+                return Bound(file=path, line=found.line, source=source, most=found.most)
     return None
 
 

@@ -50,6 +50,15 @@ def bounding_line(program: ast.Module, name: str, adding_line: int, length: int)
     return min(tests or removals, key=lambda one: abs(one.line - adding_line), default=None)
 
 
+def emptying_line(program: ast.Module, name: str) -> BoundingLine | None:
+    """A line that takes items out of another file's container, which it reaches as an attribute `name`."""
+    nodes = list(ast.walk(program))
+    reached = {ast.unparse(one) for one in nodes if isinstance(one, ast.Attribute) and one.attr == name}
+    reached.discard(f"self.{name}")  # That is a container of this file's own.
+    lines = (getattr(one, "lineno", 0) for one in nodes if any(_removes(one, words) for words in reached))
+    return next(map(BoundingLine, lines), None)
+
+
 def _scope(container: ast.expr, round_it: _Above) -> ast.AST:
     """The class, function or module in which the same words mean the same container."""
     variable = next((one.id for one in ast.walk(container) if isinstance(one, ast.Name)), None)

@@ -52,6 +52,7 @@ class Variable(NamedTuple):
     name: str
     address: int  # Of its value.
     frame: Frame
+    in_main_thread: bool = False
 
 
 _DECODER = msgspec.json.Decoder(list[_Thread])
@@ -76,8 +77,8 @@ def read_pyspy_json(data: bytes) -> Member:
 def read_variables(data: bytes) -> list[Variable]:
     """The local variables of every thread, from the outermost frame inwards. Raises ValueError for anything else."""
     return [
-        Variable(local.name, local.addr, Frame(frame.name, frame.filename))
-        for thread in reversed(_DECODER.decode(decode(data)))
+        Variable(local.name, local.addr, Frame(frame.name, frame.filename), in_main_thread=number == 0)
+        for number, thread in enumerate(reversed(_DECODER.decode(decode(data))))
         for frame in reversed(thread.frames)
         for local in frame.locals or ()
     ]

@@ -117,9 +117,9 @@ class Census:
     def growing(self) -> list[Found]:
         """The containers that grew, those that gained most bytes first."""
         by_name: dict[tuple[Root, str], list[_Watched]] = defaultdict(list)
-        for watched in filter(_has_grown, self._watched):
+        for watched in filter(_rises, self._watched):
             by_name[watched.place.root, watched.place.name].append(watched)
-        found = [self._describe(alike) for alike in by_name.values()]
+        found = [self._describe(alike) for alike in by_name.values() if _have_grown(alike)]
         return sorted(found, key=lambda one: _gain(one.container), reverse=True)[:_MOST_REPORTED]
 
     def _count(self, watched: _Watched) -> bool:
@@ -242,10 +242,13 @@ def _is_users_file(file: str) -> bool:
     return file.endswith(".py") and is_users(Frame("", file))
 
 
-def _has_grown(watched: _Watched) -> bool:
-    """Whether it grew at more than one count, or at any of a few."""
-    rises = sum(after[1] > before[1] for before, after in pairwise(watched.lengths))
-    return rises >= (2 if len(watched.lengths) > _FEW_COUNTS else 1)
+def _rises(watched: _Watched) -> int:
+    return sum(after[1] > before[1] for before, after in pairwise(watched.lengths))
+
+
+def _have_grown(alike: list[_Watched]) -> bool:
+    """Whether the containers grew more than once between them, or at any of a few counts."""
+    return sum(map(_rises, alike)) > 1 or len(alike[0].lengths) <= _FEW_COUNTS
 
 
 def _items_per_second(watched: _Watched) -> float:

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from gpudoctor.probes.job.memory.host import (
     read_shm_held,
     tightest_limit,
 )
+from gpudoctor.probes.job.memory.malloc import Torn, find_malloc
 from gpudoctor.probes.proc.process_memory import Memory
 from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.window import Window
@@ -29,6 +31,7 @@ _SECONDS_A_PROCESS = 0.002  # Between readings of the host. One reading takes a 
 _SHARED_ROUNDS = 6
 _REST_AFTER_PAGE_TABLES = 3  # Times as long as walking them took.
 _REST_AFTER_MAPS = 10
+_FEWEST_POINTS_FOR_A_FLOOR = POINTS // 3
 
 
 class Recording:
@@ -81,9 +84,7 @@ class Suspects:
         return list(dict.fromkeys(pid for rise, pid in rises if rise >= _SMALLEST_RISE))
 
 
-def watch_host(
-    proc: ProcFs, pids: Sequence[int], window: Window, every: float, suspects: Suspects
-) -> list[Pool]:
+def watch_host(proc: ProcFs, pids: Sequence[int], window: Window, every: float) -> list[Pool]:
     """One pool for each limit that some of the processes will meet first."""
     by_cgroup: dict[bytes | None, HostLimit] = {}
     under: dict[HostLimit, list[int]] = defaultdict(list)
@@ -101,8 +102,6 @@ def watch_host(
         for pid, resident in readings.items():
             for recording, value in zip(own[pid], resident, strict=True):
                 recording.add(value)
-        if suspects.is_due():
-            suspects.note(0, {pid: [held.curve] for pid, (held, _, _) in own.items()})
     shares = {
         pid: Share(pid=pid, held=held.finished(), peak=peak.finished(), mapped=mapped.in_brief())
         for pid, (held, peak, mapped) in own.items()
@@ -119,6 +118,52 @@ def watch_host(
         )
         for limit, recording in used.items()
     ]
+
+
+class _MallocGauge:
+    def __init__(self, proc: ProcFs, pid: int, window: Window, stack: contextlib.ExitStack) -> None:
+        self._proc, self._pid = proc, pid
+        self.in_use, self.kept = Recording(window), Recording(window)
+        self._malloc = None
+        with contextlib.suppress(OSError):
+            pagemap = os.open(proc.path(pid, "pagemap"), os.O_RDONLY)
+            stack.callback(os.close, pagemap)
+            self._malloc = find_malloc(proc, pid, stack.enter_context(Memory(proc, pid)), pagemap)
+
+    def read(self) -> None:
+        with contextlib.suppress(OSError, Torn):
+            before = read_resident(self._proc, self._pid)
+            kept = self._malloc.kept() if self._malloc else 0
+            after = read_resident(self._proc, self._pid)
+            if before and after:
+                # A chunk that went back to the kernel meanwhile must not be taken off twice.
+                self.in_use.add(max(before.anonymous, after.anonymous) - kept)
+                self.kept.add(kept)
+
+    @property
+    def has_a_floor(self) -> bool:
+        return self._malloc is not None and len(self.in_use.curve) >= _FEWEST_POINTS_FOR_A_FLOOR
+
+
+def watch_malloc(
+    proc: ProcFs, pids: Sequence[int], window: Window, every: float, suspects: Suspects
+) -> dict[int, tuple[Curve, Curve]]:
+    """For each process whose malloc can be read, what it has in use and what malloc keeps."""
+    with contextlib.ExitStack() as stack:
+        gauges = {pid: _MallocGauge(proc, pid, window, stack) for pid in pids}
+        due = 0.0
+        for _ in window.ticks(every):
+            if window.elapsed < due:
+                continue
+            began = time.process_time()
+            for gauge in gauges.values():
+                gauge.read()
+            due = window.elapsed + _REST_AFTER_PAGE_TABLES * (time.process_time() - began)
+            if suspects.is_due():
+                suspects.note(0, {pid: [gauge.in_use.curve] for pid, gauge in gauges.items()})
+    return {
+        pid: (one.in_use.finished(), one.kept.in_brief()) for pid, one in gauges.items() if one.has_a_floor
+    }
 
 
 def watch_sharing(proc: ProcFs, pids: Sequence[int], window: Window) -> dict[int, Curve]:
