@@ -106,7 +106,7 @@ def test_a_dataset_that_is_being_loaded_is_not_called_a_leak(jobs):
 
     def look():
         report = gpudoctor_json("why-oom", "--window", 3, pid)
-        return "in one call of __init__()" in str(report["findings"]) and report
+        return "in one call of Rows.__init__()" in str(report["findings"]) and report
 
     assert wait_until(look, 120)["verdict"] == "unclear"
 

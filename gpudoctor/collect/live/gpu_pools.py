@@ -54,8 +54,8 @@ def gpu_pools(
             shares[index][pid] = Share(pid=pid, held=held)
     for pid in allocators.keys() & processes.keys():
         for ordinal, allocator in allocators[pid].items():
-            if (index := _index_of(ordinal, processes[pid], curves.driver.gpus)) is not None:
-                shares[index].setdefault(pid, Share(pid=pid)).allocator = allocator
+            if (card := _index_of(ordinal, processes[pid], curves.driver.gpus)) is not None:
+                shares[card].setdefault(pid, Share(pid=pid)).allocator = allocator
     if not shares and curves.driver.gpus:  # Nothing ties the job to a card, so torch's figures stand alone.
         return gpu_pools(processes, GpuCurves(Driver(state="absent"), {}, {}), allocators)
     gpus = {gpu.index: gpu for gpu in curves.driver.gpus}

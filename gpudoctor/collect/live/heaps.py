@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from gpudoctor.frameworks.registry.stacks import is_users
+from gpudoctor.frameworks.registry.stacks import bare_name, is_users
 from gpudoctor.model.memory import Container
 from gpudoctor.model.stacks import Frame
 from gpudoctor.probes.deadline import NoAnswer, in_child
@@ -106,9 +106,10 @@ class _Search:
 def _loading_call(variables: Sequence[Variable]) -> Variable | None:
     """The first variable of a function that loads or builds something. Its address tells one call from the next."""
     for one in variables:
-        if not one.in_main_thread or one.frame.function in _FETCHES_A_BATCH:
+        function = bare_name(one.frame)
+        if not one.in_main_thread or function in _FETCHES_A_BATCH:
             return None
-        if _LOADS.fullmatch(one.frame.function):
+        if _LOADS.fullmatch(function):
             return one
     return None
 
