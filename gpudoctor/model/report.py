@@ -106,6 +106,11 @@ class Report(Result, kw_only=True):
         return self.verdict in ("hung", "failed") and not self.stopped
 
     @property
+    def cannot_go_on(self) -> bool:
+        """Whether a live job is proven to be stuck. Only then is its standstill called a problem."""
+        return self.verdict == "hung" and self.proof is not None and not self.suspended
+
+    @property
     def only_stops(self) -> bool:
         """Whether it is about a log that leaves off at work or idle, with nothing against the job."""
         return (

@@ -46,15 +46,15 @@ def test_each_job_gets_a_row_and_each_fault_a_command(tmp_path):
         glance = gpudoctor_json(env=nvml)
     validate(glance, "glance")
     jobs = {job["pid"]: job for job in glance["jobs"]}
-    assert list(jobs) == [stuck, bad, good]
-    assert [job["report"]["verdict"] for job in jobs.values()] == ["hung", "progressing", "progressing"]
+    assert list(jobs) == [bad, stuck, good]
+    assert [job["report"]["verdict"] for job in jobs.values()] == ["progressing", "hung", "progressing"]
     assert jobs[good]["step_seconds"] >= 0.015 and jobs[good]["gpu_busy"] in (0.97, None)
     assert "host" in {pool["pool"] for pool in jobs[good]["headroom"]}
     found = [(one["code"], one["command"]) for one in glance["findings"] if one["code"] != "host-oom"]
     assert found[:3] == [
         ("gpu-hardware", "gpudoctor check"),
-        ("sleep", f"gpudoctor why-hang {stuck}"),
         ("loss-nan", "gpudoctor causes loss-nan"),
+        ("sleep", f"gpudoctor why-hang {stuck} --window 30"),
     ]
     assert glance["verdict"] == "problem"
 
@@ -75,9 +75,9 @@ def test_on_other_nodes_the_advice_repeats_the_way_in(tmp_path):
         done = gpudoctor(*way_in, "--json")
     glance = json.loads(done.stdout)
     [job], [stall] = glance["jobs"], [one for one in glance["findings"] if one["job"]]
-    assert done.returncode == 1 and job["hosts"] == ["n1"] and job["headroom"]
+    assert stall["severity"] == "warning" and job["hosts"] == ["n1"] and job["headroom"]
     assert f"sleeper.py:{LINE}" in stall["evidence"][0]
-    assert stall["command"] == "gpudoctor why-hang --hosts n1 --exec 'env NODE={host}'"
+    assert stall["command"] == "gpudoctor why-hang --hosts n1 --exec 'env NODE={host}' --window 30"
     assert {check["host"] for check in glance["checks"]} == {"n1"}
 
 

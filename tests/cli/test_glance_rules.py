@@ -62,6 +62,36 @@ def test_it_agrees_with_why_hang_and_fits_on_a_screen():
         assert len(lines) <= 23 and max(map(len, lines)) <= 80, answer.look
 
 
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        ("plain/lock_taken_twice", "problem"),
+        ("plain/http_never_answered", "unclear"),
+        ("plain/polls_for_next_checkpoint", "unclear"),
+        ("plain/queued_rotating_training_log", "unclear"),
+    ],
+)
+def test_a_standstill_is_a_problem_only_with_proof(name, verdict):
+    result = glance(ANSWERS[name].evidence())
+    [finding] = result.findings
+    assert result.verdict == verdict and ", at " in finding.evidence[0]
+    assert finding.command.endswith("--window 30") == (verdict == "unclear")
+
+
+def test_no_longer_look_is_advised_for_a_standstill_that_is_already_long():
+    job = ANSWERS["plain/http_never_answered"].evidence()
+    job.window = 300.0
+    [finding] = glance(job).findings
+    assert (finding.severity, "--window" in finding.command) == ("warning", False)
+
+
+def test_a_suspended_job_is_no_problem_and_is_told_how_to_go_on():
+    job = ANSWERS["plain/lock_taken_twice"].evidence()
+    job.members[0].state = "T"
+    result = glance(job)
+    assert result.verdict == "unclear" and result.findings[0].commands[0].startswith("kill -CONT")
+
+
 def test_a_crowded_node_still_fits_with_the_worst_first():
     names = [HEALTHY] * 20 + [name for name in ANSWERS if name.startswith("demo/")]
     checks = [problem("driver", f"n{number}") for number in range(30)]

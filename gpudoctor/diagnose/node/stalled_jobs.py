@@ -13,7 +13,7 @@ from gpudoctor.model.wording import count, duration
 
 def worth_watching(reports: Iterable[Report], hang_after: float, seconds_left: float) -> bool:
     """Whether a stall that is younger than `hang_after` could reach that age in the time left."""
-    ages = [report.stalled_seconds or 0 for report in reports if _cannot_go_on(report)]
+    ages = [report.stalled_seconds or 0 for report in reports if report.cannot_go_on]
     return any(0 < hang_after - age <= seconds_left for age in ages)
 
 
@@ -38,20 +38,11 @@ def judge_jobs(reports: Mapping[int, Report], gaps: Sequence[Gap], hang_after: f
     return check
 
 
-def _is_stalled(report: Report) -> bool:
-    return report.verdict == "hung" and not report.suspended
-
-
-def _cannot_go_on(report: Report) -> bool:
-    """A probe or an epilog may act on a problem, so that takes the proof that `run` needs."""
-    return _is_stalled(report) and report.proof is not None
-
-
 def _measures(reports: Mapping[int, Report]) -> list[Measure]:
     return [
         Measure("job_stalled_seconds", report.stalled_seconds, {"pid": str(pid), "program": report.job or ""})
         for pid, report in reports.items()
-        if _is_stalled(report) and report.stalled_seconds is not None
+        if report.verdict == "hung" and not report.suspended and report.stalled_seconds is not None
     ]
 
 
@@ -59,7 +50,7 @@ def _finding(pid: int, report: Report, hang_after: float) -> Finding:
     seconds = report.stalled_seconds or 0.0
     return replace(
         report.findings[0],
-        severity="error" if _cannot_go_on(report) and seconds >= hang_after else "info",
+        severity="error" if report.cannot_go_on and seconds >= hang_after else "info",
         summary=f"{report.job} has stood still for at least {duration(seconds)}: {report.headline}",
         commands=[_why_hang(pid)],
     )

@@ -19,6 +19,7 @@ from gpudoctor.diagnose.timing.gpu_loads import gpu_loads, load_gaps
 from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
 from gpudoctor.diagnose.verdict.memory import judge_memory
+from gpudoctor.diagnose.verdict.standstill import LASTING_SECONDS
 from gpudoctor.model.checkup import Check
 from gpudoctor.model.commands import as_typed
 from gpudoctor.model.evidence import Evidence
@@ -40,7 +41,7 @@ _STATES = {
     "unclear": "the job showed no progress",
     "failed": "the job has failed",
     "starting": "the job is starting",
-    "idle": "the job is idle",
+    "idle": "the job waits for work",
     "dead": "the job is dead",
 }
 
@@ -68,7 +69,7 @@ class _JudgedJob(NamedTuple):
     @property
     def urgency(self) -> tuple[bool, bool, bool, bool]:
         report, severities = self.row.report, {one.severity for one in self.troubles}
-        return not report.lasting, report.verdict != "hung", "error" not in severities, not severities
+        return not report.lasting, "error" not in severities, report.verdict != "hung", not severities
 
 
 def judge_glance(seen: Sighting, scope: Scope) -> Glance:
@@ -146,15 +147,20 @@ def _standstill(report: Report, evidence: Evidence, scope: Scope, pid: int | Non
     if report.verdict == "progressing" or report.state == "idle":
         return
     finding = replace(report.findings[0], evidence=_last_place(report) or report.findings[0].evidence)
-    may_be_a_pause = report.verdict == "hung" and not report.lasting
-    if report.verdict == "unclear" or (may_be_a_pause and seconds_worth_waiting(evidence)):
+    why_hang = scope.command("why-hang", pid)
+    if report.state == "dead":
+        yield _problem(finding, scope.command_for_nodes("fds"))
+    elif report.lasting and not report.suspended:
+        yield _problem(finding, why_hang)
+    elif report.suspended or (report.verdict == "hung" and (report.stalled_seconds or 0) > LASTING_SECONDS):
+        # Somebody may mean it to stand still, and no longer look will tell.
+        yield copy_as(Trouble, finding, severity="warning", command=why_hang)
+    elif report.cannot_go_on and not seconds_worth_waiting(evidence):
+        finding.inferred = ["a pause would look the same, so look again before you cancel", *finding.inferred]
+        yield _problem(finding, why_hang)
+    else:
         longer = scope.command("why-hang", pid, "--window", _LONGER_WINDOW)
         yield _suspicion(finding, longer, "A longer look may tell a hang from a pause.")
-        return
-    if may_be_a_pause:
-        finding.inferred = ["a pause would look the same, so look again before you cancel", *finding.inferred]
-    is_dead = report.state == "dead"
-    yield _problem(finding, scope.command_for_nodes("fds") if is_dead else scope.command("why-hang", pid))
 
 
 def _last_place(report: Report) -> list[str]:
