@@ -55,6 +55,7 @@ CAUSES = (
                 needs=Facts(standing="unnumbered"),
                 text="Compare the ranks' lines with `gpudoctor stacks`, and run the job under `gpudoctor run`, "
                 "which turns torch's flight recorder on.",
+                because="no sequence number shows whether they are in one call, or even in one process group",
             ),
         ),
         restart="yes",

@@ -128,6 +128,7 @@ FRAMEWORK = Framework(
         KeptLocals(
             "torch/distributed/distributed_c10d.py",
             ("dst", "src", "group_dst", "group_src", "rank", "world_size"),
+            options=("group",),
         ),
         KeptLocals("torch/multiprocessing/spawn.py", (SPAWN_INDEX,)),
         KeptLocals("torch/utils/cpp_extension.py", paths=("build_directory",)),

@@ -1,5 +1,7 @@
 """Changes to a look's evidence under which the laws say what may happen to its answer. Each returns a copy."""
 
+import re
+
 import msgspec
 
 from gpudoctor.model.evidence import Evidence
@@ -59,6 +61,9 @@ def renumbered(evidence, numbers):
     for member in evidence.members:
         member.rank = new(member.rank)
         for thread in member.threads:
+            if thread.rank_test:
+                test = thread.rank_test.replace("rank > 0", "rank != 0")
+                thread.rank_test = re.sub(r"(?<=rank [=!]= )\d+", lambda old: str(new(int(old[0]))), test)
             for _, facts in [(0, thread.facts), *(thread.series.facts if thread.series else [])]:
                 for name in facts.keys() & {"src", "dst"}:
                     if facts[name].isdigit():

@@ -20,6 +20,7 @@ from gpudoctor.diagnose.waits.servers import accepts_requests, awaits_a_message,
 from gpudoctor.diagnose.waits.thread_graph import ThreadGraph
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.failures import Failures
+from gpudoctor.model.rank_names import singles_out
 from gpudoctor.model.wording import Phrase, rank_list
 
 Vertex = int | SyncPoint  # An int is an id in the rank table.
@@ -267,6 +268,8 @@ class _WaitGraph:
         if len(guarded) != 1 or self._table.unseen():
             return
         [(side, test)] = guarded
+        if not singles_out(test, side.waiters):
+            return
         blame.culprits = sorted(side.waiters)
         blame.inferred.append(
             f"the ranks split evenly; the suspect is {rank_list(side.waiters)}, whose call is inside `{test}`"

@@ -92,9 +92,18 @@ class StackInference:
             by_site[wait.frame if wait and wait.operation else None].append(rank)
         if len(by_site) < 2 or None in by_site:
             return [point]
+        if point.track is None and self._may_be_in_other_groups(point.waiters):
+            return [point]
         sides = [replace(point, waiters=ranks, disputed=True) for ranks in by_site.values()]
         await_each_other(sides)
         return sides
+
+    def _may_be_in_other_groups(self, ranks: Iterable[int]) -> bool:
+        """Whether `ranks` may rightly be in different calls. A stack shows that a call has a group, not which."""
+        threads = [self._chains[rank].last.thread for rank in ranks]
+        if any(thread.rank_test for thread in threads):
+            return False
+        return any("group" in thread.facts or "group=" in (thread.source or "") for thread in threads)
 
     def _missing_from(self, point: SyncPoint, free: set[int], waiting: set[int]) -> list[int]:
         """Whom a sync point waits for, when nobody whose numbers we have is behind."""
@@ -195,11 +204,11 @@ class StackInference:
         for point in counted:
             point.awaited = point.awaited or apart
         if not (free or leaving or self._unseen):
-            _set_against_each_other(from_stacks, counted)
+            _set_against_each_other(from_stacks, counted, self._may_be_in_other_groups(_waiters(vague)))
 
 
-def _set_against_each_other(from_stacks: list[SyncPoint], counted: list[SyncPoint]) -> None:
-    """Join sync points where every rank waits for another: different calls then wait for each other."""
+def _set_against_each_other(from_stacks: list[SyncPoint], counted: list[SyncPoint], has_groups: bool) -> None:
+    """Join sync points where every rank waits for another: different calls of one group then wait for each other."""
     exchanging = [
         rank for point in from_stacks + counted if point.kind == "exchange" for rank in point.waiters
     ]
@@ -216,7 +225,7 @@ def _set_against_each_other(from_stacks: list[SyncPoint], counted: list[SyncPoin
         return
     if len(vague) == 1 and vague[0].op in POINT_TO_POINT:
         vague[0].kind, vague[0].awaited = "exchange", vague[0].waiters
-    elif _are_different_calls(vague):
+    elif _are_different_calls(vague) and not has_groups:
         await_each_other(vague)
 
 

@@ -86,6 +86,7 @@ class KeptLocals(Struct, frozen=True):
     path: str  # A part of the file's path.
     numbers: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()  # Of these, only that they are not None.
     kept_as: dict[str, str] = {}  # Another name, for one that a second file uses for something else.
 
 

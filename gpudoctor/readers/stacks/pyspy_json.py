@@ -113,6 +113,8 @@ def _facts(frames: list[_Frame]) -> dict[str, str]:
                 facts.setdefault(name, value[1:-1])
             elif local.name in kept.numbers and _NUMBER.fullmatch(value):
                 facts.setdefault(name, value)
+            elif local.name in kept.options and value not in ("", "None"):
+                facts.setdefault(name, "given")
         if is_child_entry(Frame(frame.name, frame.filename)):
             break  # The frames beyond are the parent's, frozen at the fork.
     if checksum:

@@ -5,14 +5,14 @@ import functools
 import re
 from collections.abc import Container, Iterator
 
+from gpudoctor.model.rank_names import has_vague_rank, singles_out
+
 _ABOUT_THE_RANK = re.compile(
     r"(?i)(?<![a-z])(?<!lora_)rank(?![a-z])|process_(?:index|zero|id)|(?:global|local)_zero|main_process"
     r"|is_(?:main|master|chief|root|leader|primary)|master_process"
 )
 # `local_rank != -1` and `rank is None` ask whether the job is distributed, which is the same on every rank.
 _ABOUT_THE_JOB = ("== -1", "!= -1", ">= 0", "> -1", "< 0", "is None", "is not None")
-# Alone, the word is as often that of a matrix, as in LoRA's `self.r = rank`.
-_ANY_KIND_OF_RANK = "rank"
 
 
 def rank_test_around(source: ast.Module, line: int) -> str | None:
@@ -64,14 +64,12 @@ def _depends_on_the_rank_alone(value: ast.expr) -> bool:
     """Whether it is the rank or a test of it. A model or a path that is made from the rank is neither."""
     if isinstance(value, ast.BoolOp):
         return any(map(_depends_on_the_rank_alone, value.values))
-    if isinstance(value, ast.Compare | ast.UnaryOp):
-        return _is_about_the_rank(value)
-    if isinstance(value, ast.Call) and _name_of(value.func) == "int":
-        return _is_about_the_rank(value)
-    if isinstance(value, ast.Call):
-        return _ABOUT_THE_RANK.search(_name_of(value.func)) is not None
-    name = _name_of(value)
-    return name != _ANY_KIND_OF_RANK and _ABOUT_THE_RANK.search(name) is not None
+    is_a_cast = isinstance(value, ast.Call) and _name_of(value.func) == "int"
+    if is_a_cast or isinstance(value, ast.Compare | ast.UnaryOp):
+        # A new name hides the old one, so `use_lora = rank > 0` must not pass.
+        return _is_about_the_rank(value) and singles_out(f"if {ast.unparse(value)}", [0])
+    name = f"{_name_of(value.func)}()" if isinstance(value, ast.Call) else _name_of(value)
+    return _ABOUT_THE_RANK.search(name) is not None and not has_vague_rank(name)
 
 
 def _name_of(node: ast.AST) -> str:
