@@ -24,7 +24,9 @@ def print_stacks(screen: Screen, stacks: MergedStacks, show_idle: bool) -> None:
             pids = f"  pid {listing(group.pids, 3)}" if group.pids and len(group.hosts) < 2 else ""
             pids += f"  on {host_list(group.hosts)}" if several_hosts else ""
             code = f"  [{group.code}]" if group.code else ""
-            screen.hanging(Text(), Text.assemble(plain(title_of(group), "bold"), plain(pids + code, "dim")))
+            screen.hanging(
+                Text(), Text.assemble(plain(title_of(group, stacks), "bold"), plain(pids + code, "dim"))
+            )
             for frame in group.frames:
                 style = "dim" if frame.native or _INSTALLED.match(frame.file) else ""
                 screen.print(plain(f"    {frame_text(frame)}", style), soft_wrap=True)
@@ -34,8 +36,10 @@ def print_stacks(screen: Screen, stacks: MergedStacks, show_idle: bool) -> None:
     screen.gaps(stacks.gaps)
 
 
-def title_of(group: StackGroup) -> str:
+def title_of(group: StackGroup, stacks: MergedStacks) -> str:
     owner = rank_list(group.ranks) if group.ranks else group.role
+    if group.ranks and stacks.world_size == 1:  # Whoever runs a plain script has no ranks in mind.
+        owner = "the process"
     if group.ranks and group.role != "rank":
         noun = _NOUNS.get(group.role, group.role)
         owner = f"{count(group.thread_count, noun, 'children' if noun == 'child' else None)} of {owner}"

@@ -379,3 +379,15 @@ def test_a_model_is_one_function_under_each_of_its_callers():
     first, second = report_on(step_of, 1).time_spent
     assert (first.caller, first.line, first.share) == ("estimate_loss", 99, pytest.approx(0.75, abs=0.06))
     assert (second.function, second.caller, second.blocked) == ("forward", None, False)
+
+
+def test_the_page_counts_a_functions_stacks_as_one():
+    def evaluates(rank, step):
+        leaves = (Frame(name, "/venv/lib/python3.11/site-packages/acme/ops.py", 1) for name in "abc")
+        seconds = 0.05 if rank == 1 else 0.0
+        parts = [Work((leaf, *line("estimate_loss", 30 + n)), seconds) for n, leaf in enumerate(leaves)]
+        return [*parts, *healthy(rank, step)]
+
+    first = judge_speed(simulate(evaluates)).detail.stacks[0]
+    assert first.frames == [Frame("estimate_loss", "/job/train.py"), MAIN]
+    assert (first.late, first.rest) == (pytest.approx(0.15 / 0.35, abs=0.1), 0.0)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gpudoctor.diagnose.timing.places import WAITING
 from gpudoctor.diagnose.timing.survey import Survey
+from gpudoctor.diagnose.timing.time_spent import cut_at_function, loop_functions
 from gpudoctor.diagnose.timing.timelines import Timeline
 from gpudoctor.diagnose.waits.frames import read_stack
 from gpudoctor.model.slowness import RankShares, SlowDetail, StackShare
@@ -39,8 +40,9 @@ def detail_of(survey: Survey, culprits: Sequence[int]) -> SlowDetail:
         longest = max(step.waits.values())
         for rank, waited in step.waits.items():
             lateness[rank].append(round(longest - waited, 4))
-    late = _stack_shares([one for rank, one in survey.timelines.items() if rank in culprits or not culprits])
-    rest = _stack_shares([one for rank, one in survey.timelines.items() if culprits and rank not in culprits])
+    timelines, loop = survey.timelines.items(), loop_functions(survey.timelines)
+    late = _stack_shares([one for rank, one in timelines if rank in culprits or not culprits], loop)
+    rest = _stack_shares([one for rank, one in timelines if culprits and rank not in culprits], loop)
     stacks = [
         StackShare(
             frames=list(frames),
@@ -64,10 +66,13 @@ def _arrivals_tell(survey: Survey, culprits: Sequence[int]) -> bool:
     return any(rank in culprits for rank, _ in lasts.most_common(1))
 
 
-def _stack_shares(timelines: Sequence[Timeline]) -> dict[tuple[Frame, ...], float]:
+def _stack_shares(
+    timelines: Sequence[Timeline], loop: set[tuple[str, str]]
+) -> dict[tuple[Frame, ...], float]:
     seconds: dict[tuple[Frame, ...], float] = defaultdict(float)
     for timeline in timelines:
+        stacks = [cut_at_function(frames, loop) for frames in timeline.stacks]
         for stack, lasted in timeline.visits(timeline.start, timeline.end):
-            seconds[tuple(timeline.stacks[stack])] += lasted
+            seconds[stacks[stack]] += lasted
     total = sum(seconds.values())
     return {frames: spent / total for frames, spent in seconds.items() if total}

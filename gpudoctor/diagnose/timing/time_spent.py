@@ -1,11 +1,14 @@
 """Divide a job's time among the user's own functions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpudoctor.diagnose.timing.places import Lines, Place, State
 from gpudoctor.diagnose.timing.timelines import Timeline
+from gpudoctor.frameworks.registry.stacks import is_users
 from gpudoctor.model.profile import Blocker
 from gpudoctor.model.slowness import TimeSpent
 from gpudoctor.model.stacks import Frame
@@ -42,12 +45,7 @@ class _Row(NamedTuple):
 
 def time_spent(timelines: Mapping[int, Timeline]) -> list[TimeSpent]:
     """The largest parts of the ranks' mean time. They do not overlap."""
-    shares: dict[Place, float] = defaultdict(float)
-    for timeline in timelines.values():
-        for place, seconds in timeline.whole.places.items():
-            if place.lines:
-                shares[place] += seconds / timeline.seconds / len(timelines)
-    loop = _loop_functions(shares)
+    shares, loop = _shares(timelines), loop_functions(timelines)
     rows: dict[_Row, dict[Frame, float]] = defaultdict(lambda: defaultdict(float))
     for place, share in shares.items():
         frame, row = _row_of(place, loop)
@@ -57,8 +55,34 @@ def time_spent(timelines: Mapping[int, Timeline]) -> list[TimeSpent]:
     return [one for one in found if one.share >= _SMALLEST_SHARE] or found
 
 
-def _loop_functions(shares: Mapping[Place, float]) -> set[tuple[str, str]]:
+def cut_at_function(frames: Sequence[Frame], loop: set[tuple[str, str]]) -> tuple[Frame, ...]:
+    """Return the stack without what lies inside the function that `time_spent` would credit it to."""
+    lines = _outside_the_model(tuple(filter(is_users, frames)))
+    if not lines:
+        return tuple(frames)
+    depth = frames.index(lines[0])
+    if _function_of(lines[0]) not in loop:
+        return _without_line(frames[depth]), *frames[depth + 1 :]
+    called = frames[depth - 1 : depth] if depth else ()
+    return *map(_without_line, called), *frames[depth:]
+
+
+def _without_line(frame: Frame) -> Frame:
+    return replace(frame, line=None)
+
+
+def _shares(timelines: Mapping[int, Timeline]) -> dict[Place, float]:
+    shares: dict[Place, float] = defaultdict(float)
+    for timeline in timelines.values():
+        for place, seconds in timeline.whole.places.items():
+            if place.lines:
+                shares[place] += seconds / timeline.seconds / len(timelines)
+    return shares
+
+
+def loop_functions(timelines: Mapping[int, Timeline]) -> set[tuple[str, str]]:
     """The functions that are nearly always on the stack: the training loop's, and those that called it."""
+    shares = _shares(timelines)
     present: Counter[tuple[str, str]] = Counter()
     for place, share in shares.items():
         present.update(dict.fromkeys(map(_function_of, place.lines), share))
