@@ -37,6 +37,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     listens: bool = False  # It has a TCP port open for connections.
     has_inbox: bool = False  # It awaits a message on a ZeroMQ address of its own that its job does not use.
     has_remote_peer: bool = False  # It has a TCP connection to another machine.
+    has_client: bool = False  # A connection to its port is open, and has brought data.
     unanswered_seconds: float | None = None  # For how long a client has waited for its first byte from it.
     left_over: bool = False  # A rank started it, and has died.
     child_ended: bool = False  # A child of its exited during the look, and has not been waited for yet.

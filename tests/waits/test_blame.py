@@ -267,6 +267,50 @@ def test_a_group_that_one_rank_has_never_used_is_a_mismatch_and_the_source_break
 
 
 @pytest.mark.parametrize(
+    ("test", "number", "blamed"),
+    [
+        ("if rank == 1", 1, True),
+        ("if not (rank != 0)", 0, True),
+        ("else of if rank > 0", 0, True),
+        ("if RANK in {-1, 0}", 0, True),
+        ("if dist.get_rank() > 0", 1, True),
+        ("if args.local_rank % 2", 1, True),
+        ("if rank % 2", 1, True),
+        ("if rank == world_size - 1", 1, True),
+        ("@rank_zero_only", 0, True),
+        ("if self.rank > 0", 1, False),
+        ("if config.adapter_rank", 1, False),
+        ("if not (rank == 0)", 1, False),
+        ("if rank == 8", 1, False),
+    ],
+)
+def test_a_rank_that_may_be_a_matrixs_breaks_no_tie(test, number, blamed):
+    members = [rank(0, op="barrier"), rank(1, op="all_reduce")]
+    members[number].threads[0].rank_test = test
+    assert outcome(live(members)) == ("hung", "collective-mismatch", [number] * blamed)
+
+
+@pytest.mark.parametrize("op", ["barrier", "all_reduce"])
+def test_without_numbers_calls_that_name_a_group_may_rightly_differ(op):
+    members = [rank(0, op=op), *(rank(n, op="all_reduce", group="given") for n in (1, 2))]
+    members[0].threads[0].frames[-1] = Frame("evaluate", "/job/train.py", 70)
+    report = live(members)
+    assert outcome(report) == ("hung", "collective-wait", [])
+    assert "one process group" in " ".join(report.findings[0].inferred)
+    members[0].threads[0].rank_test = "if rank == 0"
+    assert outcome(live(members)) == ("hung", "collective-mismatch", [0])
+
+
+@pytest.mark.parametrize(("role", "state"), [("launcher", "starting"), ("rank", None)])
+def test_a_launcher_that_reads_torch_in_is_only_starting(role, state):
+    importing = rank(0, "read")
+    importing.role, importing.rank = role, 0 if role == "rank" else None
+    importing.threads[0].counters = counted(ran=1.0, slices=50, io_bytes=10**7)
+    report = live([importing])
+    assert (report.verdict, report.state) == ("unclear" if state else "progressing", state)
+
+
+@pytest.mark.parametrize(
     ("op", "cause"), [("all_reduce", "collective-mismatch"), ("broadcast", "collective-wait")]
 )
 def test_one_operation_from_different_lines(op, cause):

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.readers.saved import read_saved
@@ -84,3 +85,32 @@ def test_only_ranks_that_combine_data_show_that_an_unknown_server_has_work(op, s
         call.op, call.shape = op, shape
     report = judge(evidence)
     assert (report.state, report.verdict) == (state, "unclear" if state else "hung")
+
+
+def beside_a_busy_replica(name):
+    """A data-parallel server: its first replica is that of `busy`, and its second, with ranks 2 and 3, of `name`."""
+    server, second = load("busy"), load(name)
+    engine = engine_of(second)
+    for member in (one for one in second.members if one.role != "launcher"):
+        member.pid += 1000
+        if member is not engine:
+            member.rank, member.parent = member.rank + 2, member.parent + 1000
+        server.members.append(member)
+    server.tracks += (replace(one, rank=one.rank + 2, group=f"b{one.group}") for one in second.tracks)
+    server.groups |= {f"b{group}": [rank + 2 for rank in ranks] for group, ranks in second.groups.items()}
+    server.world_size = 4
+    return server, engine
+
+
+@pytest.mark.parametrize("name", [name for name in LOOKS if LOOKS[name][0] == "hung"])
+def test_a_busy_replica_does_not_clear_a_stuck_one(name):
+    server, engine = beside_a_busy_replica(name)
+    report = judge(server)
+    assert report.verdict == "unclear"
+    assert set(report.culprit_ranks) <= {rank + 2 for rank in LOOKS[name][2]}
+    assert f"(pid {engine.pid}) finished no work" in " ".join([report.headline, *report.findings[0].evidence])
+
+
+@pytest.mark.parametrize("name", ["busy", "idle"])
+def test_replicas_that_work_or_rest_are_progressing(name):
+    assert judge(beside_a_busy_replica(name)[0]).verdict == "progressing"

@@ -69,6 +69,7 @@ def server(start, tmp_path):
 def test_a_server_without_requests_is_idle(server):
     report = look(server[0])
     assert (report["verdict"], report["state"], report["culprit_ranks"]) == ("unclear", "idle", [])
+    assert "or has lost one" in report["headline"]
 
 
 @pytest.mark.parametrize(("work", "cause"), [(STUCK, "file-io"), ("threading.Event().wait()", "lock-wait")])
@@ -85,6 +86,43 @@ def test_a_stuck_engine_that_nobody_waits_for_is_only_a_suspect(server):
     ask(STUCK).close()
     report = look(pid)
     assert (report["verdict"], report["state"], report["cause"]) == ("unclear", None, "file-io")
+
+
+def test_a_handler_that_sticks_on_a_connection_that_was_answered_before_is_a_suspect(start, tmp_path):
+    pid = start("""
+        import socketserver
+        os.mkfifo("weights")
+        class Handler(socketserver.StreamRequestHandler):
+            def handle(self):
+                self.wfile.write(self.rfile.readline())
+                self.rfile.readline(); ready("request"); open("weights")
+        server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
+        ready(); server.serve_forever()
+        """)
+    [port] = psutil.Process(pid).net_connections()
+    with socket.create_connection(port.laddr) as client:
+        client.sendall(b"one\ntwo\n")
+        wait_until((tmp_path / "job/ready-request").exists)
+        report = look(pid)
+    assert (report["verdict"], report["state"], report["cause"]) == ("unclear", None, "file-io")
+
+
+def test_a_count_of_requests_does_not_clear_a_replica_that_is_stuck(start):
+    pid = start(
+        f"""
+        import itertools, multiprocessing, socketserver
+        def stuck(): ready("stuck"); {STUCK}
+        def serving():
+            for number in itertools.count():
+                print("served batch", number, flush=True); ready("serving"); time.sleep(0.05)
+        for replica in (stuck, serving): multiprocessing.get_context("fork").Process(target=replica).start()
+        server = socketserver.TCPServer(("127.0.0.1", 0), None)
+        ready("front"); server.serve_forever()
+        """,
+        ready=3,
+    )
+    report = look(pid)
+    assert (report["verdict"], report["cause"]) == ("unclear", "file-io")
 
 
 def test_a_request_that_nobody_works_on_may_be_meant_to_wait(server):

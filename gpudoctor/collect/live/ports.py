@@ -19,7 +19,7 @@ _SECONDS = 2.0
 
 
 def add_ports(evidence: Evidence, sampler: Sampler, ras_was_asked: bool) -> None:
-    """Fill in each member's `listens`, `has_inbox`, `has_remote_peer` and `unanswered_seconds`, and `unasked_ras`."""
+    """Fill in what each member's sockets show, and `unasked_ras`."""
     proc, ranks = sampler.proc, [sampler.table[pid] for pid in sampler.job.ranks]
     readers = [member.pid for member in evidence.members if member.pid and _may_read_an_inbox(member)]
 
@@ -43,7 +43,9 @@ def add_ports(evidence: Evidence, sampler: Sampler, ras_was_asked: bool) -> None
             member.listens = any(one.listening for one in own)
             member.has_remote_peer = any(one.leaves_machine for one in own)
             if not member.communicates:  # A process group's connections can be one-way.
-                member.unanswered_seconds = _longest_unanswered(own, evidence.window or 0.0)
+                clients = _clients(own)
+                member.has_client = bool(clients)
+                member.unanswered_seconds = _longest_unanswered(clients, evidence.window or 0.0)
         if any(member.listens for member in evidence.members) and not ras_was_asked:
             evidence.unasked_ras = in_child(lambda: find_ras(proc, ranks), _SECONDS)
 
@@ -52,12 +54,16 @@ def _may_read_an_inbox(member: Member) -> bool:
     return member.role in ("rank", "launcher") and awaits_a_message(wait_of(member))
 
 
-def _longest_unanswered(sockets: Sequence[TcpSocket], window: float) -> float | None:
+def _clients(sockets: Sequence[TcpSocket]) -> list[TcpSocket]:
+    """Return the connections that the process has accepted, and on which something was sent to it."""
+    ports = {one.local[1] for one in sockets if one.listening}
+    return [one for one in sockets if one.established and one.local[1] in ports and one.received]
+
+
+def _longest_unanswered(clients: Sequence[TcpSocket], window: float) -> float | None:
     """The longest silence of a client that sent something before the window, and was never sent a byte.
 
     A client that was answered before proves nothing: it may have spoken last only to acknowledge.
     """
-    ports = {one.local[1] for one in sockets if one.listening}
-    clients = (one for one in sockets if one.established and one.local[1] in ports)
-    silences = (one.silent_seconds or 0.0 for one in clients if one.received and one.sent == 0)
+    silences = (one.silent_seconds or 0.0 for one in clients if one.sent == 0)
     return max((seconds for seconds in silences if seconds >= window), default=None)

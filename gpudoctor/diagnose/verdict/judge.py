@@ -19,7 +19,7 @@ from gpudoctor.diagnose.ranks.blame import Blame, find_blame
 from gpudoctor.diagnose.ranks.rank_table import named
 from gpudoctor.diagnose.verdict.failed_start import explain_start
 from gpudoctor.diagnose.verdict.last_words import add_ending
-from gpudoctor.diagnose.verdict.live import ReasonedVerdict, judge_live
+from gpudoctor.diagnose.verdict.live import ReasonedVerdict, ends_in_a_loop, judge_live
 from gpudoctor.diagnose.verdict.postmortem import (
     citations_of,
     death_report,
@@ -121,7 +121,8 @@ def _wait_report(evidence: Evidence, blame: Blame, failures: Failures, ranks_see
     if report.verdict == "hung" and blame.live:
         report.proof = find_proof(blame)
         if report.proof is None:
-            finding.inferred.append("this wait may yet end: a job that waits for work looks the same")
+            alike = "a loop that works slowly" if ends_in_a_loop(blame) else "a job that waits for work"
+            finding.inferred.append(f"this wait may yet end: {alike} looks the same")
     if report.verdict == "unclear" or report.cause is None:
         suggest_a_better_look(finding, evidence, blame, failures)
     offer_ras(finding, evidence, blame)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpudoctor.causes import wait_codes as codes
-from gpudoctor.diagnose.explanation.phrases import at_work, who, work_of
+from gpudoctor.diagnose.explanation.phrases import at_work, program_of, who, work_of
 from gpudoctor.diagnose.ranks.blame import Blame, find_blame
 from gpudoctor.diagnose.verdict.outside import Outside, idle_engine
 from gpudoctor.diagnose.verdict.standstill import overdue_seconds, pause_left, queue_left, stopped_during_look
@@ -21,11 +21,13 @@ from gpudoctor.diagnose.waits.frames import is_helper
 from gpudoctor.diagnose.waits.local_chain import LocalChain
 from gpudoctor.diagnose.waits.motion import (
     collective_progress,
+    goes_round,
     is_in_one_long_call,
     is_stepping,
     passed_on_results,
     ran_backward,
 )
+from gpudoctor.diagnose.waits.servers import stalled_replicas
 from gpudoctor.diagnose.waits.thread_graph import Reached
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.failures import Failures
@@ -51,16 +53,44 @@ def judge_live(evidence: Evidence, blame: Blame) -> ReasonedVerdict:
     if progress := _progress(evidence, blame):
         if silence := stopped_during_look(evidence):
             return _unclear(f"{progress} at first, but not in the last {duration(silence)}")
-        return ReasonedVerdict("progressing", f"{progress} (watched for {window})")
+        watched = f"{progress} (watched for {window})"
+        return _partly_stalled(blame, window) or ReasonedVerdict("progressing", watched)
     if ways_out := list(_ways_out(evidence, blame)):
         # Any one of them decides the verdict. The order only picks the one that says most.
         return min(ways_out, key=lambda way: (not way.innocent, way.state == "idle"))
-    reason = f"nothing that the job waits for moved in {window}"
+    return _standstill(evidence, blame, window)
+
+
+def _partly_stalled(blame: Blame, window: str) -> ReasonedVerdict | None:
+    """The verdict on a server that makes progress, if one of its replicas makes none."""
+    stalled = stalled_replicas(blame.graph, blame.graph.engines)
+    if blame.requests.is_server:
+        blocked = (chain for chain in blame.local_chains.values() if chain.behind_front_end)
+        ends = (chain.last for chain in blocked if chain.last.member is not chain.first.member)
+        stalled += (end.member for end in ends if end.motion is Motion.STILL)
+    if not stalled:
+        return None
+    replica = f"{program_of(stalled[0])} (pid {stalled[0].pid})"
+    ranks = {member.rank for member in stalled}
+    return _unclear(
+        f"{replica} finished no work in {window}, while the rest of the server did",
+        innocent=not (blame.culprits and ranks.issuperset(blame.culprits)),
+    )
+
+
+def _standstill(evidence: Evidence, blame: Blame, window: str) -> ReasonedVerdict:
+    moved = "did more than wake briefly" if ends_in_a_loop(blame) else "moved"
+    reason = f"nothing that the job waits for {moved} in {window}"
     if work := blame.requests.outstanding:
         reason = f"{work}; {reason}"
     elif len(blame.local_chains) > 1 or evidence.tracks:
         reason = f"no collective completed and {reason}"
     return ReasonedVerdict("hung", reason)
+
+
+def ends_in_a_loop(blame: Blame) -> bool:
+    """Whether a thread that the job waits for woke and waited again. That may be a poll, or slow work."""
+    return any(goes_round(wait) for chain in blame.end_chains for wait in chain.waits)
 
 
 def seconds_worth_waiting(evidence: Evidence) -> float:
@@ -99,7 +129,7 @@ def _progress(evidence: Evidence, blame: Blame) -> str | None:
     if any(chain.with_peers and chain.advances for chain in blame.local_chains.values()):
         return "the ranks ran training steps"
     chains, ranks = blame.culprit_chains, who(blame, blame.culprits)
-    if chains and len(chains) == len(blame.culprits):
+    if chains and len(chains) == len(blame.culprits) and not is_starting(evidence):
         if all(chain.advances for chain in chains) and not ran_backward(chains[0].first.member):
             doing = at_work(chains[0]) or Phrase("{is} reading or writing data")
             return f"{ranks} {doing.of(len(chains))}"

@@ -58,7 +58,7 @@ class Outside:
         elif any(chain.behind_front_end for chain in chains):
             return "nothing shows that a request is waiting for the process that is stuck"
         elif at_rest and requests.is_server and blame.shape == "ranks":
-            return "the job accepts connections and waits for work, as a server without requests would"
+            return "the server waits for work: it has no requests, or has lost one"
         elif all(chain.is_idle for chain in blame.local_chains.values()):
             return "every process is idle, as a server without requests would be"
         return None

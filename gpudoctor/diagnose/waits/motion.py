@@ -59,6 +59,20 @@ def made_progress(wait: Wait) -> bool:
     return activity.io_bytes > 0 and (exchanges or wait.idle)
 
 
+def goes_round(wait: Wait) -> bool:
+    """Whether the thread woke from a sleep, a queue or an event, and went back to it.
+
+    That is all that shows of a poll, and of a loop that does a little work in each round.
+    """
+    if wait.idle or wait.activity is None or not wait.activity.slices:
+        return False
+    if wait.mechanism == codes.SLEEP:
+        return not wait.guessed
+    if wait.waits_for != "signal" or wait.phase or wait.awaits_tasks:
+        return False  # The wait says what it is for, and a library that polls for that does nothing else.
+    return wait.in_plumbing or read_stack(wait.thread.frames).user_on_top
+
+
 def collective_progress(evidence: Evidence) -> str | None:
     """Return what shows that the ranks are still exchanging data, if anything does."""
     if any(map(has_advanced, evidence.tracks)):

@@ -1,9 +1,13 @@
 """What one process shows of being a server: its port, its engine's step, and the thread that has a request."""
 
+from collections.abc import Sequence
+
 from gpudoctor.causes import wait_codes as codes
 from gpudoctor.diagnose.waits.activity import Motion
+from gpudoctor.diagnose.waits.collective_rates import has_advanced
 from gpudoctor.diagnose.waits.frames import bare_name
 from gpudoctor.diagnose.waits.job_threads import JobThreads
+from gpudoctor.diagnose.waits.motion import passed_on_results
 from gpudoctor.diagnose.waits.printed import printed_training_steps
 from gpudoctor.diagnose.waits.thread_wait import Wait
 from gpudoctor.frameworks.registry.entry import FrameMeaning
@@ -20,6 +24,33 @@ def engines_in_a_step(evidence: Evidence) -> list[Member]:
     if not any(stack_is(frames, "engine-step") for frames in latest.values()):
         return []
     return [member for member in evidence.members if main_thread_was(member, "engine-step") == {True}]
+
+
+def stalled_replicas(job: JobThreads, engines: Sequence[Member]) -> list[Member]:
+    """Return each of `engines` that completed no step, followed by its workers."""
+    if not engines:
+        return []
+    workers = {id(one) for relay in filter(_relays_results, job.own) for one in job.descendants(relay)}
+    advanced = {track.rank for track in job.evidence.tracks if has_advanced(track)}
+    stalled = []
+    for engine in (one for one in engines if id(one) not in workers):
+        replica = [engine, *job.descendants(engine)]
+        # One that has no request of its own may run empty steps, to keep its peers' collectives going.
+        if not _completed_a_step(job, engine) and advanced.isdisjoint(one.rank for one in replica):
+            stalled += replica
+    return stalled
+
+
+def _relays_results(member: Member) -> bool:
+    return any(stack_is(thread.frames, "results") for thread in member.threads)
+
+
+def _completed_a_step(job: JobThreads, engine: Member) -> bool:
+    """Whether `engine` passed on results or, if it has no thread for that, moved at all."""
+    if _relays_results(engine):
+        return any(map(passed_on_results, engine.threads))
+    main = job.wait(engine)
+    return main.thread.changed or main.motion is not Motion.STILL
 
 
 def main_thread_was(member: Member, meaning: FrameMeaning) -> set[bool]:
@@ -92,15 +123,16 @@ def handler_of(job: JobThreads, server: Member) -> Wait:
 def stuck_behind(job: JobThreads, front_end: Wait) -> list[Wait]:
     """Return the children and threads of an idle front end that are blocked in the user's code.
 
-    A healthy server has threads that wait for all sorts of things, so those count only while a client waits too.
+    A healthy server has threads that wait for all sorts of things, so those count only while it has a client.
     """
     member = front_end.member
     if front_end.is_worker or not front_end.thread.main:
         return []
     children = [job.wait(one) for one in job.children(member) if one.role == "other"]
     stuck = [wait for wait in children if _is_blocked(wait)]
-    if member.unanswered_seconds:
+    if member.has_client or member.unanswered_seconds:
         stuck += filter(_is_blocked, job.program_waits(member))
+    if member.unanswered_seconds:
         stuck += filter(takes_no_messages, children)
     return [wait for wait in stuck if wait.in_users_code]
 
