@@ -21,11 +21,14 @@ def main():
     parser.add_argument("--healthy", type=int, default=32)
     parser.add_argument("--torch", nargs="+", default=list(MATRIX), help="releases for the pretend GPU")
     parser.add_argument("--at-once", type=int, default=4)
+    parser.add_argument("--settle", type=float, default=0, help="more seconds before a look that forecasts")
     parser.add_argument("--keep", type=Path, help="a folder for the looks; those that it has are only scored")
     options = parser.parse_args()
     plans = draw(options.seed, options.faulty, options.healthy, options.torch)
     for plan in [plan for plan in plans if plan.has_holder][::EVERY]:
         plan.objects = LARGE_HEAP
+    for plan in plans:
+        plan.settle += options.settle if plan.lasts else 0
     python = frameworks_python() if any(plan.kind in FRAMEWORKS for plan in plans) else None
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(options.at_once) as pool:
         folder = (options.keep or Path(scratch)).absolute()
