@@ -18,7 +18,7 @@ def fork_and_monitor(
     """Fork, return in the child, and from the parent start a new child whenever that one fails.
 
     Call it first in a training script. The parent never returns: it passes signals on, ends whatever
-    a child leaves behind, and exits with the last child's status (128+N for a signal).
+    a failed child leaves behind, and exits with the last child's status (128+N for a signal).
 
     In a distributed launch every rank must call it. When one fails, all restart together, each attempt
     with a new store on a new MASTER_PORT. Below another `fork_and_monitor` it returns at once.

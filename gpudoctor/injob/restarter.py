@@ -86,15 +86,12 @@ class Restarter:
         """See the attempt to its end. Returns the failure to restart for, or exits."""
         self._wait_for_child()
         returncode = self._children.returncode
-        if returncode and returncode not in self._clean_exit_codes and not self._signals.stop:
-            self._team.fail("raised an exception" if self._raised[0] else describe_end(returncode))
+        if returncode is not None and not self._signals.stop:
+            self._status = exit_status(returncode)
+            self._report(returncode)
         left = self._children.end_all(self._signals)
         self._status = 1 if self._children.returncode is None else exit_status(self._children.returncode)
-        if self._signals.stop or returncode in self._clean_exit_codes:
-            self._exit()
-        if returncode == 0:
-            self._team.finish(self._signals)
-        failure = self._team.failure()
+        failure = None if self._signals.stop else self._team.failure()
         if failure is None:
             self._exit()
         self._status = self._status or 1
@@ -102,6 +99,17 @@ class Restarter:
             _write(f"{self._team.who} cannot restart: pid {left[0]} survives SIGKILL and may hold a GPU")
             self._exit()
         return failure
+
+    def _report(self, returncode: int) -> None:
+        """Tell the team how our child ended. If the job is done, exit: what it left may be a last upload."""
+        if returncode in self._clean_exit_codes:
+            self._exit()
+        if returncode:
+            self._team.fail("raised an exception" if self._raised[0] else describe_end(returncode))
+            return
+        self._team.finish(self._signals)
+        if not self._signals.stop and self._team.failure() is None:
+            self._exit()
 
     def _wait_for_child(self) -> None:
         while self._children.job and not (self._signals.stop or self._raised[0] or self._team.failure()):

@@ -23,23 +23,26 @@ def offer_trigger_pipe() -> None:
     folder = os.environ.get(TRIGGER_FOLDER)
     if not folder or "RANK" not in os.environ or _STEM in os.environ:
         return
-    if hold_folder(folder) and os.access(folder, os.W_OK | os.X_OK):
+    if hold_folder(folder) is not None and os.access(folder, os.W_OK | os.X_OK):
         _name_stem(folder)
         os.register_at_fork(after_in_child=_rename_stem)
 
 
-def hold_folder(folder: str) -> bool:
-    """Keep a scratch folder from being tidied away until this process and its forks have ended."""
+def hold_folder(folder: str) -> int | None:
+    """Keep a scratch folder from being tidied away until this process and its forks have ended.
+
+    Returns the descriptor that has the lock, or None if it could not be had.
+    """
     try:
         fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:
-        return False
+        return None
     try:
         fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError:
         os.close(fd)
-        return False
-    return True
+        return None
+    return fd
 
 
 def dump_name(pipe: str) -> str:

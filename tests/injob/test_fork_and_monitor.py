@@ -13,10 +13,10 @@ def monitored(jobs, source, options=""):
 
 
 @pytest.mark.parametrize("version", ["3.8", "3.13"])
-def test_restarts_until_it_works_and_leaves_nothing(jobs, version):
+def test_restarts_until_it_works_and_leaves_nothing_of_a_failure(jobs, version):
     source = """
 print(gpudoctor.attempt(), flush=True)
-subprocess.Popen(["sleep", "999"], start_new_session=True)
+if gpudoctor.attempt() < 2: subprocess.Popen(["sleep", "999"], start_new_session=True)
 if gpudoctor.attempt() == 0: raise ValueError
 if gpudoctor.attempt() == 1: os.kill(os.getpid(), signal.SIGKILL)
 """
@@ -32,6 +32,16 @@ def test_gives_up_with_the_childs_status(jobs, end, status):
     done = jobs.run(sys.executable, monitored(jobs, f"print('try', flush=True); {end}", "max_restarts=2"))
     assert (done.returncode, done.stdout.count("try")) == (status, 3)
     assert "giving up after 2 restarts" in done.stderr
+
+
+@pytest.mark.parametrize("status", [0, 75])
+def test_what_a_finished_job_leaves_runs_on(jobs, status):
+    source = f"""
+subprocess.Popen(["sleep", "999"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+sys.exit({status})
+"""
+    done = jobs.run(sys.executable, monitored(jobs, source, "clean_exit_codes=[75]"))
+    assert (done.returncode, [one.name() for one in jobs.alive()]) == (status, ["sleep"])
 
 
 def test_a_clean_code_ends_the_job(jobs):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import psutil
+from msgspec.structs import replace
 
 from gpudoctor.act.supervise.job_environment import supervisor_mark
 from gpudoctor.act.supervise.this_node import ThisNode
@@ -69,10 +70,16 @@ class Allocation(ThisNode):
         lost = fold_gaps((host, gap) for host, gap in self._swept.silent.items() if host in self._at_start)
         return obstacle or next((f"{gap.what} no longer answers ({gap.why})" for gap in lost), None)
 
+    def end_orphans(self) -> Iterator[Notice]:
+        yield from super().end_orphans()
+        self._swept = self._fleet.ask(replace(self._sweep, only_orphans=True), Swept, _SECONDS_TO_SWEEP)
+
     def ended_elsewhere(self) -> Iterator[Notice]:
         if ended := {host: swept.ended for host, swept in self._swept.by_host.items() if swept.ended}:
             total = count(sum(map(len, ended.values())), "process", "processes")
             yield Notice(f"ended {total} that the attempt had left on {host_list(ended)}")
+        if spared := [host for host, swept in self._swept.by_host.items() if swept.spared]:
+            yield Notice(f"processes of the job still run on {host_list(spared)}")
         for gap in fold_gaps(self._swept.silent.items()):
             yield Notice(f"could not clear up on {gap.what} ({gap.why}); {gap.fix}")
 

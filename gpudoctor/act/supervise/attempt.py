@@ -84,7 +84,7 @@ class SupervisedAttempt:
             yield from self._alert_stall(report)
         else:
             if self._job.returncode == 0 and not self._stop_signal():
-                yield from self._job.await_leftovers()
+                yield from self._job.let_go()
             obstacle = self._clear_up()
             output = self._job.output()
             end = EndRecord(returncode=self._job.returncode, stop_signal=self._stop_signal())

@@ -5,7 +5,6 @@ import errno
 import itertools
 import os
 import re
-import shutil
 import time
 from collections.abc import Collection
 
@@ -37,7 +36,8 @@ class EvidenceFolder:
         self.made_at = time.time()
         self._named_by_us = not wanted
         self._stalled = False
-        self.scratch = make_scratch()
+        self._scratch = make_scratch()
+        self.scratch = self._scratch.folder if self._scratch else None
         name = wanted or time.strftime("gpudoctor-%Y%m%d-%H%M%S")
         try:
             self.path = in_child(lambda: _claim(os.path.abspath(name)), _SECONDS)
@@ -98,8 +98,8 @@ class EvidenceFolder:
                     os.rmdir(self.path)
 
     def close(self) -> None:
-        if self.scratch:
-            shutil.rmtree(self.scratch, ignore_errors=True)
+        if self._scratch:
+            self._scratch.remove_unless_held()
 
     def _lose(self, why: str) -> None:
         if not any(gap.what == _LOST for gap in self.gaps):

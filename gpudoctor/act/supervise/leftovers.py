@@ -1,12 +1,19 @@
-"""After a success, let what the job left behind finish its work: an upload, or a checkpoint's writer."""
+"""After a success, see to what the job left running: an upload, a checkpoint's writer, a monitor.
+
+Neither rest nor age proves that such a process is of no more use, so only `reap`'s proven orphans are ended.
+The wait is for the others' sake: a scheduler or a container ends them as soon as we exit.
+"""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 from gpudoctor.diagnose.waits.activity import activity_of, total_of
 from gpudoctor.injob.signals import Signals
+from gpudoctor.model.holders import Selection
 from gpudoctor.model.process import Process
+from gpudoctor.model.reaping import Target
 from gpudoctor.model.stacks import CounterSample
 from gpudoctor.model.supervision import Notice
 from gpudoctor.model.wording import duration, listing
@@ -15,24 +22,21 @@ from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.probes.proc.sockets import tcp_sockets, tcp_sockets_of
 from gpudoctor.probes.proc.threads import read_counters
 
-LONGEST_WAIT = 600.0
+LONGEST_WAIT = 600.0  # A busy monitor must not keep an allocation for ever.
 QUIET_SECONDS = 10.0  # An upload may wait this long for its server between two parts.
 _SECONDS_BEFORE_TELLING = 1.0  # Python's own helpers exit a moment after their parent.
 _SECONDS_BETWEEN_READINGS = 2.0
 _SECONDS_BETWEEN_POLLS = 0.05
+_SECONDS_TO_END = 3.0
 
 
 def await_leftovers(find: Callable[[], list[Process]], signals: Signals) -> Iterator[Notice]:
-    """Wait while the processes that `find` returns are at work. Say which remain, for the caller to end."""
+    """Wait while the processes that `find` returns are at work."""
     start = worked_at = time.monotonic()
     read_at, before = start - _SECONDS_BETWEEN_READINGS + _SECONDS_BEFORE_TELLING, None
     while (left := find()) and not signals.stop:
         now = time.monotonic()
-        if now - worked_at > QUIET_SECONDS:
-            yield Notice(f"ending {_names(left)}, which did no work for {duration(QUIET_SECONDS)}")
-            return
-        if now - start > LONGEST_WAIT:
-            yield Notice(f"ending {_names(left)}, still at work {duration(LONGEST_WAIT)} after the job")
+        if now - worked_at > QUIET_SECONDS or now - start > LONGEST_WAIT:
             return
         if now - read_at >= _SECONDS_BETWEEN_READINGS:
             if before is None:
@@ -47,7 +51,27 @@ def await_leftovers(find: Callable[[], list[Process]], signals: Signals) -> Iter
         yield Notice(f"ending {_names(left)}, as we were told to stop")
 
 
-def _names(processes: Sequence[Process]) -> str:
+def end_orphans(find: Callable[[], list[Process]]) -> Iterator[Notice]:
+    """End the proven orphans among the processes that `find` returns, and name all that stay."""
+    if not find():
+        return
+    from gpudoctor.act.reap.on_node import carry_out, plan_reaping
+
+    plan = plan_reaping(Selection(uid=os.getuid()))
+    holders = {one.pid for one in plan.targets} | {one.pid for one in plan.spared}
+    ours = {one.pid for one in find()}
+    plan.targets = [one for one in plan.targets if one.pid in ours]
+    if ended := [one for one in carry_out(plan, _SECONDS_TO_END).targets if not one.left]:
+        yield Notice(f"ended {_names(ended)}, which the job had left as orphans on a GPU")
+    if left := find():
+        yield Notice(f"leaving {_names(left)} running")
+    if holding := [str(one.pid) for one in left if one.pid in holders]:
+        yield Notice(
+            f"a GPU is still held by pid {listing(holding)}; to free it, run `gpudoctor reap {' '.join(holding)}`"
+        )
+
+
+def _names(processes: Sequence[Process | Target]) -> str:
     return listing([f"{one.name} (pid {one.pid})" for one in processes], 4)
 
 

@@ -53,6 +53,7 @@ class RunningJob:
         self.limits = StallLimits(self._plan)
         self.memory = MemoryRecord()
         self._watcher: Watcher | None = None
+        self._was_let_go = False
         self._relay = Relay(self._signals.shares_group, scratch)
         self._children.spared.add(self._relay.pid)
         try:
@@ -96,12 +97,16 @@ class RunningJob:
     def memory_at_death(self) -> Evidence | None:
         return self.memory.at_death(self._process.pid)
 
-    def await_leftovers(self) -> Iterator[Notice]:
-        return await_leftovers(self._nodes.leftovers, self._signals)
+    def let_go(self) -> Iterator[Notice]:
+        """After a success: wait for the job's last work, and leave running all but its orphans."""
+        yield from await_leftovers(self._nodes.leftovers, self._signals)
+        if not self._signals.stop:
+            yield from self._nodes.end_orphans()
+            self._was_let_go = True
 
     def clear_up(self) -> str | None:
-        """End all of it, and let its last output through. Returns why we cannot restart here, if so."""
-        obstacle = self._nodes.clear_up()
+        """End all of it unless it was let go, and let its last output through. Returns why we cannot restart."""
+        obstacle = None if self._was_let_go else self._nodes.clear_up()
         self._process.returncode = self.returncode  # Or `subprocess` would try to collect it again.
         # A relay whose reader is slow finishes without us.
         give_up = time.monotonic() + _SECONDS_TO_DRAIN

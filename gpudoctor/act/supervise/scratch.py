@@ -1,6 +1,6 @@
 """A local, private folder for one run: for the ranks' trigger pipes, and for evidence without a home.
 
-It must outlast a killed supervisor, because torch aborts a rank whose pipe it cannot make. So the
+It must outlast the supervisor while ranks run, because torch aborts a rank whose pipe it cannot make. So the
 supervisor and every rank hold a shared lock on it, and others remove it only when nobody does.
 """
 
@@ -10,20 +10,33 @@ import os
 import shutil
 import tempfile
 import time
+from typing import NamedTuple
 
 from gpudoctor.injob.triggers import SCRATCH_PREFIX, hold_folder
 
 _SECONDS_TO_TAKE_THE_LOCK = 60.0  # A younger folder may have been made but not locked yet.
 
 
-def make_scratch() -> str | None:
+class Scratch(NamedTuple):
+    folder: str
+    lock: int  # Our descriptor, which our helpers share.
+
+    def remove_unless_held(self) -> None:
+        """A rank that is left running still needs the folder. The relay or a later run then removes it."""
+        with contextlib.suppress(OSError):
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def make_scratch() -> Scratch | None:
     """Make the folder and hold it for as long as we live. Returns None if there is nowhere to write."""
     for base in ("/dev/shm", None):
         with contextlib.suppress(OSError):
             folder = tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=base)
-            hold_folder(folder)
-            _remove_abandoned(os.path.dirname(folder))
-            return folder
+            if (lock := hold_folder(folder)) is not None:
+                _remove_abandoned(os.path.dirname(folder))
+                return Scratch(folder, lock)
+            os.rmdir(folder)
     return None
 
 

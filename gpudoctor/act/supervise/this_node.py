@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from gpudoctor.act.supervise.leftovers import end_orphans
 from gpudoctor.collect.node.gpus import read_gpus
 from gpudoctor.diagnose.processes.tree import ProcessTree
 from gpudoctor.injob.children import Children
@@ -50,8 +51,12 @@ class ThisNode:
         self._children.collect()
         return [one for one in self._descendants(ProcFs().table(), os.getpid()) if not one.dead]
 
+    def end_orphans(self) -> Iterator[Notice]:
+        """What a success calls for in place of `clear_up`."""
+        yield from end_orphans(self.leftovers)
+
     def ended_elsewhere(self) -> Iterator[Notice]:
-        """Say what `clear_up` ended, or could not reach, on other nodes."""
+        """Say what was ended, left running or out of reach on other nodes."""
         return iter(())
 
     def clear_up(self) -> str | None:
