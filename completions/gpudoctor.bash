@@ -209,12 +209,12 @@ _gpudoctor() {
         network-error rendezvous-failed collective-timeout peer-died ended-from-outside harmless-noise
         slow-rank uneven-work input-bound blocking-call gc-pauses cpu-starved slow-checkpoint gpu-throttled
         memory-leak worker-copies fragmentation crowded-out tight-fit node-missing duplicate-node-rank
-        unlike-world-size unlike-run-id wrong-master-port wrong-master-address no-master master-port-taken
-        master-port-blocked peer-ports-blocked loopback-host-name wrong-interface large-packets-lost
-        nodes-differ all-reduce-failed slow-link orphan-holder leaked-memory unaccounted-memory
-        doubtful-holder unkillable-holder stray-context ranks-share-gpu driver-unavailable xid bad-link
-        p2p-blocked shm-pressure descriptor-pressure cuda-variable-invalid cuda-pick-broken
-        cuda-picks-differ nvcc-broken cuda-torch-mismatch libcuda-shadowed') ;;
+        unlike-world-size unlike-run-id wrong-master-port wrong-master-address master-unreachable no-master
+        master-port-taken master-port-blocked peer-ports-blocked loopback-host-name wrong-interface
+        large-packets-lost nodes-differ all-reduce-failed slow-link orphan-holder leaked-memory
+        unaccounted-memory doubtful-holder unkillable-holder stray-context ranks-share-gpu
+        driver-unavailable xid bad-link p2p-blocked shm-pressure descriptor-pressure cuda-variable-invalid
+        cuda-pick-broken cuda-picks-differ nvcc-broken cuda-torch-mismatch libcuda-shadowed') ;;
     demos) ask=(-W '
         stalled-worker forked-lock mismatch send-cycle lost-link wrong-world-size endless-kernel
         stalled-file silent-server held-lock stale-build-lock lock-order stuck-compiler stalled-checkpoint

@@ -104,6 +104,7 @@ function __gpudoctor_causes
     printf '%s\t%s\n' unlike-run-id 'The nodes have different run ids'
     printf '%s\t%s\n' wrong-master-port 'The nodes have different master ports'
     printf '%s\t%s\n' wrong-master-address 'The master'"'"'s address does not lead to the master'
+    printf '%s\t%s\n' master-unreachable 'The master is not reached at an address beyond the nodes'"'"' subnets'
     printf '%s\t%s\n' no-master 'No node takes itself for the master'
     printf '%s\t%s\n' master-port-taken 'Another program holds the master'"'"'s port'
     printf '%s\t%s\n' master-port-blocked 'The master'"'"'s port cannot be reached'

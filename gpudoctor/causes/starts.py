@@ -83,13 +83,42 @@ CAUSES: tuple[Cause, ...] = (
         restart="never",
     ),
     Cause(
+        code=codes.MASTER_UNREACHABLE,
+        kind="start",
+        title="The master is not reached at an address beyond the nodes' subnets",
+        explanation="The address is mistyped or out of date, or it is that of a service, a load balancer or NAT "
+        "that does not forward the port. The nodes cannot show which.",
+        remedies=("Check what that address leads to, or give every node an address of the master's own.",),
+        remedies_if=(
+            Remedy(
+                condition="torchrun gave the ranks that name",
+                needs=Facts(named_by_launcher=True),
+                text="Check what that name leads to on {host}, or start the master's torchrun with "
+                "--local-addr {address}.",
+            ),
+            Remedy(
+                condition="the master's own address is known",
+                text="If a service or NAT should lead from there to the master, check that it forwards the port. "
+                "Otherwise start the job again, with {setting} on {host}.",
+            ),
+        ),
+        restart="once",
+    ),
+    Cause(
         code=codes.NO_MASTER,
         kind="start",
         title="No node takes itself for the master",
         explanation="The store is opened by node 0, or with --rdzv-backend c10d by the node that knows the "
         "endpoint for its own name. Here every node waits for another to do it.",
         remedies=("Number the nodes from 0, and give 0 to the one that has the master's address.",),
-        remedies_if=(_RIGHT_VALUE,),
+        remedies_if=(
+            _RIGHT_VALUE,
+            Remedy(
+                condition="the endpoint is no node's own",
+                text="If a service or NAT leads from {address} to a node, start that node with --rdzv-conf "
+                "is_host=1. Otherwise give --rdzv-endpoint a node's own name.",
+            ),
+        ),
         restart="never",
     ),
     Cause(

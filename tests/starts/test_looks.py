@@ -108,6 +108,37 @@ def test_a_node_between_two_tries_at_a_late_master_is_not_kept_out(open_for, cau
     assert judge(healthy_but(change)).cause == cause
 
 
+@pytest.mark.parametrize(
+    ("address", "store", "cause"),
+    [
+        ("10.96.0.5", "connected", "rendezvous-wait"),
+        ("10.96.0.5", "unanswered", "master-unreachable"),
+        (None, "none", "master-unreachable"),
+        ("127.0.0.1", "none", "wrong-master-address"),
+    ],
+)
+def test_an_address_that_may_be_a_services_is_not_called_wrong(address, store, cause):
+    def change(master, workers):
+        master.serving_seconds = 200.0
+        workers[0].told.master = Endpoint("service", master.told.master.port)
+        workers[0].store_address, workers[0].store = address, store
+
+    report = judge(healthy_but(change))
+    assert (report.cause, "unknown name" in report.headline) == (cause, False)
+
+
+def test_an_endpoint_that_no_node_knows_for_its_own_leaves_the_job_without_a_master():
+    def change(master, workers):
+        master.serves = False
+        for joiner in (master, *workers):
+            joiner.told.method, joiner.told.numbers = "c10d", []
+            joiner.told.master = Endpoint("10.96.0.5", 29400)
+            joiner.store, joiner.store_address = "unanswered", "10.96.0.5"
+
+    report = judge(healthy_but(change))
+    assert (report.cause, "is_host=1" in report.findings[0].remedy) == ("no-master", True)
+
+
 def test_a_launcher_that_is_still_loading_is_waited_for():
     evidence = healthy_but(lambda master, workers: setattr(workers[0], "store", "none"))
     for member in evidence.members:

@@ -130,17 +130,25 @@ def test_gloo_needs_an_address_of_one_family_on_every_node(address):
 
 def test_nothing_is_sent_to_a_stranger_or_to_a_port_in_use():
     foreign = {f"n{number}": {"master": ["10.9.9.9"]} for number in range(2)}
-    for layout, code in (
-        (layout_of(2, master="10.9.9.9", **foreign), "wrong-master-address"),
-        (layout_of(2, n0={"port_is_free": False}), "master-port-taken"),
-    ):
+    taken = layout_of(2, n0={"port_is_free": False})
+    for layout in (layout_of(2, master="10.9.9.9", **foreign), taken):
         assert "store" not in {call.purpose for call in layout.calls()}
-        assert [one[0] for one in network_findings(layout)] == [code]
+    assert network_findings(taken) == [("master-port-taken", "n0", "error")]
 
 
-def test_a_worker_that_is_tested_alone_may_have_its_master_elsewhere():
-    layout = layout_of(1, master="head", n0={"master": ["10.9.9.9"]})
-    assert network_findings(layout) == [("wrong-master-address", "n0", "info")]
+@pytest.mark.parametrize(("size", "behind"), [(1, [0]), (3, [0, 1, 2]), (3, [1, 2]), (3, [2])])
+def test_an_address_that_may_be_a_services_is_neither_blamed_nor_cleared(size, behind):
+    layout = layout_of(size, master="head", **{f"n{number}": {"master": ["10.96.0.5"]} for number in behind})
+    master = judge_calls(layout, dict.fromkeys(layout.calls(), "ok"))[0]
+    assert (master.status, "10.96.0.5" in master.gaps[0].what) == ("unknown", True)
+    assert "wrong-master-address" not in [one.code for one in master.findings]
+
+
+@pytest.mark.parametrize("addresses", [[], ["127.0.1.1"], ["10.0.0.2"], ["10.0.9.9"]])
+def test_a_name_that_is_unknown_or_another_machines_is_wrong(addresses):
+    assert network_findings(layout_of(3, n2={"master": addresses})) == [
+        ("wrong-master-address", "n2", "error")
+    ]
 
 
 def test_a_call_that_was_not_tested_clears_nothing():

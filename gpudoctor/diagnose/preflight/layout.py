@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from gpudoctor.diagnose.starts.addresses import AddressBook, addresses_of, interface_facing
+from gpudoctor.diagnose.starts.addresses import AddressBook, addresses_of, interface_facing, is_on_a_subnet_of
 from gpudoctor.model.preflight import Backend, Call, NodeFacts
 from gpudoctor.model.starts import Endpoint, Interface, gloo_order, is_loopback
 
@@ -43,8 +43,20 @@ class Layout:
 
     @cached_property
     def misdirected(self) -> list[str]:
-        """The nodes on which the master's name does not lead to the master."""
-        return [host for host in self.nodes if self._way_to_master(host) is None]
+        """The nodes on which the master's name is unknown, or stands for another machine."""
+        lost = (host for host in self.nodes if self._way_to_master(host) is None)
+        return [host for host in lost if host not in self.foreign_ways]
+
+    @cached_property
+    def foreign_ways(self) -> dict[str, str]:
+        """By node, its address for the master where that is beyond its subnets. A service or NAT may forward it."""
+        return {
+            host: address
+            for host, facts in self.nodes.items()
+            if self._way_to_master(host) is None
+            for address in reversed(facts.master)
+            if self.book.leads_to(address, host) is None and not is_on_a_subnet_of(facts.network, address)
+        }
 
     def calls(self) -> list[Call]:
         """One to the master from each node, and for each library one to each of a node's two neighbours."""

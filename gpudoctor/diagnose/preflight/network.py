@@ -57,7 +57,9 @@ def _check_master(layout: Layout, outcomes: Outcomes) -> Check:
         summary = f"with --rdzv-backend c10d, {master} would not know that {layout.master.address} is itself"
         facts = Facts(setting="--rdzv-conf is_host=1")
         findings.append(Fault(codes.NO_MASTER, [master], summary, facts=facts).finding("info"))
-    return Check.of("master", f"every node reaches {layout.master}", findings, _untested(outcomes))
+    gaps = _untested(outcomes) + _undialled(layout)
+    where = f"port {port} of {master}" if layout.foreign_ways else layout.master
+    return Check.of("master", f"every node reaches {where}", findings, gaps)
 
 
 def _check_library(layout: Layout, library: Backend, outcomes: Outcomes) -> Check:
@@ -213,6 +215,17 @@ def _right_interface(layout: Layout, host: str) -> Facts:
     return Facts(interface=facing.name if facing else None)
 
 
+def _undialled(layout: Layout) -> list[Gap]:
+    """The master's addresses that are no node's own. If the user gave none, the first node's own was tried."""
+    if not (layout.foreign_ways and layout.master_was_given):
+        return []
+    addresses = listing(sorted(set(layout.foreign_ways.values())))
+    what = f"whether {addresses} leads from {host_list(layout.foreign_ways)} to the master"
+    why = "it is none of these nodes' own addresses, so it was not dialled"
+    fix = "correct it, unless the master is elsewhere or behind a service or NAT; then test with a node's own address"
+    return [Gap(what, why, fix)]
+
+
 def _untested(outcomes: Outcomes) -> list[Gap]:
     calls = [call for call, outcome in outcomes.items() if outcome == "untested"]
     if not calls:
@@ -221,4 +234,4 @@ def _untested(outcomes: Outcomes) -> list[Gap]:
         f"the way from {host_list(one.source for one in calls)} to {host_list(one.target for one in calls)}"
     )
     why = "a node fell silent, began too late, or lost its port to another program"
-    return [Gap(what, why, "run preflight again; an --exec must pass its input on")]
+    return [Gap(what, why, "run preflight again")]

@@ -50,6 +50,12 @@ def share_a_subnet(one: Interface, other: Interface) -> bool:
     return _shared_bits(one.address, other.address) >= max(1, one.prefix) / address.max_prefixlen
 
 
+def is_on_a_subnet_of(network: Network, address: str | None) -> bool:
+    """Whether the node reaches `address` without a router. That of a service or of NAT lies further off."""
+    other = Interface("", address or "")
+    return any(one.prefix and share_a_subnet(one, other) for one in network.interfaces)
+
+
 def _is_routable(text: str) -> bool:
     address = parse_address(text)
     return address is not None and not (address.is_loopback or address.is_link_local)

@@ -3,7 +3,7 @@
 import re
 
 from gpudoctor.causes import start_codes as codes
-from gpudoctor.diagnose.starts.addresses import interface_facing
+from gpudoctor.diagnose.starts.addresses import interface_facing, is_on_a_subnet_of
 from gpudoctor.diagnose.starts.fault import Fault, say
 from gpudoctor.diagnose.starts.meeting import Meeting
 from gpudoctor.frameworks import torch
@@ -19,25 +19,21 @@ _PAUSE_PER_SECOND_WAITED = 0.75
 
 
 def wrong_address(meeting: Meeting) -> Fault | None:
-    master = meeting.master
-    lost = [one for one in meeting.seekers if master and _is_misdirected(meeting, one, master)]
-    if not (master and lost):
+    """Some node's address for the master is another machine's, or is a name that the node does not know."""
+    if not (master := meeting.master):
         return None
-    first = lost[0]
-    alike = [one.host for one in lost if one.told.master.address == first.told.master.address]
-    summary = say(
-        alike,
-        "look{s} for the master at {where}, but {master} runs the store",
-        where=_where(meeting, first),
-        master=master.host,
-    )
-    fault = Fault(codes.WRONG_MASTER_ADDRESS, [one.host for one in lost], summary)
-    address = _address_that_works(meeting, master, first)
-    if first.told.by_torchrun:
-        fault.facts.named_by_launcher, fault.facts.address = True, address
-    elif address:
-        fault.facts.setting = _address_setting(first, address)
-    return fault
+    lost = [one for one in meeting.seekers if _is_misdirected(meeting, one, master)]
+    words = "look{s} for the master at {where}, but {master} runs the store"
+    return _address_fault(codes.WRONG_MASTER_ADDRESS, words, meeting, master, lost)
+
+
+def unreachable_master(meeting: Meeting) -> Fault | None:
+    """An address beyond the nodes' subnets may be wrong, or a service's that does not forward."""
+    if not (master := meeting.master):
+        return None
+    lost = [one for one in meeting.seekers if _fails_at_foreign_address(meeting, one, master)]
+    words = "cannot reach the store on {master} through {where}"
+    return _address_fault(codes.MASTER_UNREACHABLE, words, meeting, master, lost)
 
 
 def blocked_port(meeting: Meeting) -> Fault | None:
@@ -67,19 +63,21 @@ def no_master(meeting: Meeting) -> Fault | None:
     if any(one.store == "connected" or 0 in one.told.numbers for one in seekers):
         return None
     first, target = seekers[0], meeting.target_of(seekers[0])
-    if target not in meeting.by_host:
+    is_near = is_on_a_subnet_of(first.network, first.store_address)
+    if target not in meeting.by_host and (target or is_near or _says_name_is_unknown(meeting, first)):
         summary = f"the nodes look for the master at {_where(meeting, first)}"
         return Fault(codes.WRONG_MASTER_ADDRESS, list(meeting.by_host), summary)
-    assert target
+    guilty, name = [target] if target else [], first.told.master.address
     if first.told.method == "c10d":
-        summary = (
-            f"{target} does not know that {first.told.master.address} is itself, so no node opens the store"
-        )
+        who = f"{target} does not know that {name} is" if target else f"no node takes {name} for"
+        facts = Facts(setting="--rdzv-conf is_host=1") if target else Facts(address=name)
         inferred = ["torchrun compares the endpoint only with the node's host name and that name's addresses"]
-        return Fault(codes.NO_MASTER, [target], summary, [], inferred, Facts(setting="--rdzv-conf is_host=1"))
+        return Fault(
+            codes.NO_MASTER, guilty, f"{who} itself, so no node opens the store", [], inferred, facts
+        )
     numbers = ranges(number for one in seekers for number in one.told.numbers)
     summary = f"the {meeting.unit}s are numbered {numbers}, and only number 0 opens the store"
-    return Fault(codes.NO_MASTER, [target], summary)
+    return Fault(codes.NO_MASTER, guilty, summary)
 
 
 def port_taken(meeting: Meeting) -> Fault | None:
@@ -117,21 +115,46 @@ def missing_node(meeting: Meeting) -> Fault | None:
     return fault
 
 
+def _address_fault(
+    code: str, words: str, meeting: Meeting, master: Joiner, lost: list[Joiner]
+) -> Fault | None:
+    if not lost:
+        return None
+    first = lost[0]
+    alike = [one.host for one in lost if one.told.master.address == first.told.master.address]
+    summary = say(alike, words, where=_where(meeting, first), master=master.host)
+    fault = Fault(code, [one.host for one in lost], summary)
+    address = _address_that_works(meeting, master, first)
+    if first.told.by_torchrun:
+        fault.facts.named_by_launcher, fault.facts.address = True, address
+    elif address:
+        fault.facts.setting = _address_setting(first, address)
+    return fault
+
+
 def _is_misdirected(meeting: Meeting, joiner: Joiner, master: Joiner) -> bool:
-    target = meeting.target_of(joiner)
-    if joiner.store_address and target:
+    if joiner.store_address and (target := meeting.target_of(joiner)):
         return target != master.host
-    # An address that is no node's may be a service's, and a name may have become known only with its master.
-    name = joiner.told.master.address
-    agrees = name == master.told.master.address and joiner.store_address in (None, master.store_address)
-    if joiner.store == "connected" or (agrees and not _has_tried_since(joiner, master)):
-        return False
-    if not joiner.store_address and (master.serving_seconds or 0.0) < _SHORTEST_PAUSE:
-        return False
-    alike = (one for one in meeting.joiners if one.told.master.address == name and one.store == "connected")
     if joiner.store_address:
-        return not any(one.store_address == joiner.store_address for one in alike)
-    return _says_name_is_unknown(meeting, joiner) or not (target or any(alike))
+        is_near = is_on_a_subnet_of(joiner.network, joiner.store_address)
+        return is_near and _fails_at_foreign_address(meeting, joiner, master)
+    # A name may have become known only with its master.
+    agrees = joiner.told.master.address == master.told.master.address
+    is_early = (master.serving_seconds or 0.0) < _SHORTEST_PAUSE or (
+        agrees and not _has_tried_since(joiner, master)
+    )
+    return not is_early and _says_name_is_unknown(meeting, joiner)
+
+
+def _fails_at_foreign_address(meeting: Meeting, joiner: Joiner, master: Joiner) -> bool:
+    if joiner.store == "connected" or meeting.target_of(joiner):
+        return False
+    name = joiner.told.master.address
+    admitted = (
+        one for one in meeting.joiners if one.told.master.address == name and one.store == "connected"
+    )
+    works_for_others = any(joiner.store_address in (None, one.store_address) for one in admitted)
+    return not works_for_others and _has_tried_since(joiner, master)
 
 
 def _says_name_is_unknown(meeting: Meeting, joiner: Joiner) -> bool:
@@ -159,9 +182,11 @@ def _has_tried_since(joiner: Joiner, master: Joiner) -> bool:
 def _where(meeting: Meeting, joiner: Joiner) -> str:
     """Its master's address, and what that turns out to be."""
     name, address, target = joiner.told.master.address, joiner.store_address, meeting.target_of(joiner)
-    if address is None:
+    if address is None and _says_name_is_unknown(meeting, joiner):
         return f"{name} (an unknown name there)"
-    whose = "itself" if target == joiner.host else target or "none of these nodes"
+    if address is None:
+        return name if target else f"{name} (no node's host name)"
+    whose = "itself" if target == joiner.host else target or "no node's own address"
     return f"{name} ({whose})" if parse_address(name) else f"{name} (there {address}, {whose})"
 
 

@@ -24,6 +24,7 @@ _TESTS = (
     store.no_master,
     store.port_taken,
     store.wrong_address,
+    store.unreachable_master,
     store.blocked_port,
     options.unlike_sizes,
     peers.loopback_listener,
