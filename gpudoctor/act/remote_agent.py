@@ -45,6 +45,11 @@ from gpudoctor.probes.remote.wire import Damaged, marked, own_version, reply_lin
 _SECONDS_TO_END = 3.0
 _SECONDS_FOR_NETWORK = 2.0
 _SECONDS_BETWEEN_REPORTS = 3.0
+_NO_REQUEST = Gap(
+    "",
+    "our request did not arrive",
+    "have --exec and --remote-command pass their input on, as `kubectl exec -i` does",
+)
 _COMMANDS: dict[type, str] = {
     Observe: "why-hang",
     FindHolders: "fds",
@@ -62,15 +67,19 @@ def serve(version: int, packed: str) -> Iterator[str]:
         return
     try:
         request = unpack(packed.encode(), Request)
+        line = _line_of_input(request.hold)
+        if request.task is None and line:
+            request = unpack(line, Request)
         _add_causes(request.causes)
     except Damaged as error:
         raise UserError(
             f"the request cannot be read ({error})", "run the same gpudoctor everywhere"
         ) from error
+    if request.task is None:
+        yield from reply_lines(node, Reply(refusal=_NO_REQUEST))
+        return
     # Advice that repeats our command line, as with sudo, must be something that a person can type.
     sys.argv[1:] = [_command_for(request.task)]
-    with contextlib.suppress(OSError):
-        select.select([0], [], [], request.hold)
     yield marked(node, "started")
     _report_progress(node)
     try:
@@ -87,6 +96,14 @@ def _command_for(task: Task) -> str:
     if isinstance(task, Observe) and (task.profile or task.memory):
         return "why-slow" if task.profile else "why-oom"
     return _COMMANDS.get(type(task), "check")
+
+
+def _line_of_input(seconds: float) -> bytes:
+    """Wait for the line that starts all nodes together. It is empty if the way in passes no input on."""
+    with contextlib.suppress(OSError):
+        if select.select([sys.stdin], [], [], seconds)[0]:
+            return sys.stdin.buffer.readline()
+    return b""
 
 
 def _add_causes(causes: Mapping[str, SiteCause]) -> None:
@@ -214,14 +231,18 @@ def _sweep(task: Sweep) -> Swept:
     proc.describe(processes)
     jobs_by_sluid = find_jobs_by_sluid(proc, processes)
     ours = [one for one in processes if one.uid == os.getuid() and _belongs(task, one, jobs_by_sluid)]
-    endings = end_processes(ours, _SECONDS_TO_END)
+    endings = end_processes([] if task.only_orphans else ours, _SECONDS_TO_END)
     # An orphan that has overwritten its environment can still be proven one.
     left = {one.pid: not one.ended for one in endings}
     ids_here = {job_of(one, jobs_by_sluid) for one in processes}
     for job in {task.slurm_job, *ids_here.intersection(task.slurm_components)}:
         orphans = carry_out(plan_reaping(Selection(uid=os.getuid(), slurm_job=job)), _SECONDS_TO_END)
         left |= {one.pid: one.left for one in orphans.targets}
-    return Swept([pid for pid in left if not left[pid]], [pid for pid in left if left[pid]])
+    return Swept(
+        ended=[pid for pid in left if not left[pid]],
+        survivors=[pid for pid in left if left[pid]],
+        spared=[one.pid for one in ours if one.pid not in left],
+    )
 
 
 def _belongs(task: Observe | Sweep, process: Process, jobs_by_sluid: Mapping[str, str]) -> bool:

@@ -10,7 +10,7 @@ from gpudoctor.probes.deadline import NoAnswer, in_child
 from gpudoctor.readers.text.decoding import decode
 
 _SECONDS_TO_READ = 5.0
-_MOST_BYTES = 128 * 1024  # It travels to other nodes, compressed, as one argument of a command.
+_MOST_BYTES = 128 * 1024  # It travels to other nodes with each request.
 
 
 class LeftOut(UserError):

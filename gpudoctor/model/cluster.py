@@ -74,6 +74,7 @@ class Sweep(Struct, tag=True):
     slurm_job: str
     supervisor: str
     slurm_components: list[str] = []
+    only_orphans: bool = False  # The attempt succeeded, so the rest may be its last work.
 
 
 Task = (
@@ -91,10 +92,15 @@ Task = (
 
 
 class Request(Struct):
-    task: Task
+    task: Task | None  # None: the whole request is private, and follows on the input.
     host: str | None  # What we call the node; None where one srun asks many, and Slurm's name stands.
     hold: float  # The longest to wait for the other nodes before starting.
     causes: dict[str, SiteCause] = {}  # The site's own, by code.
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it has a token or the user's own text, which a command line would show to everyone on a node."""
+        return isinstance(self.task, Talk | AllReduce) or bool(self.causes)
 
 
 class Reply(Struct, Generic[Answer], omit_defaults=True):
@@ -123,6 +129,7 @@ class NodeView(Struct, kw_only=True):
 class Swept(Struct):
     ended: list[int]
     survivors: list[int]
+    spared: list[int]
 
 
 class Answers(Struct, Generic[Answer]):

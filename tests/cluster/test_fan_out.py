@@ -7,10 +7,13 @@ import sys
 import pytest
 
 from gpudoctor.collect.cluster.fleet import Fleet
-from gpudoctor.model.cluster import ReadGpus, Reply
+from gpudoctor.model.cluster import ReadGpus, Reply, Request
+from gpudoctor.model.gpus import Gpu
+from gpudoctor.model.preflight import Talk
 from gpudoctor.probes.remote.fan_out import RemoteAccess
 from gpudoctor.probes.remote.routes import Exec, Ssh
-from gpudoctor.probes.remote.wire import own_version, read_line, reply_lines
+from gpudoctor.probes.remote.wire import own_version, read_line, reply_lines, unpack
+from tests.support.cli import GPUDOCTOR
 from tests.support.holders import alive
 
 ANSWER = os.urandom(2000).hex()  # It takes several lines.
@@ -40,6 +43,21 @@ def test_banners_prefixes_and_carriage_returns_do_no_harm(fleet):
         r"printf 'Welcome \377 {\nno newline'; echo motd >&2; answer | sed -u 's/^/n: /; s/$/\r/'; echo bye"
     )
     assert ask(fleet(["n"], script)).by_host == {"n": ANSWER}
+
+
+def test_a_token_travels_on_the_input_and_leaves_no_trace_in_the_command_line(fleet, tmp_path):
+    nodes = fleet(["n"], 'echo "$@" >>words; say ready $host; cat >input; say started; cat reply')
+    for token in ("one secret", os.urandom(100_000).hex()):  # The second is more than a pipe takes at once.
+        task = Talk(token=token, host="n", seconds=1)
+        assert nodes.ask(task, str, 0).by_host == {"n": ANSWER}
+        assert unpack((tmp_path / "input").read_bytes(), Request).task == task
+        assert unpack((tmp_path / "words").read_bytes().split()[-1], Request).task is None
+
+
+def test_a_way_in_that_passes_no_input_on_takes_all_but_private_requests(fleet):
+    nodes = fleet(["n"], '"$@" </dev/null', commands=[str(GPUDOCTOR)])
+    assert list(nodes.ask(ReadGpus(), list[Gpu], 30).by_host) == ["n"]
+    assert "pass their input on" in nodes.ask(Talk(token="t", host="n", seconds=1), str, 30).silent["n"].fix
 
 
 def test_few_connect_at_a_time_and_yet_all_start_together(fleet, tmp_path):

@@ -62,3 +62,10 @@ def test_a_node_without_gpudoctor_is_told_about_it():
 def test_what_cannot_be_sent_is_refused(words, problem):
     done = gpudoctor("fds", *reached_by("env"), *words)
     assert (done.returncode, problem in done.stderr, "make bundle" in done.stderr) == (2, True, True)
+
+
+@pytest.mark.parametrize(("option", "limit"), [("--send", "128 MiB"), ("--hostfile", "16 MiB")])
+def test_a_file_that_is_too_large_is_refused_unread(bundle, option, limit):
+    os.truncate(bundle, 1 << 40)
+    done = gpudoctor("fds", *reached_by("env"), option, bundle)
+    assert (done.returncode, f"is over {limit}" in " ".join(done.stderr.split())) == (2, True)

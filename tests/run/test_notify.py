@@ -1,15 +1,21 @@
 """`--notify` on `run` and `why-hang --watch`."""
 
+import http.client
 import json
 import os
+import re
 import shlex
+import shutil
 import signal
+import socket
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.cli import GPUDOCTOR, gpudoctor, wait_until
 from tests.support.holders import alive
+from tests.support.jobs import PROJECT
 
 HANG = "threading.Event().wait()\n"
 
@@ -93,3 +99,21 @@ def test_a_watch_tells_of_the_hang_and_where_its_evidence_is(jobs, inbox, tmp_pa
     assert gpudoctor("why-hang", job.pid, *options).returncode == 1
     [alert] = alerts(inbox)
     assert (alert["event"], alert["evidence"]) == ("stalled", str(tmp_path / "saved"))
+
+
+@pytest.mark.skipif(not (shutil.which("jq") and shutil.which("curl")), reason="needs jq and curl")
+def test_the_manuals_slack_script_delivers_and_shows_its_webhook_in_no_command_line(jobs):
+    manual = (Path(PROJECT) / "docs/alerts.md").read_text()
+    script = re.search(r"## Slack.*?#!/bin/sh\n(.*?)```", manual, re.DOTALL)[1]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        webhook = f"http://127.0.0.1:{server.getsockname()[1]}/hunter2"
+        variables = {"SLACK_WEBHOOK": webhook, "no_proxy": "*"}
+        sender = jobs.start("sh", "-c", f"""echo '{{"text": "a < b"}}' | {script}""", env=variables)
+        server.settimeout(60)
+        with server.accept()[0] as caller, caller.makefile("rb") as request:
+            assert request.readline().startswith(b"POST /hunter2 ")
+            length = int(http.client.parse_headers(request)["Content-Length"])
+            assert json.loads(request.read(length)) == {"text": "a &lt; b"}
+            assert "hunter2" not in str([one.cmdline() for one in jobs.alive() if one.name() == "curl"])
+            caller.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+    assert sender.wait() == 0

@@ -28,7 +28,7 @@ FAN_OUT = 64
 
 _SECONDS_TO_READ = 10.0
 _MOST_HOSTFILE_BYTES = 1 << 24
-_MOST_BUNDLE_BYTES = 1 << 29
+_MOST_BUNDLE_BYTES = 1 << 27
 _FIXES: dict[Trouble, str] = {
     "unreachable": "check that the node is up and lets you in without a prompt, or raise --node-timeout",
     "missing": "bring gpudoctor along with --send, install it there, or say where it is with --remote-command",
@@ -245,15 +245,21 @@ def _bundle_to_send(named: str) -> Payload:
 
 
 def _read_file(path: Path, most_bytes: int, fix: str) -> bytes:
-    def read() -> bytes:
+    def read() -> bytes | None:
         with open(path, "rb") as file:
-            return file.read(most_bytes)
+            if os.fstat(file.fileno()).st_size > most_bytes:
+                return None
+            data = file.read(most_bytes + 1)  # A pipe has no size.
+        return data if len(data) <= most_bytes else None
 
     try:
-        return in_child(read, _SECONDS_TO_READ)
+        data = in_child(read, _SECONDS_TO_READ)
     except (OSError, NoAnswer) as error:
         why = error.strerror if isinstance(error, OSError) else error
         raise UserError(f"cannot read {path} ({why})", fix) from error
+    if data is None:
+        raise UserError(f"{path} is over {most_bytes >> 20} MiB", fix)
+    return data
 
 
 def _unreached(silences: dict[str, Silence]) -> Gap:

@@ -60,9 +60,10 @@ class Connection:
         environment: Mapping[str, str] | None,
         hosts: Sequence[str],
         limits: Limits,
-        to_send: bytes = b"",
+        go: bytes,
+        bundle: bytes = b"",
     ) -> None:
-        """Raises OSError if the command cannot be started."""
+        """Start the command, and send it the bundle. Raises OSError if the command cannot be started."""
         self._process = subprocess.Popen(
             argv,
             bufsize=0,
@@ -74,7 +75,7 @@ class Connection:
             preexec_fn=die_with_parent,  # noqa: PLW1509 (one system call, which takes no lock)
         )
         assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._stdin, self._unsent = self._process.stdin, memoryview(to_send)
+        self._stdin, self._unsent, self._go = self._process.stdin, memoryview(bundle), go
         self._stdout = self._process.stdout.fileno()
         self.open_fds = {self._stdout, self._process.stderr.fileno()}
         for fd in (*self.open_fds, self._stdin.fileno()):
@@ -102,10 +103,18 @@ class Connection:
     def sending_fd(self) -> int | None:
         return self._stdin.fileno() if self._unsent else None
 
+    @property
+    def held_too_long(self) -> bool:
+        return self.last_ready_at is not None and time.monotonic() > self.last_ready_at + self._limits.hold
+
     def release(self) -> None:
-        """Tell the collectors to start: they wait for the end of their input."""
-        if not self._unsent:
-            self._stdin.close()
+        """Send the line on which the collectors start. Until one is ready, the bundle's reader could take it."""
+        if self._go and self.last_ready_at is not None and not self._unsent:
+            self._unsent, self._go = memoryview(self._go), b""
+            for leg in self._legs.values():
+                if leg.machine is not None and leg.started_at is None:
+                    leg.deadline = time.monotonic() + self._limits.patience
+            self._send()
 
     def outcomes(self) -> Iterator[tuple[str, Packed | Silence]]:
         """Take in what has arrived, and give up each node whose part is over."""
@@ -141,6 +150,8 @@ class Connection:
             return
         except BrokenPipeError:  # Its last words will say why.
             self._unsent = memoryview(b"")
+        if not (self._unsent or self._go):
+            self._stdin.close()
         for leg in self._legs.values():
             leg.deadline = max(leg.deadline, time.monotonic() + self._limits.patience)
 

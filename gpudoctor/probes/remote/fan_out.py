@@ -113,14 +113,14 @@ class FanOut:
             way, hosts = self._queue.popleft()
             route = self._reach.routes[way.route]
             task = self._task(hosts[0]) if callable(self._task) else self._task
-            request = Request(task, hosts[0] if len(hosts) == 1 else None, self._limits.hold, SITE_CAUSES)
+            host, hold = hosts[0] if len(hosts) == 1 else None, self._limits.hold + self._limits.patience
+            word, line = _in_public_and_private(Request(task, host, hold, SITE_CAUSES))
             payload = self._reach.payload
             program = payload.receiver if payload else self._reach.commands[way.command]
-            argv = route.argv(hosts, f"{program} collect {own_version()} {pack(request)}")
+            argv = route.argv(hosts, f"{program} collect {own_version()} {word}")
+            bundle = payload.data if payload else b""
             try:
-                call = Connection(
-                    argv, route.environment, hosts, self._limits, payload.data if payload else b""
-                )
+                call = Connection(argv, route.environment, hosts, self._limits, line, bundle)
                 self._calls[call] = way
             except OSError as error:
                 silence = Silence("no-client", f"it cannot be run here ({error.strerror})")
@@ -161,8 +161,16 @@ class FanOut:
             stragglers = any(call.dialling for call in self._calls)
             waited = not stragglers or time.monotonic() - ready_at > SECONDS_FOR_STRAGGLERS
             self._released = waited and (not self._queue or len(self._calls) >= self._most_calls)
-        for call in self._calls if self._released else ():
-            call.release()
+        for call in self._calls:
+            if self._released or call.held_too_long:
+                call.release()
+
+
+def _in_public_and_private(request: Request) -> tuple[str, bytes]:
+    """The word for the collector's command line, and the line for its input."""
+    if request.is_private:
+        return pack(Request(None, request.host, request.hold)), f"{pack(request)}\n".encode()
+    return pack(request), b"\n"
 
 
 def _allow_fds(wanted: int) -> None:

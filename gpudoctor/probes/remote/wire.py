@@ -1,6 +1,7 @@
 """How a request and its reply travel through srun, ssh or anything else that runs a command.
 
-A request is one word that no shell would touch. A reply is short, marked lines, which survive login
+A request is one word that no shell would touch. Once all nodes are ready, a line on their input starts them, and a
+private request travels as that line. A reply is short, marked lines, which survive login
 banners, prefixes, a terminal's carriage returns and the other nodes of one srun:
 
     @gpudoctor/3000 node7 ready MACHINE
@@ -10,7 +11,7 @@ banners, prefixes, a terminal's carriage returns and the other nodes of one srun
     @gpudoctor/3000 node7 end
 
 The number is the release, here 0.3.0. A node answers only its own release. Every release must keep the first line
-as it is, so that a mismatch can be reported.
+as it is, and `collect` must take two arguments, so that a mismatch can be reported.
 """
 
 import base64
