@@ -1,6 +1,5 @@
 """The command line: loads only the command that was asked for, and is where every error ends."""
 
-import gc
 import importlib
 import io
 import os
@@ -46,6 +45,12 @@ class _Command(TyperCommand):
         ]
         return super().parse_args(ctx, filled)
 
+    def invoke(self, ctx: Any) -> Any:
+        """Start-up ends only here: from typer 0.31, reading the options imports pydantic."""
+        if loaded := ctx.obj:
+            loaded()
+        return super().invoke(ctx)
+
 
 def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
@@ -66,7 +71,7 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
 
 
 def run(loaded: Callable[[], object]) -> None:
-    """Run the command in `sys.argv`, calling `loaded` once its modules are imported."""
+    """Run the command in `sys.argv`, calling `loaded` once its modules are imported and its options read."""
     _open_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -74,9 +79,8 @@ def run(loaded: Callable[[], object]) -> None:
     try:
         try:
             words = with_command(sys.argv[1:])
-            command = _load([name for name in words[:1] if not name.startswith("-")])
-            loaded()
-            command(words, prog_name="gpudoctor")
+            app = build_app([name for name in words[:1] if not name.startswith("-")])
+            typer.main.get_command(app)(words, prog_name="gpudoctor", obj=loaded)
         except SystemExit as ending:
             # typer turns a closed pipe into status 1, which scripts would read as "a problem was found".
             if isinstance(ending.__context__, BrokenPipeError):
@@ -109,15 +113,6 @@ def _open_closed_streams() -> None:
             os.dup2(null, fd)
             os.set_inheritable(fd, True)
             setattr(sys, name, os.fdopen(fd, "w" if fd else "r"))
-
-
-def _load(names: Sequence[str]) -> Callable[..., object]:
-    """Modules live for ever, so searching them for garbage would only slow the start."""
-    gc.disable()
-    command = typer.main.get_command(build_app(names))  # From typer 0.31, this imports pydantic.
-    gc.freeze()
-    gc.enable()
-    return command
 
 
 def _show_version(asked: bool) -> None:

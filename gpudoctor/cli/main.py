@@ -22,4 +22,7 @@ def main() -> None:
         gc.enable()
         signal.signal(signal.SIGINT, on_ctrl_c)
 
-    run(loaded)
+    try:
+        run(loaded)
+    finally:
+        gc.freeze()  # Or Python would search every object for garbage on its way out.
