@@ -6,8 +6,12 @@ import msgspec
 import pytest
 
 from gpudoctor.model.holders import Holders
+from gpudoctor.probes.holders.devices import GpuDevices
+from gpudoctor.probes.holders.scan import _Scanner
+from gpudoctor.probes.proc.procfs import ProcFs
 from tests.support.cli import gpudoctor, gpudoctor_json, wait_until
 from tests.support.holders import by_pid, codes, holders, orphans, start, state
+from tests.support.pid_reuse import take_pid
 from tests.support.sandbox import NOBODY, as_nobody, make_node, mount, sandboxed
 from tests.support.stub_nvml import GIB, client
 
@@ -77,6 +81,27 @@ def test_finds_holders_among_forks_that_share_their_other_descriptors():
         ready(*holding)
     """)
     assert sorted(holders()) == found
+
+
+@sandboxed
+def test_finds_a_descriptor_on_either_side_of_the_count_of_descriptors():
+    """Each has four descriptors. The numbers below four are tried, and the others listed."""
+    moves = ["gpu()", *(f"os.dup2(gpu(), {fd}); os.close(3)" for fd in (4, 5, 6))]
+    pids = [pid for move in moves for pid in start(f"{move}; ready()")]
+    assert sorted(holders()) == pids
+
+
+@sandboxed
+def test_a_holder_is_found_though_its_fork_takes_the_pid_of_the_process_scanned_before():
+    scanner = _Scanner(ProcFs(), GpuDevices(ProcFs(), {}), threads=True)
+    [cleared] = start("ready()")
+    assert scanner.scan(cleared, maps=True) is None
+    os.kill(cleared, 9)
+    os.waitpid(cleared, 0)
+    fds = [os.open("/dev/nvidia1", os.O_RDWR) for _ in range(100)]
+    take_pid(cleared)
+    [hold] = scanner.scan(os.getpid(), maps=True).holds[os.getpid()]
+    assert hold.fds == fds
 
 
 @sandboxed

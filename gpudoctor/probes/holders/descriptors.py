@@ -6,7 +6,8 @@ import os
 import stat
 import struct
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
+from typing import NamedTuple
 
 from gpudoctor.probes.deadline import note_progress
 from gpudoctor.probes.holders.devices import FileId, Inode
@@ -14,6 +15,7 @@ from gpudoctor.probes.proc.procfs import ProcFs
 from gpudoctor.readers.proc.procfs import parse_status
 
 _BATCH = 256
+_DOTS = 2  # In an `fd` folder, descriptor N is at offset N + 2, after `.` and `..`.
 _AT_STATX_DONT_SYNC = 0x4000
 _STATX_TYPE_AND_INODE = 0x101
 _STATX = struct.Struct("=28xH2xQ88xIIII112x")
@@ -25,22 +27,38 @@ _NO_DEVICE_THERE = (errno.ENOENT, errno.ESRCH, errno.ENAMETOOLONG)
 _Statx = ctypes.c_char * _STATX.size
 
 
+class Task(NamedTuple):
+    pid: int
+    folder: int  # Its open /proc folder, which stays its own when the pid goes to another task.
+
+
 def list_descriptors(folder: int) -> Iterator[list[int]]:
-    """The numbers in a task's open `fd` folder, a batch at a time, since a task may have millions."""
+    """Every number in a task's open `fd` folder, and perhaps some closed ones. A task may have millions.
+
+    Listing a descriptor costs more than asking about it. From Linux 6.2 the folder's size is their count, and
+    few numbers below that are closed. So all of those are taken, and only the higher ones are listed.
+    """
+    count = os.fstat(folder).st_size
+    if count:
+        os.lseek(folder, _DOTS + count, os.SEEK_SET)
     with os.scandir(folder) as entries:
-        while batch := [int(entry.name) for entry in islice(entries, _BATCH)]:
+        numbers = chain(range(count), (int(entry.name) for entry in entries))
+        while batch := list(islice(numbers, _BATCH)):
             note_progress()
             yield batch
 
 
-def not_shared(task: int, other: int, fds: list[int]) -> list[int]:
+def not_shared(task: int, other: Task, fds: list[int]) -> list[int]:
     """`fds`, less some that come from the same `open` in both tasks, as those of two forks of one parent do.
 
     Comparing a descriptor costs half as much as reading its link, so it pays only where most are shared.
     """
-    if not same_open_file(task, other, fds[len(fds) // 2]):
+    pid = other.pid
+    if not same_open_file(task, pid, fds[len(fds) // 2]):
         return fds
-    return [fd for fd in fds if _syscall(_SYS_KCMP, task, other, _KCMP_FILE, fd, fd) != 0]
+    unshared = [fd for fd in fds if _syscall(_SYS_KCMP, task, pid, _KCMP_FILE, fd, fd) != 0]
+    # If `other` has gone, we may have compared with a new task of the same pid: a fork of this very one.
+    return unshared if os.access("stat", os.F_OK, dir_fd=other.folder) else fds
 
 
 def open_paths(folder: int, fds: list[int]) -> Iterator[tuple[int, bytes]]:

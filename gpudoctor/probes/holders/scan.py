@@ -14,6 +14,7 @@ from gpudoctor.model.holders import Hold
 from gpudoctor.model.process import Process
 from gpudoctor.probes.deadline import NotTried, map_in_children, note_progress
 from gpudoctor.probes.holders.descriptors import (
+    Task,
     file_behind,
     has_own_descriptors,
     list_descriptors,
@@ -94,7 +95,7 @@ class _Scanner:
         self._threads = threads
         self._links = ("root", "cwd", "exe") if any(f.device is None for f in wanted.files.values()) else ()
         self._unwanted: dict[str, set[bytes]] = {}  # Paths already ruled out, by mount namespace.
-        self._cleared: int | None = None  # The task just scanned, if it has no wanted descriptor.
+        self._cleared: Task | None = None  # The task just scanned, if it has no wanted descriptor.
         # The kernel compares tasks by their pids in our namespace, and /proc may be another's.
         self._can_compare = proc.link("self") == str(os.getpid())
 
@@ -143,8 +144,11 @@ class _Scanner:
             if (process := self._proc.process(task)) and not process.exiting and not process.kernel_thread:
                 raise
             return False
+        finally:
+            if cleared:
+                os.close(cleared.folder)
         if any_open and not holds and self._can_compare:
-            self._cleared = task
+            self._cleared = Task(task, os.dup(folder))
         if maps:
             self._check_mappings(_read_mappings(folder), holds)
         for link in self._links:
@@ -152,7 +156,9 @@ class _Scanner:
                 holds.setdefault(device, Hold(device=device)).links.append(link)
         return any_open
 
-    def _check_descriptors(self, task: int, folder: int, cleared: int | None, holds: dict[str, Hold]) -> bool:
+    def _check_descriptors(
+        self, task: int, folder: int, cleared: Task | None, holds: dict[str, Hold]
+    ) -> bool:
         """Whether the task has any descriptor. Those that it shares with the task `cleared` need no look."""
         unwanted = self._unwanted.setdefault(os.readlink("ns/mnt", dir_fd=folder), set())
         any_open = False
