@@ -1,6 +1,7 @@
 """Find a loss that turns NaN or infinite and stays so."""
 
 import re
+from itertools import product
 
 from msgspec import Struct
 
@@ -17,8 +18,12 @@ _VALIDATION = re.compile(rf"(?<![a-z])(?:val(?:id(?:ation)?)?|eval|dev|test)[ _/
 _CHECKPOINT = re.compile(
     r"\b(?:sav(?:ed|ing)|wrote)\b.{0,30}(?:checkpoint|ckpt|\.pth?\b)|checkpoint.{0,30}\b(?:saved|written)"
 )
+# Each spelling is a mark of its own. Given one with optional parts, Hyperscan stops at every "loss" in a log.
+_SPELLINGS = product(
+    ("loss", "norm"), ("[ =:'\"]",), ("", "[ =:]", "[ =:][ =]"), ("", "['\"]"), ("nan", "inf")
+)
 SKIM_MARKS = (
-    "(?i:(?:loss|norm)[ =:'\"][ =:]?[ =]?['\"]?(?:nan|inf))",
+    *(f"(?i:{''.join(parts)})" for parts in _SPELLINGS),
     "(?i:sav(?:ed|ing) (?:model )?checkpoint|checkpoint saved)",
 )
 _READ = 2000  # Characters of a line.
