@@ -13,6 +13,10 @@ _GOT_A_SIGNAL = (
 _GOT_CTRL_C = (
     r"(?i)^(?!.*\b(?:except|raise|if|when)\b).*(?:detected|received|caught|exiting|stopping|shutting)"
 )
+_OTHER_END_ENDED = (
+    "The process at the other end of this pipe or queue ended first. Look above for its own error, and in "
+    "the node's dmesg for an OOM kill or a segfault."
+)
 
 
 def _harmless(line: str, why: str, pattern: str = "") -> LineSign:
@@ -276,12 +280,20 @@ UNEXPLAINED = (
     ),
     LineSign(
         "BrokenPipe«Error»: [Errno 32] Broken pipe",
-        r"BrokenPipeError|EOFError|Connection\w+Error|FileNotFoundError",
+        r"BrokenPipeError|EOFError|Connection\w+Error",
         "echo",
         inside=r"resource_sharer\.py|rebuild_storage_fd|multiprocessing/(?:connection|managers)\.py",
         if_uncaught=PEER_DIED,
-        remedy="The process at the other end of this pipe or queue ended first. Look above for its own error, and in "
-        "the node's dmesg for an OOM kill or a segfault.",
+        remedy=_OTHER_END_ENDED,
+    ),
+    # A shared tensor's descriptor is fetched through its sender's socket, which the sender removes as it exits.
+    LineSign(
+        "«FileNotFoundError»: [Errno 2] No such file or directory",
+        r"directory\s*$",
+        "echo",
+        inside=r"multiprocessing/(?:resource_sharer\.py:get_connection|managers\.py:_(?:connect|incref))$",
+        if_uncaught=PEER_DIED,
+        remedy=_OTHER_END_ENDED,
     ),
 )
 

@@ -86,6 +86,7 @@ LIBRARY_FRAMES = [
         ("accelerate/commands/launch.py", "simple_launcher"),
         ("multiprocessing/connection.py", "_send"),
         ("multiprocessing/popen_fork.py", "_launch"),
+        ("multiprocessing/resource_sharer.py", "get_connection"),
     ]
 ]
 

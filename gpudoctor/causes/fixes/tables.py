@@ -8,9 +8,11 @@ from gpudoctor.causes.fixes import (
     limits,
     nccl,
     own_errors,
-    pytorch,
     serving,
     stops,
+    torch_loading,
+    torch_tensors,
+    torch_training,
     trainers,
 )
 from gpudoctor.causes.remedy import Remedy
@@ -25,7 +27,9 @@ TABLES = (
     trainers,
     installation,
     hugging_face,
-    pytorch,
+    torch_training,
+    torch_tensors,
+    torch_loading,
     stops,
     own_errors,
 )
