@@ -9,6 +9,7 @@ from gpudoctor.act.scrub.evidence import scrubbed
 from gpudoctor.act.scrub.pseudonyms import Pseudonyms
 from gpudoctor.collect.saved import encode_evidence
 from gpudoctor.diagnose.verdict.judge import judge
+from gpudoctor.model.findings import Gap
 from gpudoctor.readers.saved import read_saved
 from tests.corpus.looks import read_answers
 from tests.support.cli import DATA, gpudoctor, gpudoctor_json
@@ -67,6 +68,18 @@ def test_output_and_source_are_kept_when_asked_for(private, tmp_path):
     gpudoctor("explain", private, "--scrub", tmp_path / "public.json", "--keep-text")
     text = (tmp_path / "public.json").read_text()
     assert "self.shards[index]" in text and "overloaded" in text and "alice" not in text
+
+
+@pytest.mark.parametrize("keep_text", [False, True])
+def test_secrets_that_were_saved_unmasked_stay_out_of_the_copy(keep_text):
+    key = "q7ZpR2mXv9Lk4TfB8nWc3JyH"
+    [job] = read_saved((SAMPLES / "format-2.json").read_bytes())
+    job.members[0].command = f"train.py {key} -p{key} -phunter --lr 3"
+    thread = job.members[0].threads[0]
+    thread.name, thread.source = f"upload-{key}", 'connect("db", "hunter")'
+    job.gaps = [Gap("a node", f"its shell said: bad key {key}, password=hunter", "look again")]
+    copy = encode_evidence(scrubbed([job], keep_text)).decode()
+    assert key not in copy and "hunter" not in copy and "--lr 3" in copy
 
 
 def test_a_profile_keeps_its_loss(tmp_path):

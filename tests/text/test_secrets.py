@@ -1,5 +1,7 @@
 import json
+import random
 import shlex
+import string
 
 import pytest
 
@@ -96,6 +98,59 @@ def test_only_the_secret_in_a_line_is_masked(line, masked):
 def test_ordinary_words_are_left_alone(command):
     assert mask_command(command.split()) == command.split()
     assert mask_text(command) == command
+
+
+HEX = "3f9a1c07be54d2680a7c91e3f5b8d04a6c2e7f19"
+JUMBLE = "q7ZpR2mXv9Lk4TfB8nWc3JyH"
+
+
+@pytest.mark.parametrize(
+    ("alphabet", "length"),
+    [
+        ("0123456789abcdef", 32),
+        ("0123456789abcdef", 40),
+        (string.ascii_lowercase + string.digits, 32),
+        (string.ascii_letters + string.digits, 25),
+        (string.ascii_letters + string.digits + "+/", 40),
+        (string.ascii_letters + string.digits + "-_", 43),
+    ],
+)
+def test_nearly_all_random_keys_are_masked_without_a_name(alphabet, length):
+    chance = random.Random(0)
+    keys = ["".join(chance.choices(alphabet, k=length)) for _ in range(300)]
+    assert sum(mask_command(["train.py", key]) == ["train.py", "***"] for key in keys) >= 0.95 * len(keys)
+
+
+@pytest.mark.parametrize(
+    ("line", "masked"),
+    [
+        (f"--tracker={JUMBLE}", "--tracker=***"),
+        (f"logging in with {HEX}", "logging in with ***"),
+        (f"acme_live_{JUMBLE}", "***"),
+        (f"https://example.org/hook/{JUMBLE}/send?to={JUMBLE}", "https://example.org/hook/***/send?to=***"),
+    ],
+)
+def test_a_random_word_is_masked_wherever_it_stands(line, masked):
+    assert mask_text(line) == " ".join(mask_command(line.split())) == masked
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"/scratch/{JUMBLE}/last.pt runs/{HEX}/ckpt {HEX}.lock s3://bucket/{JUMBLE}",
+        f"https://example.org/model/resolve/{HEX}/config git+https://example.org/x.git@{HEX}",
+        "GPU-5f3c2a1e-9b7d-4c6a-8e2f-0a1b3c5d7e9f MIG-5f3c2a1e-9b7d-4c6a-8e2f-0a1b3c5d7e9f 0x00007f3a9c1e5b20d4f6a8c0",
+        f"commit {HEX} --revision {HEX} sha256:{HEX} git_hash={HEX}",
+        f"--rdzv-id {HEX} --run_id={JUMBLE} runId={JUMBLE} ActorID: {HEX} --output-dir {JUMBLE}",
+        f"--master_addr {HEX} --rdzv-endpoint={HEX}:29500",
+        "undefined symbol: _ZN3c104cuda9SetDeviceEi _ZN2at4_ops5zeros4callEN3c108ArrayRefINS2_6SymIntEEE",
+        "Qwen2VLForConditionalGeneration Wav2Vec2ConformerForCTC TheBloke/Llama-2-7B-Chat-GPTQ-Q4_K_M",
+        "trainer-7d9f8b6c5d-x2x9z sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n_tilesize128x128x64",
+        "12345678901234567890123456",
+    ],
+)
+def test_what_a_diagnosis_needs_is_not_taken_for_a_key(line):
+    assert mask_text(line) == " ".join(mask_command(line.split())) == line
 
 
 def test_the_environment_is_kept_by_allow_list():

@@ -17,13 +17,14 @@ from gpudoctor.diagnose.waits.thread_wait import WORK_WAIT
 from gpudoctor.model.evidence import Evidence
 from gpudoctor.model.stacks import Frame
 from gpudoctor.model.starts import Interface, gloo_order
+from gpudoctor.readers.text.literals import mask_code
+from gpudoctor.readers.text.secrets import mask_text
 
-# The words of the kernel, the driver and torch, and the names of functions, threads and variables.
+# The words of the kernel, the driver and torch, and the names of functions and variables.
 _PUBLIC = (
     "Call.op Call.shape Communicator.hash Container.item_type Container.kind Container.name Container.owner "
     "Frame.function Gap.kind Member.name Member.state RankGpu.name Resource.filesystem Share.loading Syscall.name "
-    "Thread.name Thread.state Thread.wchan Track.backend Track.description Track.group BadLoss.name "
-    "BadLoss.place"
+    "Thread.state Thread.wchan Track.backend Track.description Track.group BadLoss.name BadLoss.place"
 )
 _OUR_SENTENCES = "Gap.what Gap.why Gap.fix OomKill.seen"
 _SOURCE = (
@@ -47,11 +48,15 @@ def scrubbed(jobs: Sequence[Evidence], keep_text: bool) -> list[Evidence]:
         pseudonyms.name(address)
     functions = {name for one in structs if isinstance(one, Frame) for name in one.function.split(".")}
     source, output = _only(_telling_calls(functions)), _only(TELLING_WORDS)
+    # Secrets are masked again, because the release that saved the evidence may have known fewer.
+    if keep_text:
+        source, output = _after(mask_code, pseudonyms.text), _after(mask_text, pseudonyms.text)
     scrubs: dict[str, Scrub] = {
+        "Thread.name": _after(mask_text, pseudonyms.text),  # A program may name a thread after its URL.
         **dict.fromkeys(_PUBLIC.split(), str),
-        **dict.fromkeys(_OUR_SENTENCES.split(), pseudonyms.prose),
-        **dict.fromkeys(_SOURCE.split(), pseudonyms.text if keep_text else source),
-        **dict.fromkeys(_OUTPUT.split(), pseudonyms.text if keep_text else output),
+        **dict.fromkeys(_OUR_SENTENCES.split(), _after(mask_text, pseudonyms.prose)),
+        **dict.fromkeys(_SOURCE.split(), source),
+        **dict.fromkeys(_OUTPUT.split(), output),
     }
 
     def copy(value: Any, scrub: Scrub) -> Any:
@@ -70,6 +75,10 @@ def scrubbed(jobs: Sequence[Evidence], keep_text: bool) -> list[Evidence]:
         )
 
     return [copy(job, pseudonyms.name) for job in jobs]
+
+
+def _after(first: Scrub, second: Scrub) -> Scrub:
+    return lambda text: second(first(text))
 
 
 def _telling_calls(functions: set[str]) -> re.Pattern[str]:

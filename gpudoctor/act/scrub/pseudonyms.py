@@ -16,7 +16,9 @@ _COMMON_WORDS = (
 _PARTS = (
     # A library's files, and the name of a file of code, are what a stack is read by.
     r"(?P<kept>(?:(?:site|dist)-packages|lib(?:64)?/python\d)\S*|[\w.+-]+\.(?:pyx?|so[.\d]*)(?![\w./-])"
-    r"|(?<!\S)--?[A-Za-z][\w-]*|^<[\w .-]+>$|/torchinductor_(?=[^/]+/\w\w/)|(?<=/)\w\w(?=/\w{52}\.py))",
+    # After one dash, a value may follow the flag at once, as in `-pPASSWORD`.
+    r"|(?<!\S)(?:--[A-Za-z][\w-]*|-[A-Za-z]{1,2}\b)"
+    r"|^<[\w .-]+>$|/torchinductor_(?=[^/]+/\w\w/)|(?<=/)\w\w(?=/\w{52}\.py))",
     r"(?P<ipv4>(?<![\d.])\d{1,3}(?P<dot>[.-])\d{1,3}(?P=dot)\d{1,3}(?P=dot)\d{1,3}(?!\d))",
     r"(?P<ipv6>(?<![\w:])[\da-f]{0,4}(?::[\da-f]{0,4}){2,7}(?![\w:.]))",
     r"(?P<home>(?<=/home/)[^/\s]+)",

@@ -1,10 +1,12 @@
 """Keep credentials out of everything that we print or save.
 
-A credential is known by the name before it, by the program that takes it, or by its own shape.
+A credential is known by the name before it, by the program that takes it, by its prefix, or by looking random.
 """
 
 import re
 from collections.abc import Sequence
+
+from gpudoctor.readers.text.random_words import replace_random_words
 
 MASK = "***"
 
@@ -78,13 +80,16 @@ _KNOWN_TOKEN = re.compile(
 )
 
 
-def mask_text(text: str, *, is_code: bool = False) -> str:
-    """In code, a call is no secret even where its result is one, as in `token = logits.argmax().item()`."""
+def mask_text(text: str, *, is_code: bool = False, before: str = "") -> str:
+    """`before` is the argument that comes before `text` in a command.
+
+    In code, a call is no secret even where its result is one, as in `token = logits.argmax().item()`.
+    """
     for pattern in _BY_CONTEXT:
         text = pattern.sub(rf"\g<1>{MASK}", text)
     for pattern in (_ASSIGNED, _FLAGGED):
         text = _mask_named_values(text, pattern, is_code)
-    return _KNOWN_TOKEN.sub(MASK, text)
+    return replace_random_words(_KNOWN_TOKEN.sub(MASK, text), MASK, before)
 
 
 def speaks_of_credentials(code: str) -> bool:
@@ -114,7 +119,7 @@ def _mask_word(word: str, earlier: Sequence[str]) -> str:
         name, value = found.groups()
         if _is_secret_name(name) and _may_be_secret(name, value):
             return f"{name}={MASK}"
-    return mask_text(word)
+    return mask_text(word, before=before)
 
 
 def _mask_named_values(text: str, introduction: re.Pattern[str], is_code: bool) -> str:
