@@ -173,7 +173,31 @@ def test_a_wait_on_the_cpu_idles_every_gpu_and_blames_only_the_late_rank():
     def unequal_kernels(rank, step):
         return [Kernels(0.4 if rank == 1 else 0.2), Sync(), Call(on_cpu=True)]
 
-    assert Loop(ranks=3).report(unequal_kernels).culprit_ranks == []
+    report = Loop(ranks=3).report(unequal_kernels)
+    assert answer(report) == ("unclear", None, [])
+    assert report.headline.startswith("the GPU of rank 1 is busy")
+
+
+@pytest.mark.parametrize("heavy", [0.2, 0.4])
+def test_fine_says_that_it_does_not_cover_a_rank_with_more_gpu_work(heavy):
+    def step_of(rank, step):
+        return [Kernels(heavy if rank == 1 else 0.2), Call(), Sync()]
+
+    report = Loop(ranks=3).report(step_of)
+    assert answer(report) == ("fine", None, [])
+    assert "NCCL cannot be seen" in report.headline
+    assert "more work" in report.gaps[0].what and "torch.profiler" in report.gaps[0].fix
+    assert Loop(ranks=1).report(step_of).gaps == []
+
+
+@pytest.mark.parametrize(("seconds", "windows"), [(200, ["600"]), (600, [])])
+def test_a_longer_look_is_advised_only_if_there_is_one(seconds, windows):
+    def step_of(rank, step):
+        return [Work(AUGMENT, seconds / 3.5), Call()]
+
+    finding = Loop().report(step_of, seconds=seconds, rate=1).findings[0]
+    assert [command.split()[-1] for command in finding.commands if "--window" in command] == windows
+    assert ("look for longer" in finding.remedy.lower()) == bool(windows)
 
 
 def test_a_gpu_that_is_mostly_idle_is_not_cleared():

@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gpudoctor.diagnose.slowness.findings import lost_to, summary_of
 from gpudoctor.diagnose.slowness.history import lateness_on_cpus, straggler_in, target_of
@@ -18,7 +19,17 @@ NO_CAUSE = "unexplained"
 STEPS_WANTED = 20
 
 _LONGEST_WINDOW = 600
+_NEARLY = 0.9
 _FEWEST_CHANGES = 20  # A stack that changes so often belongs to a loop whose steps are too quick to see.
+
+
+class NextLook(NamedTuple):
+    advice: str  # The end of a sentence.
+    commands: list[str]
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.advice.capitalize()}."
 
 
 def unclear(why: str, remedy: str = "", *commands: str) -> SlowReport:
@@ -47,13 +58,14 @@ def too_little_seen(survey: Survey, standstill: Report) -> SlowReport | None:
     earlier = survey_history(survey.evidence)
     if earlier.pace and not survey.pace:
         survey.pace = earlier.pace._replace(steps=0)
-    report = unclear(why, "Look for longer.", longer_look(survey))
+    look = next_look(survey)
+    report = unclear(why, look.sentence, *look.commands)
     finding = report.findings[0]
     if not survey.uses_gpus and (loss := straggler_in(earlier)):
         report.culprit_ranks = loss.culprits
         finding.evidence.append(f"by the flight recorder's history, {summary_of(loss, earlier)}")
     if standstill.verdict != "progressing":
-        finding.remedy = "See whether it is hung. If it is not, look for longer."
+        finding.remedy = f"See whether it is hung. If it is not, {look.advice}."
         finding.commands.insert(0, _why_hang(survey))
     return report
 
@@ -93,10 +105,15 @@ def clock_or_straggler(survey: Survey) -> SlowReport | None:
     return unclear(why, "Compare the nodes' clocks, or run `gpudoctor why-slow` on the live job.")
 
 
-def longer_look(survey: Survey) -> str:
+def next_look(survey: Survey) -> NextLook:
+    """How to see more steps than this look did."""
+    seen = survey.evidence.window or 0.0
+    if seen >= _NEARLY * _LONGEST_WINDOW:
+        return NextLook("time more steps from inside the job, since no look lasts longer than this", [])
     enough = STEPS_WANTED * survey.pace.step_seconds if survey.pace else 0.0
-    window = min(_LONGEST_WINDOW, 10 * math.ceil(max(enough, 4 * (survey.evidence.window or 0.0)) / 10))
-    return shlex.join(["gpudoctor", "why-slow", *target_of(survey.evidence), "--window", str(window)])
+    window = min(_LONGEST_WINDOW, 10 * math.ceil(max(enough, 4 * seen) / 10))
+    command = ["gpudoctor", "why-slow", *target_of(survey.evidence), "--window", str(window)]
+    return NextLook("look for longer", [shlex.join(command)] if seen else [])
 
 
 def _ended(ranks: list[int], survey: Survey, standstill: Report) -> SlowReport:
@@ -112,11 +129,12 @@ def _ended(ranks: list[int], survey: Survey, standstill: Report) -> SlowReport:
 
 
 def _stopped(stop: Stop, survey: Survey) -> SlowReport:
+    look = next_look(survey)
     report = unclear(
         f"the job stopped during the look: for the last {duration(stop.seconds)}, {stop.sign}",
-        "See whether it is hung. If it was only a long pause, look for longer.",
+        f"See whether it is hung. If it was only a long pause, {look.advice}.",
         _why_hang(survey),
-        longer_look(survey),
+        *look.commands,
     )
     report.stalled_seconds = round(stop.seconds, 1)
     if line := stop.line:

@@ -20,7 +20,7 @@ from gpudoctor.diagnose.slowness.unjudged import (
     clock_or_straggler,
     cpus_alone,
     interrupted,
-    longer_look,
+    next_look,
     too_little_seen,
     unclear,
 )
@@ -43,14 +43,22 @@ from gpudoctor.model.wording import percent, rank_list
 _BY_URGENCY = ("hung", "slow", "unclear", "fine")
 _ONE_EPISODE = 1.5
 _OFTEN_IDLE, _MOSTLY_IDLE = 0.15, 0.5
+_UNEQUAL = 2 * WORTH_REPORTING  # Between the busy shares of two GPUs.
 _SHORTEN_THE_FUNCTIONS = "If the job is slower than it should be, begin with the functions above."
 _FEED_THE_GPU = (
     "The GPU waits while the CPU runs the functions above. Make them cheaper, or move them to a DataLoader or a "
     "thread. If the time goes in launching small kernels, try larger batches, torch.compile or CUDA graphs."
 )
 _OUT_OF_SIGHT = (
-    "Slow kernels, unequal GPU work and a congested fabric all look like a busy GPU. If the job is slower than it "
-    "should be, use torch.profiler or Nsight Systems, and NCCL Inspector for the collectives."
+    "A busy GPU may still run slow kernels. If the job is slower than it should be, record a few steps with "
+    "torch.profiler or Nsight Systems."
+)
+# The recorder's times are the CPU's, and a collective ends on all its ranks together. So nothing else shows it.
+_WAITS_ON_GPUS = Gap(
+    "whether the GPUs wait for a rank with more work, or for the network",
+    "a GPU that waits in NCCL looks as busy as one that computes",
+    "run torch.profiler on every rank. The others wait for the rank with the least time in NCCL's kernels; "
+    "if all spend long there, suspect the network",
 )
 
 
@@ -112,8 +120,9 @@ def _lossy(survey: Survey, losses: Sequence[Loss]) -> SlowReport:
     finding = finding_of(worst, survey, "error" if is_sure else "warning")
     finding.inferred += filter(None, [worst.doubt, too_few])
     if too_few:
-        finding.remedy = f"Look for longer. If it lasts: {finding.remedy[0].lower()}{finding.remedy[1:]}"
-        finding.commands += [longer_look(survey)] if survey.evidence.window else []
+        look = next_look(survey)
+        finding.remedy = f"{look.sentence} If it lasts: {finding.remedy[0].lower()}{finding.remedy[1:]}"
+        finding.commands += look.commands
     further = (loss for loss in losses if loss.cause != worst.cause and loss.share >= WORTH_REPORTING)
     return SlowReport(
         verdict="slow" if is_sure else "unclear",
@@ -159,12 +168,24 @@ def _hidden_loss(survey: Survey, worst: Loss, standstill: Report) -> SlowReport 
     if any(gpu.speed < 1 for gpu in slow_gpus(survey.evidence)):
         return unclear("a GPU runs below its speed, though that costs little while it has so little to do")
     if worst.share + worst.estimate.margin >= 2 * WORTH_REPORTING and len(survey.rounds) < STEPS_WANTED // 2:
+        look = next_look(survey)
         return unclear(
-            "no loss shows, but the steps seen are too few to be sure",
-            "Look for longer.",
-            longer_look(survey),
+            "no loss shows, but the steps seen are too few to be sure", look.sentence, *look.commands
         )
-    return None
+    return _unequal_gpus(survey)
+
+
+def _unequal_gpus(survey: Survey) -> SlowReport | None:
+    """Ranks that wait on the CPU, as in gloo, leave their GPUs idle. The busiest may work, or spin in NCCL."""
+    busy = {rank: 1 - gpu.idle() for rank, gpu in survey.gpus.items()}
+    most, least = (pick(busy, key=busy.__getitem__, default=0) for pick in (max, min))
+    if not busy or busy[most] - busy[least] < _UNEQUAL:
+        return None
+    return unclear(
+        f"the GPU of rank {most} is busy {percent(busy[most])} of the time, and that of rank {least} only "
+        f"{percent(busy[least])}",
+        "Compare the kernels of those two ranks with torch.profiler. If one has more work, share it out.",
+    )
 
 
 def _behind_a_bad_link(link: Finding) -> SlowReport:
@@ -178,7 +199,10 @@ def _behind_a_bad_link(link: Finding) -> SlowReport:
 def _fine(survey: Survey, worst: Loss) -> SlowReport:
     headline = f"no loss of {percent(WORTH_REPORTING)} or more shows from outside"
     remedy = _SHORTEN_THE_FUNCTIONS
+    has_peers = survey.sees_gpus and len(survey.gpus) > 1
     if survey.sees_gpus:
+        headline = f"no wait leaves a GPU idle for {percent(WORTH_REPORTING)} of the time"
+        headline += "; waits inside NCCL cannot be seen" if has_peers else ""
         remedy = _FEED_THE_GPU if _mean_idle(survey) >= _OFTEN_IDLE else _OUT_OF_SIGHT
     return SlowReport(
         verdict="fine",
@@ -186,6 +210,7 @@ def _fine(survey: Survey, worst: Loss) -> SlowReport:
         lost_share=round(worst.share, 3),
         lost_share_margin=round(worst.estimate.margin, 3),
         findings=[Finding(code=NO_CAUSE, severity="info", summary=headline, remedy=remedy)],
+        gaps=[_WAITS_ON_GPUS] if has_peers else [],
     )
 
 
@@ -198,7 +223,7 @@ def _completed(report: SlowReport, survey: Survey, standstill: Report) -> Judged
     evidence = survey.evidence
     report.job, report.world_size = evidence.job, standstill.world_size
     report.ranks_seen = standstill.ranks_seen
-    report.gaps = (
+    report.gaps += (
         standstill.gaps + _collector_gaps(survey, report) + (load_gaps(evidence) if evidence.profiled else [])
     )
     report.ranks, report.time_spent = rank_shares(survey), time_spent(survey.timelines)
