@@ -122,7 +122,7 @@ def test_damage_never_breaks_a_reader(data):
     try:
         answers = judge_in_process(data)
     except UserError as refusal:
-        is_a_bad_archive = data.startswith(b"\xfd7zXZ") and "damaged" in refusal.problem
+        is_a_bad_archive = data.startswith((b"\xfd7zXZ", b"\x1f\x8b")) and "damaged" in refusal.problem
         assert "empty" in refusal.problem or "binary" in refusal.problem or is_a_bad_archive
     else:
         assert all(verdict in ("failed", "hung", "healthy", "unclear") for verdict, _, _ in answers)

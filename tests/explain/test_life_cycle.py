@@ -125,6 +125,49 @@ def test_healthy_takes_a_finish(text, verdict, report_on):
 
 
 @pytest.mark.parametrize(
+    "line",
+    [
+        'print("Training complete")', "    logger.info(f'Training finished in {hours} h')", "+ echo Training complete",
+        "python train.py && echo Training finished", 'echo "Results saved to $OUT"', "# training done, so clean up",
+        'echo "exit code 0"', 'print(metrics["train_runtime"])', "Namespace(farewell='Training complete', lr=3)",
+        "early_stopping:", '  "early_stopping": {', "Training complete: False", "Training finished? Checking",
+        "Training completed: 45%", "Training completed 3 of 10 epochs", "Results will be saved to out.json",
+        "You will get a mail when your training is complete", "No results saved", "Could not mark training finished",
+        "Estimated total time: 3 h",
+    ],
+)  # fmt: skip
+def test_words_that_only_mention_an_ending_are_no_finish(line, report_on):
+    assert report_on(f"{steps(1, 9)}{line}\n").verdict == "unclear"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "#### Training complete ####", "No improvement for 5 epochs, stopping early", "=== Early stopping ===",
+        'level=info msg="Training complete"', "Model 'base' training complete; it's saved",
+        "+ echo Training complete\nTraining complete", "Training completed: 95% accuracy",
+    ],
+)  # fmt: skip
+def test_words_that_state_an_ending_are_a_finish(line, report_on):
+    assert report_on(f"{steps(1, 9)}{line}\n").verdict == "healthy"
+
+
+@pytest.mark.parametrize("name", ["train.py", "fit.sh", "submit", "fit.pbs"])
+def test_a_script_beside_a_log_is_no_log(name, tmp_path):
+    (tmp_path / name).write_text(
+        "#!/bin/sh\ncat <<END\nRuntimeError: CUDA out of memory\nTraining complete\nEND\n"
+    )
+    (tmp_path / "fit.log").write_text(steps(1, 9))
+    for paths in ([tmp_path], [tmp_path / name, tmp_path / "fit.log"]):
+        report = explain(*paths)
+        assert (report.verdict, report.stage, report.other_jobs) == ("unclear", "working", [])
+
+
+def test_a_log_that_begins_with_its_script_is_read(report_on):
+    assert report_on(f"#!/bin/sh\npython train.py\necho Training complete\n{DIED}").verdict == "failed"
+
+
+@pytest.mark.parametrize(
     ("ending", "answer"),
     [
         ("Successfully completed.", ("healthy", None, [])),

@@ -13,7 +13,7 @@ from itertools import chain
 from msgspec import Struct
 
 from gpudoctor.collect.files.names import is_named_like_a_log
-from gpudoctor.collect.files.skipping import Empty, NoLog, is_table
+from gpudoctor.collect.files.skipping import Empty, NoLog, is_script, is_table
 from gpudoctor.model.collectives import RasReply
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.evidence import Evidence
@@ -96,6 +96,10 @@ def read_blocks(blocks: Iterator[bytes], unpacked: Unpacked, origin: Origin) -> 
         raise (UserError if origin.named or is_named_like_a_log(name) else NoLog)(
             "it is binary, and no format that gpudoctor reads",
             "unpack it if it is packed, and pass logs or dumps",
+        )
+    if is_script(name, head):
+        raise Empty(
+            "it is a script, not a log", "pass what the job printed; `explain - < FILE` reads any file"
         )
     source = _read_text(head, chain([head], text), origin)
     if unpacked.damaged:

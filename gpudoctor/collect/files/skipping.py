@@ -1,12 +1,15 @@
-"""Which files of a project's folder are no output of a job. A file that the user names is always read."""
+"""Which files of a folder are no output of a job. A file that the user names is read, unless it is a script."""
 
 import re
 
+from gpudoctor.collect.files.names import is_named_like_a_log
 from gpudoctor.model.errors import UserError
 from gpudoctor.model.findings import SKIPPED, UNREAD, Gap
 
 _NAME_IT = "name any that is a log"
 
+_SCRIPT = re.compile(r"\.(?:py|sh)$")
+_PIPE_TEXT_OR_NUMBERED = re.compile(r"^stdin$|^/(?:dev|proc)/|\.txt$|\d{3}[^/]*$")
 # Code and settings mention errors without having had any. Nobody takes these for logs, so they go unsaid.
 _NEVER_OUTPUT = re.compile(
     r"\.(?:py[ci]?|sh|sbatch|slurm|ya?ml|toml|ini|cfg|lock|c|cc|cpp|cuh?|h|hpp|js|css|html|xml|patch|diff|so"
@@ -36,6 +39,12 @@ class Empty(UserError):
 
 def is_never_output(path: str) -> bool:
     return _NEVER_OUTPUT.search(path) is not None
+
+
+def is_script(path: str, head: bytes) -> bool:
+    """A `#!` alone proves little, because many batch scripts begin by printing themselves into their log."""
+    may_be_a_log = is_named_like_a_log(path) or _PIPE_TEXT_OR_NUMBERED.search(path)
+    return bool(_SCRIPT.search(path)) or (head.startswith(b"#!") and not may_be_a_log)
 
 
 def skipped_by_name(path: str) -> Gap | None:

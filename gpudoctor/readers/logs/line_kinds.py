@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpudoctor.frameworks.registry.known import gather
 from gpudoctor.frameworks.registry.patterns import any_of
+from gpudoctor.readers.logs.statements import is_stated
 from gpudoctor.readers.text.prefixes import LogLine, Speaker
 
 LineKind = Literal[
@@ -74,8 +75,8 @@ _START = re.compile(r"\W*(?:saving|writing|compiling|building|loading|initiali[s
 _WORK = r"(?<![a-z])(?<!auto-)(?:(?:pre-?)?train(?:ing)?|(?:fine-?)?tuning|inference)"
 # A batch script prints none of these after a program that died, as it may "Training finished".
 _OWN_FINISH = re.compile(
-    r"early.stopping(?: triggered| at\b| after\b|\W*$)|stopp(?:ing|ed) early|^successfully completed\.$"
-    r"|application shutdown complete"
+    r"early[ -]stopping(?: triggered| at\b| after\b|[^\w:]*$)|stopp(?:ing|ed) early"
+    r"|^successfully completed\.$|application shutdown complete"
     r"|(?:saved|wrote) (?:the )?final (?:model|checkpoint|weights)|final (?:model|checkpoint|weights) (?:saved|written)"
     rf"|{any_of(line.pattern or re.escape(line.words) for line in _FINISH_LINES)}"
 )
@@ -98,11 +99,11 @@ _FINISH_WORDS = (
     "early",
     *(line.words for line in _FINISH_LINES),
 )
-# Words just before or after a finish that confine it to a part of the job, or put it in the future.
+# Words just before or after a finish that confine it to a part of the job, or make it the time of something else.
 _PART = r"(?:epoch|fold|trial|stage|phase|round|shard|chunk|batch|task|seed|warm-?up)"
-_PART_BEFORE = re.compile(rf"\b(?:{_PART}[ #=]*[\d/]*\W*|(?:if|when|once|until|after|before|not) (?:the )?)$")
+_PART_BEFORE = re.compile(rf"\b(?:{_PART}[ #=]*[\d/]*\W*|(?:after|before) (?:the )?)$")
 _PART_AFTER = re.compile(
-    rf"[ :]+(?:(?:for|of|on|in) )?(?:(?:the|this|one|\d+) )?(?:{_PART}|step|iteration)\b"
+    rf"[ :]+(?:(?:for|of|on|in) )?(?:(?:the|this|one|\d+) )?(?:{_PART}|step|iteration)\b|[ :]+\d+ ?(?:/|of) ?\d"
 )
 # A status line counts things that may sound alarming: "Waiting: 3 reqs", "failed=0".
 _QUEUE = re.compile(r"\b(?:waiting|running|pending)(?:[ _-]req\w*)?[\"']?[:=] ?(\d+)\b(?![.:])")
@@ -165,16 +166,17 @@ def _kind_of_status(text: str) -> LineKind:
         return "idle" if set(queues) == {"0"} else "alarm"
     if _IDLE.search(text):
         return "idle"
-    if _RESULT.search(text):
+    if (found := _RESULT.search(text)) and is_stated(found):
         return "result"
-    return "closing" if _CLOSING.search(text) else "other"
+    return "closing" if (found := _CLOSING.search(text)) and is_stated(found) else "other"
 
 
 def _finishes_the_job(text: str) -> bool:
     """Only the end of all the work counts. An epoch, a download or a bare "done" may be followed by more."""
     if not any(word in text for word in _FINISH_WORDS) or not (found := _FINISH.search(text)):
         return False
-    return not _PART_BEFORE.search(text, 0, found.start()) and not _PART_AFTER.match(text, found.end())
+    is_of_a_part = _PART_BEFORE.search(text, 0, found.start()) or _PART_AFTER.match(text, found.end())
+    return not is_of_a_part and is_stated(found)
 
 
 def is_the_programs_own_finish(finish: str) -> bool:

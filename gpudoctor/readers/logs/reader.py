@@ -25,6 +25,7 @@ from gpudoctor.readers.logs.lsf_reports import with_reports_last
 from gpudoctor.readers.logs.own_notices import ReportSkipper, end_in_notice, verdict_in_notice
 from gpudoctor.readers.logs.passages import Passages
 from gpudoctor.readers.logs.source_lines import SourceFinder
+from gpudoctor.readers.logs.statements import is_code
 from gpudoctor.readers.logs.timeline import LogEnding, Timeline
 from gpudoctor.readers.logs.tracebacks import Traceback, TracebackReader
 from gpudoctor.readers.stacks.merge import Dump
@@ -287,7 +288,7 @@ class _LogReader:
         elif ended.certain:
             self._timeline.mark("finish")
             self._timeline.mark("clean exit")
-        elif self._timeline.last_progress or _ACCOUNTING.fullmatch(line.text):
+        elif (self._timeline.last_progress and not is_code(line.text)) or _ACCOUNTING.fullmatch(line.text):
             self._timeline.mark("nameless exit")
 
     def _end(self, line: LogLine, end: EndRecord) -> None:
