@@ -35,6 +35,7 @@ def test_the_record_and_not_the_sentence_says_how_it_ended(tmp_path):
     [
         ("0.1", ["sigkill", "user-exception", "sleep", None, None]),
         ("0.2", ["sigkill", "user-exception", "lock-wait", "native-crash", None]),
+        ("0.3", ["sigkill", "user-exception", "lock-wait", "native-crash", None]),
     ],
 )
 def test_the_folder_of_each_release_gives_the_answers_that_it_recorded(release, causes):

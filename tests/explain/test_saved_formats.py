@@ -56,6 +56,8 @@ def keeps_all(old, new):
         ("format-2.json", "format-2.json"),
         ("format-2-profile.json", "format-2-profile.json"),
         ("format-3.json", "format-3.json"),
+        ("format-3-memory.json", "format-3-memory.json"),
+        ("run-0.3/attempt-2/evidence.json", "run-0.3/attempt-2/evidence.json"),
         ("run-0.2/attempt-2/evidence.json", "run-0.2/attempt-2/evidence.json"),
     ],
 )
@@ -77,3 +79,8 @@ def test_a_profile_of_format_2_gives_its_answer():
     report = gpudoctor_json("explain", SAMPLES / "format-2-profile.json")
     assert (report["verdict"], report["cause"]) == ("slow", "input-bound")
     assert report["hot_spots"][0]["in_workers"]
+
+
+def test_a_look_at_memory_of_format_3_gives_its_answer():
+    report = gpudoctor_json("explain", SAMPLES / "format-3-memory.json")
+    assert (report["verdict"], report["holders"][0]["name"]) == ("growing", "outputs")
