@@ -277,6 +277,12 @@ def test_a_leak_fills_the_gaps_of_malloc_before_it_meets_the_limit():
     assert report.seconds_left == pytest.approx((2100 - 1100) / 10, rel=0.02)
 
 
+def test_gaps_that_a_leak_has_left_unfilled_are_no_room():
+    share = under_malloc(10, training(leak=10, base=1500), training(leak=10))
+    report = judged(host(share, limit=2100), containers=[container(10, "kept", each=5)])
+    assert report.seconds_left == pytest.approx((2100 - 1600) / 10, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("age", "leak", "verdict"), [(20, 0, "unclear"), (3600, 0, "growing"), (3600, 1, "growing")]
 )

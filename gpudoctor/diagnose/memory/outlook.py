@@ -176,7 +176,9 @@ def _room(pool: Pool, growths: Sequence[Growth], rate: float) -> float | None:
 
 
 def _gaps_to_fill(growth: Growth) -> float:
-    """A leak first fills what malloc keeps even at a step's crest, but for the gap that the next step needs."""
+    """A young leak fills what malloc had kept, but for the gap that the next step needs. Later its gaps stay."""
     share = growth.share
+    if rise_of(share.held) >= growth.trend.rise / 2:
+        return 0.0
     teeth = max(0.0, highest(share.in_use) - lowest(share.in_use) - growth.trend.rise)
     return max(0.0, lowest(share.kept) - teeth)
