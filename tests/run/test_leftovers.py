@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from gpudoctor.act.remote_agent import _sweep
 from gpudoctor.injob.arming import SUPERVISOR
 from gpudoctor.model.cluster import Sweep
@@ -43,6 +45,16 @@ def test_an_upload_that_pauses_is_named_and_goes_on(jobs):
         jobs, "(exec >/dev/null 2>&1; read reply <server; touch uploaded)", supervisor(longest=600)
     )
     assert "leaving sh (pid" in said
+    (jobs.folder / "server").write_text("go on\n")
+    wait_until((jobs.folder / "uploaded").exists)
+
+
+@pytest.mark.parametrize(("ours", "its"), [("", ""), ("2>&1", ""), ("", "exec >/dev/null;")])
+def test_a_process_that_is_left_running_may_print_but_keeps_no_pipe_open(jobs, ours, its):
+    os.mkfifo(jobs.folder / "server")
+    job = f"({its} read reply <server; echo late && echo late >&2 && touch uploaded) & echo last words"
+    done = jobs.run("sh", "-c", f'exec "$@" {ours}', "-", *supervisor(), "sh", "-c", job)
+    assert (done.returncode, "last words" in done.stdout) == (0, True)
     (jobs.folder / "server").write_text("go on\n")
     wait_until((jobs.folder / "uploaded").exists)
 

@@ -101,7 +101,7 @@ def test_a_working_thread_is_seen_where_python_does_not_know_its_id(supervised, 
 def test_an_idle_python_does_not_speak_for_a_working_script(jobs):
     script = f"""
         {sys.executable} -c 'import time; time.sleep(3600)' &
-        until [ -e release ]; do head -c 400000 /dev/zero > shard; sleep .1; done
+        until [ -e release ]; do head -c 400000 /dev/zero > shard; sleep .1; done; kill $!
         """
     child = jobs.start(GPUDOCTOR, "run", "--hang-after", 2, "--", "sh", "-c", script, env={"COLUMNS": "1000"})
     assert "left running" in notice_then_finish(child, jobs)

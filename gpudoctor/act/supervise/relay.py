@@ -11,9 +11,11 @@ import mmap
 import os
 import select
 import signal
+import stat
 import struct
 import termios
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
 from gpudoctor.act.supervise.scratch import remove_when_unused
@@ -111,11 +113,12 @@ class Relay:
         # Two channels into one destination would reorder its lines.
         self._channels = [_open_channel(target) for target in ([1] if os.path.sameopenfile(1, 2) else [1, 2])]
         self.stdout, self.stderr = self._channels[0].inlet, self._channels[-1].inlet
+        self._job_is_over = os.eventfd(0)
         supervisor = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
             try:
-                _serve(self._channels, self.transcript, shares_group)
+                _serve(self._channels, self.transcript, self._job_is_over, shares_group)
                 if scratch and os.getppid() != supervisor:
                     _tidy_up(scratch)
             finally:
@@ -126,6 +129,11 @@ class Relay:
     def handed_over(self) -> None:
         for channel in self._channels:
             os.close(channel.inlet)
+
+    def close(self) -> None:
+        """Say that the job is over. A process that it left running must not keep the reader of our pipe waiting."""
+        os.eventfd_write(self._job_is_over, 1)
+        os.close(self._job_is_over)
 
     def gaps(self) -> list[Gap]:
         """The output that could not be passed on so far."""
@@ -162,14 +170,16 @@ def _copy_window(channel: _Channel) -> bool:
     return False
 
 
-def _serve(channels: list[_Channel], transcript: Transcript, shares_group: bool) -> None:
+def _serve(channels: list[_Channel], transcript: Transcript, job_is_over: int, shares_group: bool) -> None:
     # No signal meant for the job or for the supervisor may cut the output short.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     prctl(PR_SET_NAME, b"output-relay")
     if not shares_group:
         os.setpgid(0, 0)
     lock = threading.Lock()
-    pumps = [threading.Thread(target=_pump, args=(channel, transcript, lock)) for channel in channels]
+    pumps = [
+        threading.Thread(target=_pump, args=(channel, transcript, lock, job_is_over)) for channel in channels
+    ]
     for channel, pump in zip(channels, pumps, strict=True):
         os.close(channel.inlet)
         pump.start()
@@ -197,11 +207,11 @@ def _follow_window(channels: list[_Channel]) -> NoReturn:
             os.killpg(0, signal.SIGWINCH)  # The job may have asked before we had copied the size.
 
 
-def _pump(channel: _Channel, transcript: Transcript, lock: threading.Lock) -> None:
+def _pump(channel: _Channel, transcript: Transcript, lock: threading.Lock, job_is_over: int) -> None:
     unfinished = b""  # Held back from the transcript only, so that the two streams do not mix in a line.
     # A terminal's end is EIO. If our reader has gone, the job must find that out as it would without us.
     with contextlib.suppress(OSError):
-        while chunk := os.read(channel.source, _CHUNK):
+        for chunk in _chunks(channel, job_is_over):
             data = unfinished + chunk
             line_end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1  # A progress bar's lines end in \r.
             end = len(data) if len(unfinished) > _LONGEST_LINE else line_end
@@ -212,6 +222,30 @@ def _pump(channel: _Channel, transcript: Transcript, lock: threading.Lock) -> No
     with lock:
         transcript.add(unfinished and unfinished + b"\n")
     os.close(channel.source)
+    _let_go_of_pipe(channel.target)  # The other stream may stay open for long.
+
+
+def _chunks(channel: _Channel, job_is_over: int) -> Iterator[bytes]:
+    poller = select.poll()
+    for fd in (channel.source, job_is_over):
+        poller.register(fd, select.POLLIN)
+    while True:
+        if channel.source not in dict(poller.poll()):  # The job's own output has all been passed on.
+            poller.unregister(job_is_over)
+            _let_go_of_pipe(channel.target)
+        elif chunk := os.read(channel.source, _CHUNK):
+            yield chunk
+        else:
+            return
+
+
+def _let_go_of_pipe(target: int) -> None:
+    """Nobody waits for the end of a file or a terminal, so those go on taking output."""
+    mode = os.fstat(target).st_mode
+    if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        for fd in [fd for fd in _STREAMS if os.path.sameopenfile(fd, target)]:
+            os.dup2(nowhere, fd)
 
 
 def _write_all(channel: _Channel, data: bytes) -> None:

@@ -108,6 +108,7 @@ class RunningJob:
         """End all of it unless it was let go, and let its last output through. Returns why we cannot restart."""
         obstacle = None if self._was_let_go else self._nodes.clear_up()
         self._process.returncode = self.returncode  # Or `subprocess` would try to collect it again.
+        self._relay.close()
         # A relay whose reader is slow finishes without us.
         give_up = time.monotonic() + _SECONDS_TO_DRAIN
         while self._relay.pid in self._children.spared and time.monotonic() < give_up:
