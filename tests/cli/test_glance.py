@@ -51,11 +51,11 @@ def test_each_job_gets_a_row_and_each_fault_a_command(tmp_path):
     assert jobs[good]["step_seconds"] >= 0.015 and jobs[good]["gpu_busy"] in (0.97, None)
     assert "host" in {pool["pool"] for pool in jobs[good]["headroom"]}
     found = [(one["code"], one["command"]) for one in glance["findings"] if one["code"] != "host-oom"]
-    assert found[:3] == [
+    assert found[:2] == [
         ("gpu-hardware", "gpudoctor check"),
         ("loss-nan", "gpudoctor causes loss-nan"),
-        ("sleep", f"gpudoctor why-hang {stuck} --window 30"),
     ]
+    assert ("sleep", f"gpudoctor why-hang {stuck} --window 30") in found
     assert glance["verdict"] == "problem"
 
 

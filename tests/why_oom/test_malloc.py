@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from gpudoctor.probes.job.memory.malloc import find_malloc
 from gpudoctor.probes.proc.process_memory import Memory
 from gpudoctor.probes.proc.procfs import ProcFs
+from tests.support.cli import wait_until
 
 MIB = 1 << 20
 # For each line of its input, it leaves 20 gaps of a MiB each between blocks that it keeps.
@@ -32,6 +34,13 @@ for line in sys.stdin:
 """
 
 
+def kept_at_rest(malloc, job):
+    wait_until(
+        lambda: Path(f"/proc/{job.pid}/syscall").read_text().split()[1:2] == ["0x0"]
+    )  # It reads its input.
+    return malloc.kept()
+
+
 @pytest.mark.parametrize(
     ("order", "mebibytes"),
     [
@@ -48,7 +57,7 @@ def test_only_gaps_that_take_memory_count(jobs, order, mebibytes):
     assert job.stdout.readline()
     with Memory(proc, job.pid) as memory, open(proc.path(job.pid, "pagemap"), "rb") as pagemap:
         malloc = find_malloc(proc, job.pid, memory, pagemap.fileno())
-        before = malloc.kept()
+        before = kept_at_rest(malloc, job)
         print(order, file=job.stdin, flush=True)
         assert job.stdout.readline()
-        assert (malloc.kept() - before) / MIB == pytest.approx(mebibytes, abs=1.5)
+        assert (kept_at_rest(malloc, job) - before) / MIB == pytest.approx(mebibytes, abs=1.5)
