@@ -38,7 +38,7 @@ format: $(READY) ## Reformat the code
 
 # Most tests wait for a look to end, so there are more workers than cores.
 test: lint compiled ## Lint, then run the tests
-	$(BIN)/pytest -n 6 --dist worksteal -m "not cluster and not compat and not gpu"
+	$(BIN)/pytest -n 5 --dist worksteal -m "not cluster and not compat and not gpu"
 
 test-cluster: compiled ## Test on real Slurm and ssh nodes in private namespaces (as root)
 	$(BIN)/pytest -m cluster

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -15,6 +17,10 @@ def pytest_collection_modifyitems(items):
         for marker, seconds in LONGER_TIME_LIMITS.items():
             if item.get_closest_marker(marker) and not item.get_closest_marker("timeout"):
                 item.add_marker(pytest.mark.timeout(seconds))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection, in the tests and in their forks, searches thousands of test items.
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """What `run` does with the processes that a successful job leaves behind."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -63,7 +64,7 @@ def test_work_that_outlasts_the_wait_goes_on(jobs):
     said = leave_behind(
         jobs, "while :; do head -c 400000 /dev/zero > part; sleep .1; done", supervisor(quiet=600)
     )
-    assert "leaving sh (pid" in said and "sh" in [one.name() for one in jobs.alive()]
+    assert alive(int(re.search(r"leaving sh \(pid (\d+)", said)[1]))
 
 
 def test_a_rank_that_is_left_running_keeps_the_folder_for_its_pipe(jobs):

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -114,6 +115,8 @@ def test_the_manuals_slack_script_delivers_and_shows_its_webhook_in_no_command_l
             assert request.readline().startswith(b"POST /hunter2 ")
             length = int(http.client.parse_headers(request)["Content-Length"])
             assert json.loads(request.read(length)) == {"text": "a &lt; b"}
-            assert "hunter2" not in str([one.cmdline() for one in jobs.alive() if one.name() == "curl"])
+            assert "hunter2" not in subprocess.check_output(
+                ["ps", "-C", "curl", "-ww", "-o", "args"], text=True
+            )
             caller.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
     assert sender.wait() == 0

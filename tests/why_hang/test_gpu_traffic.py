@@ -30,7 +30,7 @@ def look(start, tmp_path):
             {"compute": [client(pid, GIB)], "utilisation": 99, "memory_utilisation": own_traffic},
             {"compute": [client(1, GIB)], "utilisation": 99, "memory_utilisation": neighbours_traffic},
         )
-        return gpudoctor_json("why-hang", pid, env=env)
+        return gpudoctor_json("why-hang", pid, "--window", 2, env=env)
 
     return run
 
