@@ -8,7 +8,6 @@ from gpudoctor.diagnose.supervision.limits import StallLimits
 from gpudoctor.diagnose.supervision.stall_clock import StallClock
 from gpudoctor.diagnose.verdict.judge import judge
 from gpudoctor.diagnose.verdict.live import seconds_worth_waiting
-from gpudoctor.diagnose.waits.thread_wait import main_thread
 from gpudoctor.model.collectives import Call, Track
 from gpudoctor.model.evidence import Evidence, GpuSample, Member, Node
 from gpudoctor.model.stacks import CounterSample, Frame, Resource, Syscall, Thread
@@ -125,17 +124,13 @@ def test_a_call_that_every_rank_has_issued_may_be_queued_behind_kernels(library,
 
 
 @pytest.mark.parametrize(
-    ("library", "source", "proof"),
-    [([], "x = x.cuda()", None), ([], "print(loss.item())", None), ([BARRIER], "meet()", "collective")],
+    ("reading", "proof"), [({}, "collective"), ({"utilisation": 0}, None), ({"memory_utilisation": 40}, None)]
 )
-def test_a_busy_gpu_is_no_proof_of_a_collective(library, source, proof):
+def test_ranks_that_nap_in_any_call_are_in_a_collective_if_their_gpus_only_spin(reading, proof):
     evidence = read_answers()["timed/hang_past_the_recorder"].evidence()
-    for member in evidence.members:
-        if member.role == "rank" and member.rank != 0:
-            main = main_thread(member)
-            main.frames, main.source, main.series = library + LINE, source, None
-    report = judge(evidence)
-    assert (report.verdict, report.culprit_ranks, report.proof) == ("hung", [0], proof)
+    [node] = evidence.nodes
+    node.gpu_samples = [replace(sample, **reading) for sample in node.gpu_samples]
+    assert judge(evidence).proof == proof
 
 
 def test_what_torchrun_reads_is_nothing_that_a_sleeping_rank_waits_for():

@@ -1,5 +1,6 @@
 """Whether ending a hung job is safe. A queue's consumer and a script that polls for checkpoints stand still too."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gpudoctor.causes import wait_codes as codes
@@ -9,7 +10,10 @@ from gpudoctor.diagnose.ranks.from_counters import SyncPoint
 from gpudoctor.diagnose.waits.printed import thread_died
 from gpudoctor.diagnose.waits.thread_graph import ThreadGraph
 from gpudoctor.diagnose.waits.thread_wait import Wait
+from gpudoctor.model.evidence import Evidence, Member
 from gpudoctor.model.report import Proof
+
+_ALWAYS_BUSY = 99  # Percent.
 
 
 def find_proof(blame: Blame) -> Proof | None:
@@ -17,7 +21,7 @@ def find_proof(blame: Blame) -> Proof | None:
     if any(_has_a_timeout(point, blame) for point in blame.sync_points):
         return "collective"
     ends = [chain.last for chain in blame.end_chains]
-    if any(end.code == codes.RENDEZVOUS_WAIT or _is_seen_in_a_collective(end) for end in ends):
+    if any(end.code == codes.RENDEZVOUS_WAIT or (end.in_a_collective and not end.guessed) for end in ends):
         return "collective"
     if blame.cause == codes.ENGINE_STALLED:
         return "closed"
@@ -29,20 +33,29 @@ def find_proof(blame: Blame) -> Proof | None:
 
 
 def _has_a_timeout(point: SyncPoint, blame: Blame) -> bool:
-    """Whether a recorder or a stack shows the ranks at `point` in a collective or a rendezvous.
-
-    A busy GPU shows neither. It may run the job's own kernels, or a call that bypasses torch and has no timeout.
-    """
+    """Whether the ranks at `point` wait in a collective or a rendezvous, and not just for their own GPUs."""
     if point.track or point.op or point.kind == "rendezvous":
         return True
-    waits = (blame.local_chains[rank].first for rank in point.waiters)
-    return bool(point.awaited) and any(
-        wait.member.communicates and _is_seen_in_a_collective(wait) for wait in waits
+    waits = [blame.local_chains[rank].first for rank in point.waiters]
+    if not (point.awaited and any(wait.member.communicates for wait in waits)):
+        return False
+    if point.kind == "collective" and not all(wait.guessed for wait in waits):
+        return True
+    # Their CPUs stand in whichever call came next, so only their GPUs can show the collective.
+    return _gpus_spin([wait.member for wait in waits], blame.graph.evidence)
+
+
+def _gpus_spin(ranks: Sequence[Member], evidence: Evidence) -> bool:
+    """Whether each of these ranks has a GPU that is busy and moves no memory, as it is when NCCL waits."""
+    spins: dict[tuple[str, int], bool] = {}
+    for node in evidence.nodes:
+        for sample in node.gpu_samples:
+            spinning = (sample.utilisation or 0) >= _ALWAYS_BUSY and not sample.memory_utilisation
+            spins[node.host, sample.gpu] = spinning and spins.get((node.host, sample.gpu), True)
+    spinning_gpus = Counter(host for (host, _), always in spins.items() if always)
+    return (
+        all(rank.uses_gpu for rank in ranks) and Counter(rank.host or "" for rank in ranks) <= spinning_gpus
     )
-
-
-def _is_seen_in_a_collective(wait: Wait) -> bool:
-    return wait.in_a_collective and not wait.guessed
 
 
 def _proofs_at_the_ends(graph: ThreadGraph, starts: Sequence[Wait]) -> Iterator[Proof | None]:
