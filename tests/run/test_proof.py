@@ -7,10 +7,13 @@ import textwrap
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from gpudoctor.collect.live.observe import Look, observe
 from gpudoctor.diagnose.supervision.stall_clock import StallClock
 from gpudoctor.diagnose.verdict.judge import judge
+from gpudoctor.model.evidence import Evidence, Member
+from gpudoctor.model.stacks import CounterSample, Frame, Resource, Syscall, Thread
 from tests.support.cli import wait_until
 
 PRELUDE = """
@@ -147,3 +150,23 @@ def test_an_answer_between_two_looks_resets_the_clock(jobs, reconnects):
             wait_until(lambda: psutil.Process(client.pid).num_ctx_switches().voluntary > wakes)
             seconds, window = hung_seconds()
             assert seconds == window
+
+
+@pytest.mark.parametrize(("silence", "hung_seconds"), [(30.2, 2.0), (90.2, 32.0)])
+def test_an_answer_just_after_a_look_resets_the_clock(silence, hung_seconds):
+    def look(now, wakes, silent):
+        still = [CounterSample(now - 2), CounterSample(now)]
+        thread = Thread(
+            tid=10,
+            main=True,
+            frames=[Frame("<module>", "/job/train.py", 7)],
+            syscall=Syscall("recvfrom", fd=3),
+            resource=Resource(kind="socket", name="10.0.0.9:80", idle_seconds=silent, received=0),
+            counters=[replace(one, slices=wakes) for one in still],
+        )
+        member = Member(rank=0, pid=10, threads=[thread], other_threads=still)
+        evidence = Evidence(window=2.0, world_size=1, members=[member])
+        return clock.note(evidence, judge(evidence), now).hung_seconds
+
+    clock = StallClock()
+    assert (look(100.0, 0, 60.0), look(130.0, 1, silence)) == (2.0, hung_seconds)

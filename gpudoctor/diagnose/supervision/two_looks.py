@@ -9,6 +9,7 @@ from gpudoctor.model.output import Output
 from gpudoctor.model.stacks import LOCALS, CounterSample, Thread
 
 _WAKES_FOR_A_DUMP = 8  # At most, for a thread whose process we signal.
+_SECONDS_TO_READ_A_SOCKET = 0.5
 
 
 def join_looks(before: Evidence, after: Evidence, seconds: float) -> Evidence:
@@ -58,6 +59,8 @@ def _join_threads(before: Thread | None, after: Thread, signalled: bool) -> Thre
     if before is None:
         return after
     joined = replace(after, counters=_join_counters(before.counters, after.counters, signalled))
+    if after.resource and _silence_was_broken(before, after):
+        joined.resource = replace(after.resource, idle_seconds=0.0)
     if before.frames and after.frames:
         # Each look numbers the versions of the user's variables afresh, so those cannot be compared.
         facts = {name: value for name, value in before.facts.items() if name != LOCALS}
@@ -65,6 +68,20 @@ def _join_threads(before: Thread | None, after: Thread, signalled: bool) -> Thre
         if (before.frames, facts) != (after.frames, after.facts):
             joined.add_earlier([replace(before, facts=facts, series=None)])
     return joined
+
+
+def _silence_was_broken(before: Thread, after: Thread) -> bool:
+    """Whether its socket's silence grew by less than the time that passed.
+
+    A socket is read a moment after the counters, so a silence that began just after `before` seems to cover it all.
+    """
+    then, now = (
+        one.resource if one.resource and one.resource.kind == "socket" else None for one in (before, after)
+    )
+    if not (then and now and then.idle_seconds and now.idle_seconds and before.counters and after.counters):
+        return False
+    passed = after.counters[-1].at - before.counters[-1].at
+    return now.idle_seconds - then.idle_seconds < passed - _SECONDS_TO_READ_A_SOCKET
 
 
 def _join_counters(
