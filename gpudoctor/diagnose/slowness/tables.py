@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpudoctor.diagnose.timing.places import WAITING
 from gpudoctor.diagnose.timing.survey import Survey
-from gpudoctor.diagnose.timing.time_spent import cut_at_function, loop_functions
+from gpudoctor.diagnose.timing.time_spent import cut_at_function, loop_functions, place_shares
 from gpudoctor.diagnose.timing.timelines import Timeline
 from gpudoctor.diagnose.waits.frames import read_stack
 from gpudoctor.model.slowness import RankShares, SlowDetail, StackShare
@@ -40,7 +40,7 @@ def detail_of(survey: Survey, culprits: Sequence[int]) -> SlowDetail:
         longest = max(step.waits.values())
         for rank, waited in step.waits.items():
             lateness[rank].append(round(longest - waited, 4))
-    timelines, loop = survey.timelines.items(), loop_functions(survey.timelines)
+    timelines, loop = survey.timelines.items(), loop_functions(place_shares(survey.timelines))
     late = _stack_shares([one for rank, one in timelines if rank in culprits or not culprits], loop)
     rest = _stack_shares([one for rank, one in timelines if culprits and rank not in culprits], loop)
     stacks = [

@@ -45,7 +45,8 @@ class _Row(NamedTuple):
 
 def time_spent(timelines: Mapping[int, Timeline]) -> list[TimeSpent]:
     """The largest parts of the ranks' mean time. They do not overlap."""
-    shares, loop = _shares(timelines), loop_functions(timelines)
+    shares = place_shares(timelines)
+    loop = loop_functions(shares)
     rows: dict[_Row, dict[Frame, float]] = defaultdict(lambda: defaultdict(float))
     for place, share in shares.items():
         frame, row = _row_of(place, loop)
@@ -71,7 +72,8 @@ def _without_line(frame: Frame) -> Frame:
     return replace(frame, line=None)
 
 
-def _shares(timelines: Mapping[int, Timeline]) -> dict[Place, float]:
+def place_shares(timelines: Mapping[int, Timeline]) -> dict[Place, float]:
+    """Each place's share of the ranks' mean time."""
     shares: dict[Place, float] = defaultdict(float)
     for timeline in timelines.values():
         for place, seconds in timeline.whole.places.items():
@@ -80,9 +82,8 @@ def _shares(timelines: Mapping[int, Timeline]) -> dict[Place, float]:
     return shares
 
 
-def loop_functions(timelines: Mapping[int, Timeline]) -> set[tuple[str, str]]:
+def loop_functions(shares: Mapping[Place, float]) -> set[tuple[str, str]]:
     """The functions that are nearly always on the stack: the training loop's, and those that called it."""
-    shares = _shares(timelines)
     present: Counter[tuple[str, str]] = Counter()
     for place, share in shares.items():
         present.update(dict.fromkeys(map(_function_of, place.lines), share))

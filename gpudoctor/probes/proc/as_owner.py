@@ -111,7 +111,8 @@ def line_that_bounds(adding: Place, name: str, length: int, other_files: Iterabl
     own_file, number = adding
     for path in (own_file, *other_files):
         with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-            if name not in _read_source(path):
+            text = _read_source(path)
+            if name not in text:
                 continue
             program = _parse(path)
             found = (
@@ -120,7 +121,7 @@ def line_that_bounds(adding: Place, name: str, length: int, other_files: Iterabl
                 else emptying_line(program, name)
             )
             if found:
-                source = quotable_line(_read_source(path), found.line)
+                source = quotable_line(text, found.line)
                 return Bound(file=path, line=found.line, source=source, most=found.most)
     return None
 

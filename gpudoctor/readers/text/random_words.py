@@ -2,7 +2,8 @@
 
 import re
 
-_LONG_WORD = re.compile(r"(?<![\w+/.~-])[\w+/.~-]{20,}={0,2}", re.ASCII)
+_SHORTEST_KEY = 20
+_LONG_WORD = re.compile(rf"(?<![\w+/.~-])[\w+/.~-]{{{_SHORTEST_KEY},}}={{0,2}}", re.ASCII)
 _RUN = re.compile(r"[A-Za-z\d]+")
 _ONE_CASE_KEY = re.compile(r"(?=\D*\d)(?=\d*\D)(?:[a-z\d]{24,}|[A-Z\d]{24,})")
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
@@ -53,7 +54,7 @@ def _is_jumbled(word: str) -> bool:
         for run in _RUN.findall(word)
         if len(run) >= _SHORTEST_RUN and run not in (run.lower(), run.upper())
     ]
-    return len(word) >= 20 and bool(runs) and _has_short_pieces(word)
+    return len(word) >= _SHORTEST_KEY and bool(runs) and _has_short_pieces(word)
 
 
 def _has_short_pieces(word: str) -> bool:
